@@ -1,0 +1,333 @@
+"""A small writer of LLVM IR text.
+
+Writing text directly is several times faster than building `llvmlite.ir` objects, which matters
+when every tuning trial is a compilation. A `Value` overloads Python's operators, so that numerical
+code reads as formulas; a Python number takes the type of the value that it meets.
+"""
+
+from __future__ import annotations
+
+import itertools
+import struct
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import NamedTuple
+
+_FLOAT_BITS = {"half": 16, "float": 32, "double": 64}
+
+
+class Type(NamedTuple):
+    """A scalar type, or a vector of more than one lane."""
+
+    element: str
+    lanes: int = 1
+
+    def __str__(self) -> str:
+        return self.element if self.lanes == 1 else f"<{self.lanes} x {self.element}>"
+
+    @property
+    def is_float(self) -> bool:
+        return self.element in _FLOAT_BITS
+
+    @property
+    def bits(self) -> int:
+        """The width of one lane."""
+        return _FLOAT_BITS.get(self.element) or int(self.element[1:])
+
+    @property
+    def suffix(self) -> str:
+        """The type as it is spelled in the name of an overloaded intrinsic."""
+        element = f"f{self.bits}" if self.is_float else self.element.replace("ptr", "p0")
+        return element if self.lanes == 1 else f"v{self.lanes}{element}"
+
+    def of(self, element: str) -> Type:
+        """As many lanes of another element type."""
+        return Type(element, self.lanes)
+
+
+VOID, I1, I8, I32, I64, PTR = map(Type, ("void", "i1", "i8", "i32", "i64", "ptr"))
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Value:
+    """A register or a constant. Integer comparisons and `>>` are signed."""
+
+    function: Function
+    type: Type
+    name: str
+
+    def __str__(self) -> str:
+        return f"{self.type} {self.name}"
+
+    def like(self, other: Operand) -> Value:
+        """`other`, as a constant of this value's type if it is a Python number."""
+        return other if isinstance(other, Value) else self.function.constant(self.type, other)
+
+    def binary(self, opcode: str, other: Operand) -> Value:
+        return self.function.emit(self.type, f"{opcode} {self}, {self.like(other).name}")
+
+    def compare(self, predicate: str, other: Operand) -> Value:
+        opcode = "fcmp" if self.type.is_float else "icmp"
+        text = f"{opcode} {predicate} {self}, {self.like(other).name}"
+        return self.function.emit(self.type.of("i1"), text)
+
+    def convert(self, opcode: str, element: str) -> Value:
+        """Apply a conversion such as `sitofp` or `bitcast` to each lane."""
+        result = self.type.of(element)
+        return self.function.emit(result, f"{opcode} {self} to {result}")
+
+    def intrinsic(self, name: str, *others: Operand) -> Value:
+        """Call `llvm.<name>`, whose operands and result all have this value's type."""
+        operands = [self, *map(self.like, others)]
+        return self.function.call(self.type, f"llvm.{name}.{self.type.suffix}", *operands)
+
+    def select(self, if_true: Operand, if_false: Operand) -> Value:
+        """Choose by this condition. At least one of the two choices is a `Value`."""
+        model = if_true if isinstance(if_true, Value) else if_false
+        assert isinstance(model, Value)
+        text = f"select {self}, {model.like(if_true)}, {model.like(if_false)}"
+        return self.function.emit(model.type, text)
+
+    def shuffle(self, picks: Sequence[int], other: Value | None = None) -> Value:
+        """The chosen lanes of this vector followed by `other`."""
+        mask = self.function.vector("i32", picks)
+        text = f"shufflevector {self}, {other or f'{self.type} poison'}, {mask}"
+        return self.function.emit(Type(self.type.element, len(picks)), text)
+
+    def lane(self, position: int) -> Value:
+        return self.function.emit(Type(self.type.element), f"extractelement {self}, i32 {position}")
+
+    def broadcast(self, lanes: int) -> Value:
+        """A scalar repeated in every lane; a value that is wide enough already, unchanged."""
+        if self.type.lanes == lanes:
+            return self
+        wide = Type(self.type.element, lanes)
+        first = self.function.emit(wide, f"insertelement {wide} poison, {self}, i32 0")
+        return first.shuffle([0] * lanes)
+
+    def _by_kind(self, if_float: str, if_integer: str) -> str:
+        return if_float if self.type.is_float else if_integer
+
+    def __add__(self, other: Operand) -> Value:
+        return self.binary(self._by_kind("fadd", "add"), other)
+
+    def __sub__(self, other: Operand) -> Value:
+        return self.binary(self._by_kind("fsub", "sub"), other)
+
+    def __mul__(self, other: Operand) -> Value:
+        return self.binary(self._by_kind("fmul", "mul"), other)
+
+    def __truediv__(self, other: Operand) -> Value:
+        return self.binary("fdiv", other)
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __rsub__(self, other: float) -> Value:
+        return self.like(other) - self
+
+    def __rtruediv__(self, other: float) -> Value:
+        return self.like(other) / self
+
+    def __neg__(self) -> Value:
+        return self.function.emit(self.type, f"fneg {self}") if self.type.is_float else 0 - self
+
+    def __and__(self, other: Operand) -> Value:
+        return self.binary("and", other)
+
+    def __or__(self, other: Operand) -> Value:
+        return self.binary("or", other)
+
+    def __xor__(self, other: Operand) -> Value:
+        return self.binary("xor", other)
+
+    def __invert__(self) -> Value:
+        return self ^ -1
+
+    def __lshift__(self, other: Operand) -> Value:
+        return self.binary("shl", other)
+
+    def __rshift__(self, other: Operand) -> Value:
+        return self.binary("ashr", other)
+
+    def __lt__(self, other: Operand) -> Value:
+        return self.compare(self._by_kind("olt", "slt"), other)
+
+    def __le__(self, other: Operand) -> Value:
+        return self.compare(self._by_kind("ole", "sle"), other)
+
+    def __gt__(self, other: Operand) -> Value:
+        return self.compare(self._by_kind("ogt", "sgt"), other)
+
+    def __ge__(self, other: Operand) -> Value:
+        return self.compare(self._by_kind("oge", "sge"), other)
+
+
+Operand = Value | float
+
+
+def _literal(element: Type, number: float) -> str:
+    if not element.is_float:
+        half_range = 1 << (element.bits - 1)
+        return str((int(number) + half_range) % (2 * half_range) - half_range)
+    # LLVM spells every float as the bits of the double that equals it.
+    if element.element == "float":
+        (number,) = struct.unpack("f", struct.pack("f", number))
+    return "0x" + struct.pack(">d", number).hex()
+
+
+class Function:
+    """One function, written from top to bottom."""
+
+    def __init__(self, module: Module, header: str, parameters: Sequence[Type]) -> None:
+        self.module = module
+        self.parameters = [Value(self, type, f"%p{n}") for n, type in enumerate(parameters)]
+        self._header = header
+        self._allocations: list[str] = []
+        self._lines: list[str] = []
+        self._block = "entry"
+        self._serial = itertools.count()
+
+    def __str__(self) -> str:
+        return "\n".join([f"{self._header} {{", "entry:", *self._allocations, *self._lines, "}"])
+
+    def constant(self, type: Type, number: float) -> Value:
+        text = _literal(type, number)
+        return Value(self, type, text if type.lanes == 1 else f"splat ({type.element} {text})")
+
+    def vector(self, element: str, numbers: Sequence[float]) -> Value:
+        """A constant with its own number in each lane."""
+        lanes = ", ".join(f"{element} {_literal(Type(element), number)}" for number in numbers)
+        return Value(self, Type(element, len(numbers)), f"<{lanes}>")
+
+    def emit(self, type: Type, instruction: str) -> Value:
+        """Append an instruction that gives a result of `type`, which may be `VOID`."""
+        name = f"%v{next(self._serial)}"
+        self._lines.append(f"  {instruction}" if type == VOID else f"  {name} = {instruction}")
+        return Value(self, type, name)
+
+    def call(self, result: Type, name: str, *arguments: Value) -> Value:
+        self.module.declare(name, result, [argument.type for argument in arguments])
+        return self.emit(result, f"call {result} @{name}({', '.join(map(str, arguments))})")
+
+    def allocate(self, size: int) -> Value:
+        """`size` bytes of stack, aligned to a cache line."""
+        name = f"%v{next(self._serial)}"
+        self._allocations.append(f"  {name} = alloca [{size} x i8], align 64")
+        return Value(self, PTR, name)
+
+    def offset(self, pointer: Value, element: str, count: Value | int) -> Value:
+        """The address `count` elements on; a vector of counts gives a vector of addresses."""
+        count = count if isinstance(count, Value) else self.constant(I64, count)
+        return self.emit(count.type.of("ptr"), f"getelementptr {element}, {pointer}, {count}")
+
+    def load(self, type: Type, address: Value) -> Value:
+        return self.emit(type, f"load {type}, {address}, align {alignment(type)}")
+
+    def store(self, value: Value, address: Value) -> None:
+        self.emit(VOID, f"store {value}, {address}, align {alignment(value.type)}")
+
+    def ret(self, value: Value | None = None) -> None:
+        self.emit(VOID, f"ret {value or VOID}")
+
+    @contextmanager
+    def loop(self, start: Value, stop: Value) -> Iterator[Value]:
+        """`for counter in range(start, stop)` around what the `with` block emits."""
+        before, (body, latch, done) = self._block, self._labels("loop", "latch", "done")
+        self._jump_if(start < stop, body, done)
+        self._begin(body)
+        counter = self.emit(I64, f"phi i64 [{start.name}, %{before}], [%{body}.next, %{latch}]")
+        yield counter
+        self._jump(latch)
+        self._begin(latch)
+        self._lines.append(f"  %{body}.next = add nsw {counter}, 1")
+        self._jump_if(Value(self, I64, f"%{body}.next") < stop, body, done)
+        self._begin(done)
+
+    @contextmanager
+    def when(self, condition: Value) -> Iterator[Callable[[Value, Value], Value]]:
+        """`if condition` around what the `with` block emits.
+
+        Right after the block, the function that this yields merges a value made inside with the
+        value to use if the block was skipped.
+        """
+        before, (then, last, done) = self._block, self._labels("then", "last", "done")
+        self._jump_if(condition, then, done)
+        self._begin(then)
+        yield lambda inside, skipped: self.emit(
+            inside.type, f"phi {inside.type} [{inside.name}, %{last}], [{skipped.name}, %{before}]"
+        )
+        self._jump(last)
+        self._begin(last)
+        self._jump(done)
+        self._begin(done)
+
+    def either(
+        self, condition: Value, if_true: Callable[[], None], if_false: Callable[[], None]
+    ) -> None:
+        """`if condition: ... else: ...` around what the two callables emit."""
+        then, otherwise, done = self._labels("then", "else", "done")
+        self._jump_if(condition, then, otherwise)
+        for label, emit_branch in ((then, if_true), (otherwise, if_false)):
+            self._begin(label)
+            emit_branch()
+            self._jump(done)
+        self._begin(done)
+
+    def _labels(self, *names: str) -> list[str]:
+        serial = next(self._serial)
+        return [f"{name}{serial}" for name in names]
+
+    def _begin(self, label: str) -> None:
+        self._lines.append(f"{label}:")
+        self._block = label
+
+    def _jump(self, label: str) -> None:
+        self.emit(VOID, f"br label %{label}")
+
+    def _jump_if(self, condition: Value, if_true: str, if_false: str) -> None:
+        self.emit(VOID, f"br {condition}, label %{if_true}, label %{if_false}")
+
+
+def alignment(type: Type) -> int:
+    """What may be assumed of an address: users' arrays are aligned to one element, no more."""
+    return 8 if type.element == "ptr" else type.bits // 8
+
+
+class Module:
+    """Functions, and declarations of whatever else they call."""
+
+    def __init__(self) -> None:
+        self._functions: dict[str, Function] = {}
+        self._declarations: dict[str, str] = {}
+
+    def __str__(self) -> str:
+        external = [
+            text for name, text in self._declarations.items() if name not in self._functions
+        ]
+        return "\n\n".join([*map(str, self._functions.values()), "\n".join(external)])
+
+    def define(
+        self,
+        name: str,
+        result: Type,
+        parameters: Sequence[Type],
+        *,
+        internal: bool = False,
+        attributes: str = "",
+    ) -> Function:
+        """Start a function. Its pointer parameters promise not to alias each other."""
+        listed = ", ".join(
+            f"{type}{' noalias' if type == PTR else ''} %p{n}" for n, type in enumerate(parameters)
+        )
+        linkage = "internal " if internal else ""
+        header = f"define {linkage}{result} @{name}({listed}) nounwind {attributes}"
+        self._functions[name] = Function(self, header, parameters)
+        return self._functions[name]
+
+    def declare(self, name: str, result: Type, parameters: Sequence[Type]) -> None:
+        if name not in self._declarations:
+            self._declarations[name] = (
+                f"declare {result} @{name}({', '.join(map(str, parameters))})"
+            )

@@ -1,0 +1,99 @@
+"""LLVM itself: optimise IR text, turn it into machine code, and load that into this process."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from llvmlite import binding as llvm
+from llvmlite.binding.newpassmanagers import NewPassManager
+
+LLVM_VERSION = ".".join(map(str, llvm.llvm_version_info))
+
+
+@dataclass(frozen=True)
+class Machine:
+    """A processor, in LLVM's terms. `features` adds to or takes from what `cpu` implies."""
+
+    triple: str
+    cpu: str
+    features: str = ""
+
+
+@functools.cache
+def host_machine() -> Machine:
+    features = llvm.get_host_cpu_features().flatten()
+    return Machine(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+
+
+def optimized_ir(ir: str, machine: Machine) -> str:
+    with _optimized(ir, machine) as module:
+        return str(module)
+
+
+def assembly(ir: str, machine: Machine) -> str:
+    with _optimized(ir, machine) as module:
+        return str(_target_machine(machine).emit_assembly(module))
+
+
+def object_code(ir: str, machine: Machine) -> bytes:
+    with _optimized(ir, machine) as module:
+        return bytes(_target_machine(machine).emit_object(module))
+
+
+class Library:
+    """Object code loaded into this process. It is unloaded when the last reference goes."""
+
+    _serial = itertools.count()
+
+    def __init__(
+        self, code: bytes, exports: Sequence[str], imports: Mapping[str, int] | None = None
+    ) -> None:
+        linker = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
+        for name in exports:
+            linker.export_symbol(name)
+        for name, address in (imports or {}).items():
+            linker.import_symbol(name, address)
+        self._tracker = linker.link(_engine(), f"library{next(self._serial)}")
+
+    def address(self, name: str) -> int:
+        return int(self._tracker[name])
+
+
+@functools.cache
+def _target_machine(machine: Machine) -> Any:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    return llvm.Target.from_triple(machine.triple).create_target_machine(
+        cpu=machine.cpu, features=machine.features, opt=2, reloc="pic", codemodel="small"
+    )
+
+
+@functools.cache
+def _engine() -> Any:
+    return llvm.create_lljit_compiler(_target_machine(host_machine()), suppress_errors=True)
+
+
+@contextmanager
+def _optimized(ir: str, machine: Machine) -> Iterator[Any]:
+    target = _target_machine(machine)
+    # A context never frees its types and constants, so each module gets its own.
+    with llvm.create_context() as context, llvm.parse_assembly(ir, context) as module:
+        module.triple = machine.triple
+        module.data_layout = str(target.target_data)
+        module.verify()
+        options = llvm.create_pipeline_tuning_options(speed_level=2)
+        # The schedule has decided what to vectorize and unroll.
+        options.loop_vectorization = options.slp_vectorization = False
+        options.loop_unrolling = options.loop_interleaving = False
+        with llvm.create_pass_builder(target, options) as builder:
+            passes = builder.getModulePassManager()
+            passes.run(module, builder)
+            # llvmlite's `close` finds an empty `_dispose` first, and would leak the pipeline.
+            NewPassManager._dispose(passes)
+            passes.detach()
+        yield module

@@ -1,0 +1,155 @@
+"""exp, log, tanh, erf and sigmoid as straight-line IR, for `float` and `double` of any lane count.
+
+Results are within 4 ulp for every input, denormals included, whether or not the processor fuses
+multiply-adds. Nothing here needs more than SSE2, so nothing becomes a call into libm.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from targets.llvm import polynomials
+from targets.llvm.builder import Operand, Value
+
+
+class _Format(NamedTuple):
+    fraction_bits: int
+    bias: int
+    # ln 2 as a sum. The high part is short, so that its product with any exponent is exact.
+    ln2_high: float
+    ln2_low: float
+
+
+_FORMATS = {
+    "float": _Format(23, 127, float.fromhex("0x1.62e4p-1"), 1.4286068203094173e-06),
+    "double": _Format(52, 1023, float.fromhex("0x1.62e42fefa38p-1"), 5.497923018708371e-14),
+}
+_LN2 = math.log(2)
+# Multiplying by 2^_HEADROOM makes any denormal normal.
+_HEADROOM = 64
+
+
+def exp(x: Value) -> Value:
+    """e^x, as the square of e^(x/2).
+
+    The root is a normal number wherever the result is neither 0 nor infinite, so it can be scaled
+    in one step, and the squaring overflows or gradually underflows by itself.
+    """
+    limit = 2 * _format(x).bias * _LN2
+    power, r = _reduce(_clamp(x, -limit, limit), rate=0.5)
+    root = _polynomial(r, _exp_coefficients(x, rate=0.5)) * power
+    return root * root
+
+
+def sigmoid(x: Value) -> Value:
+    """1 / (1 + e^−x), as 2^n / (2^n + e^−r), in which nothing overflows for very negative x."""
+    x = _clamp(x, -(_format(x).bias + _HEADROOM) * _LN2, 40)
+    # Every term is scaled up, so that 2^n is a normal number even when the result is not.
+    power, r = _reduce(x, rate=1, offset=_HEADROOM)
+    scaled = [c * 2.0**_HEADROOM for c in _exp_coefficients(x, rate=-1)]
+    return power / (power + _polynomial(r, scaled))
+
+
+def tanh(x: Value) -> Value:
+    """tanh |x| = −m / (m + 2), where m = e^(−2|x|) − 1 is summed without its leading 1."""
+    power, r = _reduce(_at_most(x.intrinsic("fabs"), 20) * -2, rate=1)
+    expm1_r = _multiply_add(r * _polynomial(r, polynomials.EXP[x.type.element]), r, r)
+    m = _multiply_add(power, expm1_r, power - 1)
+    return (m / (m + 2)).intrinsic("copysign", x)
+
+
+def erf(x: Value) -> Value:
+    """erf x = w / √(w² + c²), where w is an odd polynomial.
+
+    This one formula keeps relative accuracy near 0 and never exceeds 1. Towards 1, where the
+    polynomial is least accurate, the result hardly depends on it.
+    """
+    limit = polynomials.ERF_LIMIT[x.type.element]
+    x = _clamp(x, -limit, limit)
+    w = x * _polynomial(x * x, polynomials.ERF[x.type.element])
+    return w / _multiply_add(w, w, polynomials.ERF_SCALE**2).intrinsic("sqrt")
+
+
+def log(x: Value) -> Value:
+    """log(2^n · (1 + f)) = n ln 2 + 2 atanh(s), where s = f / (2 + f)."""
+    n, mantissa = _split_exponent(x)
+    f = mantissa - 1
+    s = f / (f + 2)
+    square = s * s
+    # The series starts with 2s = f − sf. As f is exact, the error in s only touches a small term.
+    slope = _multiply_add(square, _polynomial(square, polynomials.LOG[x.type.element]), -f)
+    result = _multiply_add(n, _LN2, _multiply_add(s, slope, f))
+    result = (x < math.inf).select(result, x)
+    result = (x <= 0).select(-math.inf, result)
+    return (x < 0).select(math.nan, result)
+
+
+def _reduce(x: Value, rate: float, offset: int = 0) -> tuple[Value, Value]:
+    """2^(n + offset) and r, such that e^(rate · x) = 2^n · e^(rate · r) and |rate · r| ≤ ln(2) / 2.
+
+    `rate` is a power of two. When n + offset is −bias, the least allowed, the power is exactly 0:
+    arguments clamped to there, such as a softmax's masked scores, cause no slow underflow.
+    """
+    format = _format(x)
+    # The last bit of this sum is worth 1, so it rounds n and leaves the biased exponent at its end.
+    rounder = 2.0**format.fraction_bits + format.bias + offset
+    rounded = _multiply_add(x, rate / _LN2, rounder)
+    n = rounded - rounder
+    r = _multiply_add(n, -format.ln2_high / rate, x)
+    r = _multiply_add(n, -format.ln2_low / rate, r)
+    return _from_bits(_to_bits(rounded) << format.fraction_bits), r
+
+
+def _split_exponent(x: Value) -> tuple[Value, Value]:
+    """n and m, such that x = 2^n · m and √½ ≤ m < √2, for positive finite x."""
+    format = _format(x)
+    is_denormal = x < 2.0 ** (1 - format.bias)
+    bits = _to_bits(is_denormal.select(x * 2.0**_HEADROOM, x))
+    # This carries into the exponent just when the mantissa is √2 or more.
+    root_half = _to_bits(x.like(math.sqrt(0.5)))
+    bits += _to_bits(x.like(1)) - root_half
+    mantissa = _from_bits((bits & (1 << format.fraction_bits) - 1) + root_half)
+    # The rounding trick of `_reduce` in reverse: before AVX-512, x86 cannot convert 64-bit lanes.
+    rounder = 2.0**format.fraction_bits
+    biased = _from_bits(bits.binary("lshr", format.fraction_bits) | _to_bits(x.like(rounder)))
+    zero = rounder + format.bias
+    return biased - is_denormal.select(x.like(zero + _HEADROOM), zero), mantissa
+
+
+def _exp_coefficients(x: Value, rate: float) -> list[float]:
+    """e^(rate · r) in powers of r. Folding the rate into the constants saves a multiplication."""
+    return [c * rate**power for power, c in enumerate((1, 1, *polynomials.EXP[x.type.element]))]
+
+
+def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    result = x.like(coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        result = _multiply_add(result, x, coefficient)
+    return result
+
+
+def _multiply_add(a: Value, b: Operand, c: Operand) -> Value:
+    return a.intrinsic("fmuladd", b, c)
+
+
+def _at_most(x: Value, high: float) -> Value:
+    """Lets NaN through, and is one instruction on x86, which `llvm.minimum` is not."""
+    return (x > high).select(high, x)
+
+
+def _clamp(x: Value, low: float, high: float) -> Value:
+    return _at_most((x < low).select(low, x), high)
+
+
+def _format(x: Value) -> _Format:
+    return _FORMATS[x.type.element]
+
+
+def _to_bits(x: Value) -> Value:
+    return x.convert("bitcast", f"i{x.type.bits}")
+
+
+def _from_bits(bits: Value) -> Value:
+    return bits.convert("bitcast", "float" if bits.type.bits == 32 else "double")

@@ -1,0 +1,1 @@
+"""Tilewright's kernels against the libraries. Run `python -m benchmarks --help`."""

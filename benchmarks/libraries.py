@@ -1,0 +1,125 @@
+"""The libraries, each set up to be as fast as it can be in true float32 on all cores."""
+
+import os
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from importlib.metadata import version
+from importlib.util import find_spec
+from typing import Any
+
+import numpy as np
+
+from benchmarks.method import CORES, Array, aligned_empty
+from benchmarks.workloads import Forms, Workload
+
+Shape = tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Library:
+    name: str
+    packages: tuple[str, ...]
+    forms: Callable[[Workload, Shape], Forms]
+    """Given the output's shape too. Empty if the library cannot do the job."""
+
+    @property
+    def missing(self) -> list[str]:
+        return [package for package in self.packages if find_spec(package) is None]
+
+    @property
+    def version(self) -> str:
+        if self.missing:
+            return f"absent (needs {' and '.join(self.missing)})"
+        return version(self.packages[0])
+
+
+def _numpy(workload: Workload, shape: Shape) -> Forms:
+    return workload.numpy(*workload.arrays) if workload.numpy else {}
+
+
+def _pytorch(workload: Workload, shape: Shape) -> Forms:
+    import torch
+
+    torch.set_num_threads(CORES)
+    torch.set_grad_enabled(False)
+    torch.set_float32_matmul_precision("highest")
+    return workload.pytorch(*map(torch.from_numpy, workload.arrays))
+
+
+def _onnx_runtime(workload: Workload, shape: Shape) -> Forms:
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # Read on import.
+    import onnxruntime as ort
+
+    def run(session: Any) -> Any:
+        return session.run(["y"], workload.inputs)[0]
+
+    def run_bound(session: Any, binding: Any, out: Array) -> Array:
+        session.run_with_iobinding(binding)
+        return out
+
+    options = ort.SessionOptions()
+    options.intra_op_num_threads = CORES
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_ALL
+    forms: Forms = {}
+    for graph, nodes in workload.onnx.items():
+        model = _model(workload, nodes, shape)
+        session = ort.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+        binding, out = session.io_binding(), aligned_empty(shape)
+        for name, array in workload.inputs.items():
+            binding.bind_cpu_input(name, array)
+        binding.bind_output("y", "cpu", 0, np.float32, shape, out.ctypes.data)
+        forms[graph] = partial(run, session)
+        forms[f"{graph}, bound"] = partial(run_bound, session, binding, out)
+    return forms
+
+
+def _openvino(workload: Workload, shape: Shape) -> Forms:
+    # Importing the model converter sends a telemetry event. OpenVINO runs without it.
+    sys.modules["openvino.tools.ovc"] = sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
+    import openvino as ov
+
+    def run(infer: Callable[[], Any], out: Array) -> Array:
+        infer()
+        return out
+
+    core = ov.Core()
+    config = {
+        "INFERENCE_PRECISION_HINT": "f32",  # The default is bfloat16 where the CPU has it.
+        "PERFORMANCE_HINT": "LATENCY",
+        "INFERENCE_NUM_THREADS": CORES,
+        "ENABLE_HYPER_THREADING": True,
+    }
+    forms: Forms = {}
+    for graph, nodes in workload.onnx.items():
+        model = core.read_model(_model(workload, nodes, shape))
+        for form, pin in {graph: False, f"{graph}, pinned": True}.items():
+            compiled = core.compile_model(model, "CPU", config | {"ENABLE_CPU_PINNING": pin})
+            request, out = compiled.create_infer_request(), aligned_empty(shape)
+            for name, array in (workload.inputs | {"y": out}).items():
+                request.set_tensor(name, ov.Tensor(array, shared_memory=True))
+            forms[form] = partial(run, partial(request.infer, share_outputs=True), out)
+    return forms
+
+
+def _model(workload: Workload, nodes: str, shape: Shape) -> bytes:
+    """A serialized ONNX model with static shapes, whose constants a library is free to repack."""
+    import onnx
+
+    inputs = ", ".join(f"float{list(a.shape)} {name}" for name, a in workload.inputs.items())
+    model = onnx.parser.parse_model(
+        f"""<ir_version: 9, opset_import: ["": 20]>
+            workload ({inputs}) => (float{list(shape)} y) {{ {nodes} }}"""
+    )
+    for name, array in workload.constants.items():
+        model.graph.initializer.append(onnx.numpy_helper.from_array(array, name))
+    return bytes(model.SerializeToString())
+
+
+LIBRARIES = [
+    Library("NumPy", ("numpy",), _numpy),
+    Library("PyTorch", ("torch",), _pytorch),
+    Library("ONNX Runtime", ("onnxruntime", "onnx"), _onnx_runtime),
+    Library("OpenVINO", ("openvino", "onnx"), _openvino),
+]

@@ -1,0 +1,76 @@
+"""Tensor expressions: say what to compute, as a formula.
+
+The names in `__all__` are the public interface; the submodules are private.
+"""
+
+from te.declare import compute, const, constant, placeholder, reduce_axis, var
+from te.errors import ArgumentError, DeclarationError, OutOfBoundsError, TilewrightError
+from te.evaluator import evaluate
+from te.expr import Axis, Expr
+from te.functions import (
+    abs,
+    all,
+    any,
+    ceil,
+    comm_reducer,
+    cos,
+    erf,
+    exp,
+    floor,
+    if_then_else,
+    isnan,
+    log,
+    max,
+    min,
+    power,
+    round,
+    rsqrt,
+    sigmoid,
+    sin,
+    sqrt,
+    sum,
+    tanh,
+)
+from te.tensor import Operation, Tensor
+from te.version import __version__
+
+__all__ = [
+    "ArgumentError",
+    "Axis",
+    "DeclarationError",
+    "Expr",
+    "Operation",
+    "OutOfBoundsError",
+    "Tensor",
+    "TilewrightError",
+    "__version__",
+    "abs",
+    "all",
+    "any",
+    "ceil",
+    "comm_reducer",
+    "compute",
+    "const",
+    "constant",
+    "cos",
+    "erf",
+    "evaluate",
+    "exp",
+    "floor",
+    "if_then_else",
+    "isnan",
+    "log",
+    "max",
+    "min",
+    "placeholder",
+    "power",
+    "reduce_axis",
+    "round",
+    "rsqrt",
+    "sigmoid",
+    "sin",
+    "sqrt",
+    "sum",
+    "tanh",
+    "var",
+]

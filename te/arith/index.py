@@ -1,0 +1,449 @@
+"""Integer expressions in one canonical form, simplified as they are built.
+
+    index := constant + Σ coefficient · atom
+    atom  := variable | index // index | index % index | min(index, index) | max(index, index)
+           | atom · atom · ...
+
+Every node knows its range, which comes from the ranges of its variables. A simplified index equals
+the original wherever its variables are within those ranges. Division rounds down, and a divisor
+that is not a constant must be positive wherever the index is used.
+"""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property, reduce
+from typing import Any, ClassVar
+
+
+class Atom:
+    """A term that sums cannot see into. `low` and `high` are inclusive, and may be infinite."""
+
+    low: float
+    high: float
+    variables: frozenset[Var]
+    nodes: int = 1
+
+    @property
+    def index(self) -> Index:
+        return Index({self: 1})
+
+    @property
+    def factors(self) -> Sequence[Index]:
+        return self.operands if isinstance(self, Product) else [self.index]
+
+
+class Var(Atom):
+    """A loop variable, running from `first` to `last`, or without `last` a size."""
+
+    def __init__(self, name: str, first: Index | int = 0, last: Index | int | None = None) -> None:
+        self.name = name
+        self.first = Index.of(first)
+        self.last = None if last is None else Index.of(last)
+        self.low = self.first.low
+        # An empty loop never runs, so any range is true of it; this one is well formed.
+        self.high = math.inf if self.last is None else max(self.last.high, self.low)
+        self.variables = frozenset([self])
+
+    @property
+    def is_size(self) -> bool:
+        return self.last is None
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+class Compound(Atom):
+    """An operation on indices. Build one with the operators of `Index`, which simplify."""
+
+    __match_args__ = ("operands",)
+    apply: ClassVar[Callable[..., Index]]
+
+    def __init__(self, *operands: Index) -> None:
+        self.operands = operands
+        self.variables = frozenset().union(*(operand.variables for operand in operands))
+        self.nodes = 1 + sum(operand.nodes for operand in operands)
+        self.low, self.high = self._range(*operands)
+        ordered = isinstance(self, Div | Mod)
+        self._key: Hashable = operands if ordered else frozenset(Counter(operands).items())
+        self._hash = hash((type(self), self._key))
+
+    def _range(self, *operands: Index) -> tuple[float, float]:
+        raise NotImplementedError
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Compound) and type(self) is type(other) and self._key == other._key
+
+
+class Div(Compound):
+    apply = staticmethod(operator.floordiv)
+
+    def _range(self, *operands: Index) -> tuple[float, float]:
+        x, d = operands
+        divisors = (max(d.low, 1), max(d.high, 1))
+        quotients = [_floor_divide(n, divisor) for n in (x.low, x.high) for divisor in divisors]
+        return min(quotients), max(quotients)
+
+
+class Mod(Compound):
+    apply = staticmethod(operator.mod)
+
+    def _range(self, *operands: Index) -> tuple[float, float]:
+        x, d = operands
+        return 0, max(0, min(d.high - 1, x.high if x.low >= 0 else math.inf))
+
+    @cached_property
+    def quotient(self) -> Index:
+        return self.operands[0] // self.operands[1]
+
+
+class Min(Compound):
+    apply = staticmethod(lambda a, b: minimum(a, b))
+
+    def _range(self, *operands: Index) -> tuple[float, float]:
+        return min(x.low for x in operands), min(x.high for x in operands)
+
+
+class Max(Compound):
+    apply = staticmethod(lambda a, b: maximum(a, b))
+
+    def _range(self, *operands: Index) -> tuple[float, float]:
+        return max(x.low for x in operands), max(x.high for x in operands)
+
+
+class Product(Compound):
+    """Each operand is one atom, which is not itself a product."""
+
+    apply = staticmethod(lambda *factors: product(factors))
+
+    def _range(self, *operands: Index) -> tuple[float, float]:
+        ends: list[float] = [1]
+        for factor in operands:
+            ends = [a * b if a and b else 0 for a in ends for b in (factor.low, factor.high)]
+            ends = [min(ends), max(ends)]
+        return ends[0], ends[1]
+
+
+class Index:
+    """`constant + Σ coefficient · atom`. Immutable; equal forms compare equal."""
+
+    __slots__ = ("_hash", "constant", "high", "low", "nodes", "terms", "variables")
+
+    def __init__(self, terms: Mapping[Atom, int], constant: int = 0) -> None:
+        self.terms = terms
+        self.constant = constant
+        self.low: float = constant
+        self.high: float = constant
+        self.nodes = 1
+        self.variables: frozenset[Var] = frozenset()
+        self._hash: int | None = None
+        for atom, coefficient in terms.items():
+            self.low += coefficient * (atom.low if coefficient > 0 else atom.high)
+            self.high += coefficient * (atom.high if coefficient > 0 else atom.low)
+            self.nodes += atom.nodes
+            self.variables |= atom.variables
+
+    @staticmethod
+    def of(value: Index | int) -> Index:
+        return value if isinstance(value, Index) else Index({}, value)
+
+    @property
+    def value(self) -> int | None:
+        """The index as a number, if it is one."""
+        return None if self.terms else self.constant
+
+    @property
+    def atom(self) -> Atom | None:
+        """The atom that this index is, if it is nothing more."""
+        if len(self.terms) == 1 and not self.constant:
+            [(atom, coefficient)] = self.terms.items()
+            return atom if coefficient == 1 else None
+        return None
+
+    @property
+    def loop_variables(self) -> set[Var]:
+        """Its variables other than sizes."""
+        return {var for var in self.variables if not var.is_size}
+
+    def __int__(self) -> int:
+        assert not self.terms, f"{self} is not a constant"
+        return self.constant
+
+    def __hash__(self) -> int:
+        if self._hash is None:
+            self._hash = hash((frozenset(self.terms.items()), self.constant))
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Index):
+            return NotImplemented
+        return self.constant == other.constant and self.terms == other.terms
+
+    def __repr__(self) -> str:
+        return self.format(lambda var: var.name)
+
+    def __add__(self, other: Index | int) -> Index:
+        if isinstance(other, int):
+            return Index(self.terms, self.constant + other) if other else self
+        return _sum([(self, 1), (other, 1)])
+
+    def __sub__(self, other: Index | int) -> Index:
+        return self + -other if isinstance(other, int) else _sum([(self, 1), (other, -1)])
+
+    def __rsub__(self, other: int) -> Index:
+        return -self + other
+
+    def __neg__(self) -> Index:
+        return self * -1
+
+    def __mul__(self, other: Index | int) -> Index:
+        if isinstance(other, int):
+            if other == 1:
+                return self
+            terms = {atom: k * other for atom, k in self.terms.items()} if other else {}
+            return Index(terms, self.constant * other)
+        if not other.terms:
+            return self * other.constant
+        parts = [(self, other.constant), (Index(other.terms), self.constant)]
+        for a, j in self.terms.items():
+            for b, k in other.terms.items():
+                parts.append((Product(*a.factors, *b.factors).index, j * k))
+        return _sum(parts)
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __floordiv__(self, other: Index | int) -> Index:
+        divisor = Index.of(other)
+        if divisor.terms:
+            exact = _divide_by_size(self, divisor)
+            return exact[0] if exact else Div(self, divisor).index
+        return _div(self, divisor.constant)
+
+    def __mod__(self, other: Index | int) -> Index:
+        divisor = Index.of(other)
+        if divisor.terms:
+            exact = _divide_by_size(self, divisor)
+            return exact[1] if exact else Mod(self, divisor).index
+        return _mod(self, divisor.constant)
+
+    def substitute(self, values: Mapping[Var, Index]) -> Index:
+        """This index with variables replaced, simplified again."""
+        if not any(var in values for var in self.variables):
+            return self
+        parts = []
+        for atom, coefficient in self.terms.items():
+            if isinstance(atom, Compound):
+                value = type(atom).apply(*(x.substitute(values) for x in atom.operands))
+            else:
+                assert isinstance(atom, Var)
+                value = values.get(atom) or atom.index
+            parts.append((value, coefficient))
+        return _sum(parts, self.constant)
+
+    def at(self, values: Mapping[Var, int]) -> int:
+        """The number that this index is, given all its variables."""
+        return int(self.substitute({var: Index.of(values[var]) for var in self.variables}))
+
+    def stride(self, var: Var) -> int | None:
+        """How much the index grows with each step of `var`, if that is a constant."""
+        if any(var in atom.variables for atom in self.terms if atom is not var):
+            return None
+        return self.terms.get(var, 0)
+
+    def partition(self, belongs: Callable[[Atom, int], Any]) -> tuple[Index, Index]:
+        """The terms whose atom and coefficient pass a test; and the rest, with the constant."""
+        chosen = {atom: k for atom, k in self.terms.items() if belongs(atom, k)}
+        others = {atom: k for atom, k in self.terms.items() if atom not in chosen}
+        return Index(chosen), Index(others, self.constant)
+
+    def without(self, atom: Atom) -> Index:
+        return self.partition(lambda other, _: other == atom)[1]
+
+    def format(self, name: Callable[[Var], str]) -> str:
+        """The index as a Python expression."""
+        terms = sorted(self.terms.items(), key=lambda term: (term[1] < 0, -abs(term[1])))
+        parts = [(k, _format_term(atom, k, name)) for atom, k in terms]
+        if self.constant or not parts:
+            leads = self.constant > 0 and parts and parts[0][0] < 0
+            parts.insert(0 if leads else len(parts), (self.constant, str(abs(self.constant))))
+        text = " ".join(f"{'-' if k < 0 else '+'} {part}" for k, part in parts)
+        return text[2:] if text[0] == "+" else "-" + text[2:]
+
+
+ZERO, ONE = Index.of(0), Index.of(1)
+
+
+def minimum(a: Index, b: Index) -> Index:
+    gap = b - a
+    return a if gap.low >= 0 else b if gap.high <= 0 else Min(a, b).index
+
+
+def maximum(a: Index, b: Index) -> Index:
+    gap = b - a
+    return b if gap.low >= 0 else a if gap.high <= 0 else Max(a, b).index
+
+
+def ceil_div(x: Index, divisor: Index | int) -> Index:
+    return (x + divisor - 1) // divisor
+
+
+def product(factors: Iterable[Index]) -> Index:
+    return reduce(operator.mul, factors, ONE)
+
+
+def row_major(indices: Sequence[Index], shape: Sequence[Index]) -> Index:
+    """The offset of an element."""
+    offset = ZERO
+    for index, extent in zip(indices, shape, strict=True):
+        offset = offset * extent + index
+    return offset
+
+
+def unravel(offset: Index, shape: Sequence[Index]) -> list[Index]:
+    """The element at an offset: the inverse of `row_major`."""
+    indices = []
+    for extent in reversed(shape[1:]):
+        indices.append(offset % extent)
+        offset //= extent
+    return [offset, *reversed(indices)] if shape else []
+
+
+def _floor_divide(n: float, d: float) -> float:
+    if math.isinf(n):
+        return n
+    return n // d if math.isfinite(d) else -(n < 0)
+
+
+def _sum(parts: Iterable[tuple[Index, int]], constant: int = 0) -> Index:
+    terms: dict[Atom, int] = {}
+    for index, scale in parts:
+        constant += scale * index.constant
+        for atom, coefficient in index.terms.items():
+            terms[atom] = terms.get(atom, 0) + scale * coefficient
+    return _join_digits(Index({atom: k for atom, k in terms.items() if k}, constant))
+
+
+def _join_digits(x: Index) -> Index:
+    """`f//n*n + f%n` is `f`, and `f//n%m*n + f%n` is `f%(n*m)`."""
+    if len(x.terms) < 2:
+        return x
+    remainders = [atom for atom in x.terms if isinstance(atom, Mod)]
+    for low in remainders:
+        (f, n), scale = low.operands, x.terms[low]
+        uppers: list[tuple[Index, Index | None]] = [(low.quotient, None)]
+        for high in remainders:
+            m = high.operands[1]
+            if high is not low and high.variables <= low.variables | m.variables:
+                uppers.append((low.quotient % m, m))
+        for upper, modulus in uppers:
+            digits = upper * n * scale
+            if digits.terms and all(x.terms.get(atom) == k for atom, k in digits.terms.items()):
+                rest = {a: k for a, k in x.terms.items() if a is not low and a not in digits.terms}
+                whole = f if modulus is None else f % (n * modulus)
+                return Index(rest, x.constant - digits.constant) + whole * scale
+    return x
+
+
+def _split(x: Index, n: int) -> tuple[Index, Index]:
+    """`(q, r)` with `x == q*n + r`, where `q` takes the multiples of `n`."""
+    multiples, rest = x.partition(lambda _, k: k % n == 0)
+    carry = x.constant // n
+    if math.isfinite(rest.low) and rest.high < (rest.low // n + 1) * n:
+        carry = int(rest.low // n)
+    return Index({atom: k // n for atom, k in multiples.terms.items()}, carry), rest - carry * n
+
+
+def _coarser_units(x: Index, n: int) -> Iterator[tuple[int, Index, Index]]:
+    """Ways to write `x` as `q*g + r` with `0 <= r < g`, for `g` a proper divisor of `n`."""
+    for g in sorted({math.gcd(n, k) for k in x.terms.values()} - {1, n}, reverse=True):
+        q, r = _split(x, g)
+        if r.low >= 0 and r.high < g:
+            yield g, q, r
+
+
+def _div(x: Index, n: int) -> Index:
+    if n <= 0:
+        return _div(-x, -n) if n else ZERO
+    whole, x = _split(x, n)
+    if x.low >= 0 and x.high < n:
+        return whole
+    for g, q, _ in _coarser_units(x, n):
+        return whole + _div(q, n // g)
+    match Index(x.terms).atom:
+        case Div((y, d)):
+            return whole + (y + d * x.constant) // (d * n)
+        case Mod((y, m)) if not x.constant and m.value and m.value % n == 0:
+            return whole + _mod(_div(y, n), m.value // n)
+    return whole + Div(x, Index.of(n)).index
+
+
+def _mod(x: Index, n: int) -> Index:
+    if n <= 0:
+        return -_mod(-x, -n) if n else ZERO
+    _, x = _split(x, n)
+    if x.low >= 0 and x.high < n:
+        return x
+    for g, q, r in _coarser_units(x, n):
+        return _mod(q, n // g) * g + r
+    for atom, k in x.terms.items():
+        if isinstance(atom, Mod) and (m := atom.operands[1].value) and k * m % n == 0:
+            return _mod(x.without(atom) + atom.operands[0] * k, n)
+    return Mod(x, Index.of(n)).index
+
+
+def _divide_by_size(x: Index, d: Index) -> tuple[Index, Index] | None:
+    """`(q, r)` if `x` is plainly `q*d + r` with `0 <= r < d`."""
+    quotient = ZERO
+    lead, scale = max(d.terms.items(), key=lambda term: term[0].nodes)
+    wanted = Counter(lead.factors)
+    for atom, k in x.terms.items():
+        held = Counter(atom.factors)
+        if k % scale == 0 and wanted <= held:
+            quotient += product((held - wanted).elements()) * (k // scale)
+    for q in (quotient, ZERO):
+        r = x - q * d
+        if r.low >= 0 and (r == ZERO or (d - 1 - _ceiling(r)).low >= 0):
+            return q, r
+    return None
+
+
+def _ceiling(x: Index) -> Index:
+    """An upper bound of `x`, with loop variables and remainders at their greatest."""
+
+    def greatest(atom: Atom) -> Index:
+        match atom:
+            case Var(last=Index() as last):
+                return last
+            case Mod((_, d)):
+                return d - 1
+            case Product(factors) if all(factor.low >= 0 for factor in factors):
+                return product(map(_ceiling, factors))
+        return atom.index
+
+    return _sum([(greatest(a) if k > 0 else a.index, k) for a, k in x.terms.items()], x.constant)
+
+
+def _format_term(atom: Atom, coefficient: int, name: Callable[[Var], str]) -> str:
+    def tight(x: Index) -> str:
+        bare = isinstance(x.atom, Var | Min | Max) or (not x.terms and x.constant >= 0)
+        return x.format(name) if bare else f"({x.format(name)})"
+
+    match atom:
+        case Var():
+            text = name(atom)
+        case Min(operands) | Max(operands):
+            text = f"{type(atom).__name__.lower()}({', '.join(x.format(name) for x in operands)})"
+        case Product(factors):
+            text = " * ".join(map(tight, factors))
+        case _:
+            assert isinstance(atom, Div | Mod)
+            text = (" // " if isinstance(atom, Div) else " % ").join(map(tight, atom.operands))
+            text = text if coefficient == 1 else f"({text})"
+    return text if abs(coefficient) == 1 else f"{abs(coefficient)} * {text}"

@@ -1,0 +1,86 @@
+"""Proofs that an index is not negative: a bounded search that eliminates one atom at a time."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+
+from te.arith.index import Atom, Div, Index, Max, Min, Mod, Product, Var, product
+
+_MAX_STEPS = 400
+_MAX_DEPTH = 24
+
+
+def prove(claim: Index, facts: Sequence[Index] = ()) -> bool:
+    """Whether `claim >= 0` follows from `fact >= 0` for each fact. False means "not shown"."""
+    return claim.low >= 0 or _Search(facts).holds(claim, _MAX_DEPTH)
+
+
+class _Search:
+    def __init__(self, facts: Sequence[Index]) -> None:
+        self.facts = facts
+        self.steps = 0
+        self.tried: set[Index] = set()
+        self.proved: set[Index] = set()
+
+    def holds(self, claim: Index, depth: int) -> bool:
+        if claim.low >= 0 or any((claim - fact).low >= 0 for fact in self.facts):
+            return True
+        if claim in self.tried or claim.high < 0 or not depth or self.steps > _MAX_STEPS:
+            return claim in self.proved
+        self.tried.add(claim)
+        self.steps += 1
+        # Sizes go last, and compounds first: the bounds of an atom bring in simpler ones.
+        for atom in sorted(claim.terms, key=lambda a: (not a.index.loop_variables, -a.nodes)):
+            for goals in self._sufficient(claim, atom):
+                if all(self.holds(_lowest_terms(goal), depth - 1) for goal in goals):
+                    self.proved.add(claim)
+                    return True
+        return False
+
+    def _sufficient(self, claim: Index, atom: Atom) -> Iterator[list[Index]]:
+        """Sets of claims without `atom`, each of which implies `claim`."""
+        k = claim.terms[atom]
+        rest = claim.without(atom)
+        for fact in self.facts:
+            if (j := fact.terms.get(atom, 0)) * k > 0:
+                yield [claim * abs(j) - fact * abs(k)]
+        match atom:
+            case Var(first=first, last=last):
+                if (end := first if k > 0 else last) is not None:
+                    yield [rest + end * k]
+            case Div((x, d)):
+                # x - d + 1 <= d * (x // d) <= x
+                if k == -1:
+                    yield [(rest + 1) * d - 1 - x]
+                else:
+                    yield [rest * d + (x - d + 1 if k > 0 else x) * k]
+                if k > 0:
+                    yield [x, rest]
+            case Mod((x, d)):
+                yield [rest if k > 0 else rest + (d - 1) * k]
+                if k < 0:
+                    yield [x, rest + x * k]
+            case Min(operands) | Max(operands):
+                goals = [rest + operand * k for operand in operands]
+                needs_all = isinstance(atom, Min) == (k > 0)
+                yield from [goals] if needs_all else ([goal] for goal in goals)
+            case Product(factors):
+                for n, factor in enumerate(factors):
+                    others = product([*factors[:n], *factors[n + 1 :]])
+                    if others.low >= 0 and (end := _end(factor.atom, upper=k < 0)) is not None:
+                        yield [rest + end * others * k]
+
+
+def _end(atom: Atom | None, upper: bool) -> Index | None:
+    match atom:
+        case Var(first=first, last=last):
+            return last if upper else first
+        case Mod((_, d)):
+            return d - 1 if upper else Index.of(0)
+    return None
+
+
+def _lowest_terms(claim: Index) -> Index:
+    """`4*i - 1 >= 0` is `i - 1 >= 0`: rounding down loses nothing among integers."""
+    return claim // (math.gcd(*claim.terms.values()) or 1)

@@ -1,0 +1,151 @@
+"""Declaring tensors."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from te import dtypes
+from te.arith import ZERO, Index, maximum, product
+from te.bounds import with_proved_reads
+from te.errors import DeclarationError
+from te.expr import Axis, Const, Expr, ExprLike, Parameter, Reduce, Size, as_expr, nodes
+from te.indexing import as_extent
+from te.tensor import ComputeOp, ConstantOp, PlaceholderOp, Tensor, spatial_axes
+from te.walk import postorder
+
+MAX_RANK = 24
+MAX_ELEMENTS = 2**56
+
+Shape = Sequence[ExprLike] | ExprLike
+
+
+def var(name: str = "n", dtype: npt.DTypeLike = "int64") -> Size:
+    """A symbolic extent, bound from the shapes of the arguments at each call. Always 64-bit."""
+    if dtypes.canonical(dtype) not in dtypes.INTEGERS:
+        raise DeclarationError(
+            f"te.var('{name}') is an extent, so it cannot be {dtype}; "
+            "pass a scalar as te.placeholder((), dtype)"
+        )
+    return Size(str(name))
+
+
+def const(value: float, dtype: npt.DTypeLike | None = None) -> Expr:
+    """A literal of a fixed dtype. A bare Python number takes the dtype of what it meets."""
+    if dtype is None or isinstance(value, Expr):
+        return as_expr(value).astype(dtype or as_expr(value).dtype)
+    return Const(value, dtypes.canonical(dtype))
+
+
+def placeholder(
+    shape: Shape, dtype: npt.DTypeLike | None = None, name: str = "placeholder"
+) -> Tensor:
+    """An input of the kernel, float32 unless `dtype` says otherwise."""
+    dtype = "float32" if dtype is None else dtypes.canonical(dtype)
+    return PlaceholderOp(str(name), checked_shape(shape, name), dtype).output(0)
+
+
+def constant(
+    value: npt.ArrayLike, dtype: npt.DTypeLike | None = None, name: str = "constant"
+) -> Tensor:
+    """A copy of an array, built into the kernel. Whatever depends only on it is computed once."""
+    array = np.asarray(value)
+    native = dtypes.NUMPY[dtypes.canonical(array.dtype if dtype is None else dtype)]
+    array = np.array(array, dtype=native, order="C")
+    array.flags.writeable = False
+    checked_shape(array.shape, name)
+    return ConstantOp(str(name), array).output(0)
+
+
+def reduce_axis(dom: Sequence[ExprLike], name: str = "rv") -> Axis:
+    """An axis to reduce over, from `dom[0]` up to but not including `dom[1]`."""
+    if not isinstance(dom, Sequence) or len(dom) != 2:
+        raise DeclarationError(f"reduce axis '{name}' needs (start, stop), got {dom!r}")
+    role = f"a bound of reduce axis '{name}' (use where= for bounds that vary)"
+    start, stop = (as_extent(bound, role) for bound in dom)
+    if (stop - start).high < 0:
+        raise DeclarationError(f"reduce axis '{name}' stops at {stop}, before its start {start}")
+    return Axis(str(name), start, maximum(stop - start, ZERO), is_reduction=True)
+
+
+def compute(
+    shape: Shape,
+    fcompute: Callable[..., Any],
+    name: str = "compute",
+    tag: str = "",
+    attrs: object = None,
+    varargs_names: Sequence[str] | None = None,
+) -> Any:
+    """The tensor whose element at each index is `fcompute(*index)`.
+
+    If `fcompute` returns several expressions, so does this return several tensors. `tag` and
+    `attrs` are accepted for TVM's sake and have no effect.
+    """
+    extents = checked_shape(shape, name)
+    axes = spatial_axes(_axis_names(fcompute, len(extents), name, varargs_names), extents)
+    result = fcompute(*axes)
+    several = isinstance(result, list | tuple)
+    op = checked_compute(str(name), axes, [as_expr(x) for x in (result if several else [result])])
+    return op.outputs if len(op.outputs) > 1 else op.output(0)
+
+
+def checked_compute(name: str, axes: Sequence[Axis], body: Sequence[Expr]) -> ComputeOp:
+    """An operation whose variables are all in scope and whose reads are proved or guarded."""
+    if not body:
+        raise DeclarationError(f"the formula of '{name}' returns nothing")
+    reductions = [node for node in nodes(body) if isinstance(node, Reduce)]
+    if len(reductions) > 1:
+        raise DeclarationError(
+            f"'{name}' holds {len(reductions)} reductions, and a compute can hold only one; "
+            "give each its own te.compute"
+        )
+    outside = postorder(body, lambda node: () if isinstance(node, Reduce) else node.operands)
+    _check_scope(name, outside, axes)
+    for reduction in reductions:
+        _check_scope(name, nodes(reduction.operands), [*axes, *reduction.axes])
+    return ComputeOp(name, axes, with_proved_reads(name, axes, body))
+
+
+def checked_shape(shape: Shape, name: str) -> list[Index]:
+    listed = list(shape) if isinstance(shape, Sequence | np.ndarray) else [shape]
+    extents = [as_extent(extent, f"each extent of '{name}'") for extent in listed]
+    if any(extent.high < 0 for extent in extents):
+        raise DeclarationError(f"the shape of '{name}' has a negative extent: {tuple(extents)}")
+    if len(extents) > MAX_RANK:
+        raise DeclarationError(f"'{name}' has {len(extents)} dimensions; the limit is {MAX_RANK}")
+    if product(maximum(extent, Index.of(1)) for extent in extents).low > MAX_ELEMENTS:
+        raise DeclarationError(f"'{name}' has shape {tuple(extents)}; the limit is 2**56 elements")
+    return extents
+
+
+def _check_scope(name: str, parts: Sequence[Expr], axes: Sequence[Axis]) -> None:
+    in_scope = set(axes)
+    for part in parts:
+        if isinstance(part, Axis | Parameter) and part not in in_scope:
+            if isinstance(part, Axis) and part.is_reduction:
+                raise DeclarationError(
+                    f"'{name}' uses reduce axis '{part.name}' outside a reduction over it; "
+                    f"write te.sum(..., axis={part.name})"
+                )
+            raise DeclarationError(f"'{name}' uses '{part.name}', which belongs to another formula")
+
+
+def _axis_names(
+    fcompute: Callable[..., Any], rank: int, name: str, varargs_names: Sequence[str] | None
+) -> list[str]:
+    try:
+        signature = inspect.signature(fcompute)
+        signature.bind(*range(rank))
+    except TypeError as error:
+        raise DeclarationError(
+            f"'{name}' has {rank} dimensions, so its formula must be a function of {rank} "
+            f"indices: {error}"
+        ) from None
+    parameters = signature.parameters.values()
+    named = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    named += varargs_names or []
+    return [named[n] if n < len(named) else f"i{n}" for n in range(rank)]

@@ -1,0 +1,61 @@
+"""Element types. A dtype is named by a string, and means what it means in NumPy."""
+
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import numpy.typing as npt
+
+from te.errors import DeclarationError
+
+Array = npt.NDArray[Any]
+
+FLOATS = ("float16", "bfloat16", "float32", "float64")
+SIGNED = ("int8", "int16", "int32", "int64")
+UNSIGNED = ("uint8", "uint16", "uint32", "uint64")
+INTEGERS = SIGNED + UNSIGNED
+ALL = ("bool", *INTEGERS, *FLOATS)
+INDEX = "int64"
+
+NUMPY: dict[str, np.dtype[Any]] = {
+    name: np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name) for name in ALL
+}
+
+
+def canonical(dtype: npt.DTypeLike) -> str:
+    """The name of a dtype given in any way that NumPy accepts."""
+    try:
+        name = np.dtype(dtype).name
+    except TypeError:
+        name = None
+    if name not in NUMPY:
+        raise DeclarationError(f"dtype {dtype!r} is not supported; use one of {', '.join(ALL)}")
+    return name
+
+
+def size_of(dtype: str) -> int:
+    """Bytes per element."""
+    return NUMPY[dtype].itemsize
+
+
+def integer_range(dtype: str) -> tuple[int, int]:
+    """The least and the greatest value of an integer dtype, or of bool."""
+    if dtype == "bool":
+        return 0, 1
+    bits = 8 * size_of(dtype)
+    return (-(1 << bits - 1), (1 << bits - 1) - 1) if dtype in SIGNED else (0, (1 << bits) - 1)
+
+
+def float_limits(dtype: str) -> Any:
+    """`np.finfo`, for bfloat16 too."""
+    return ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
+
+
+def extremes(dtype: str) -> tuple[float, float]:
+    """The identities of max and min."""
+    return (-np.inf, np.inf) if dtype in FLOATS else integer_range(dtype)
+
+
+def accumulator(dtype: str) -> str:
+    """The dtype in which a sum of `dtype` is accumulated."""
+    return "float32" if dtype in ("float16", "bfloat16") else dtype

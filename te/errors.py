@@ -1,0 +1,17 @@
+"""Errors that a user can cause, as opposed to bugs in the compiler."""
+
+
+class TilewrightError(Exception):
+    """The base of every error that names a mistake in what was asked for."""
+
+
+class DeclarationError(TilewrightError, ValueError, TypeError):
+    """A tensor or an expression has no meaning as it is written."""
+
+
+class ArgumentError(TilewrightError, ValueError, TypeError):
+    """An array does not fit the tensor that it is passed for."""
+
+
+class OutOfBoundsError(TilewrightError, IndexError):
+    """An index that could only be checked at run time was outside its tensor."""

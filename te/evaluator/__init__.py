@@ -1,0 +1,8 @@
+"""The NumPy evaluator: the meaning of a formula, against which kernels are judged.
+
+It reads expressions exactly as they were written, and shares no code with lowering.
+"""
+
+from te.evaluator.walker import Reference, evaluate, formula_at
+
+__all__ = ["Reference", "evaluate", "formula_at"]

@@ -1,0 +1,160 @@
+"""What each operation computes: as NumPy does, or in float64 with a bound on a kernel's error."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from te import dtypes
+from te.dtypes import Array
+from te.expr import TRANSCENDENTALS, Op
+
+_MATHS_ULPS = 5
+_EXACT_OPS = frozenset({Op.NEG, Op.ABS, Op.MAX, Op.MIN, Op.SELECT, Op.FLOOR, Op.CEIL, Op.ROUND})
+
+
+class Sample(NamedTuple):
+    """Values at many points. A correct kernel is within `error` of them; None means exactly."""
+
+    value: Array
+    error: Array | None = None
+
+    def map(self, function: Callable[[Array], Array]) -> Sample:
+        """Rearrange the points."""
+        if self.error is None:
+            return Sample(function(self.value))
+        value, error = np.broadcast_arrays(self.value, self.error)
+        return Sample(function(value), function(error))
+
+
+def apply(op: Op, dtype: np.dtype[Any], operands: Sequence[Array]) -> Array:
+    """One operation on arrays, giving `dtype`."""
+    x = operands[0]
+    if op is Op.CAST:
+        return _cast(x, dtype)
+    if op is Op.ERF:
+        return np.asarray(np.frompyfunc(math.erf, 1, 1)(x.astype(np.float64))).astype(dtype)
+    if op is Op.SIGMOID:
+        small = np.exp(-np.abs(x.astype(np.float64)))
+        return np.asarray(np.where(x < 0, small, 1) / (1 + small)).astype(dtype)
+    return np.asarray(getattr(np, op.value)(*operands))
+
+
+def _cast(x: Array, dtype: np.dtype[Any]) -> Array:
+    if dtype.kind not in "iu" or x.dtype.kind in "iub":
+        return x.astype(dtype)
+    # NumPy leaves floats that do not fit undefined; here they saturate.
+    wide, limits = np.nan_to_num(x.astype(np.float64)), np.iinfo(dtype)
+    too_large = wide >= float(limits.max + 1)
+    fitting = np.where(too_large, 0, np.maximum(wide, limits.min)).astype(dtype)
+    return np.where(too_large, dtype.type(limits.max), fitting)
+
+
+class Exact:
+    """NumPy's arithmetic, in each expression's own dtype."""
+
+    def load(self, values: Array) -> Sample:
+        return Sample(values)
+
+    def call(self, op: Op, dtype: str, operands: Sequence[Sample]) -> Sample:
+        return Sample(apply(op, dtypes.NUMPY[dtype], [operand.value for operand in operands]))
+
+    def fold(self, op: Op, terms: Sample, dtype: str, count: int) -> Sample:
+        """Sum, max or min along the last axis, which holds some of `count` terms in all."""
+        return Sample(getattr(np, op.value).reduce(terms.value, axis=-1, dtype=terms.value.dtype))
+
+
+class Bounded(Exact):
+    """Floats are float64, and carry how far a kernel in the declared dtype may be from them."""
+
+    def load(self, values: Array) -> Sample:
+        return Sample(values if values.dtype.kind in "iub" else values.astype(np.float64))
+
+    def call(self, op: Op, dtype: str, operands: Sequence[Sample]) -> Sample:
+        working = dtypes.NUMPY["float64" if dtype in dtypes.FLOATS else dtype]
+        value = apply(op, working, [operand.value for operand in operands])
+        error = _inherited_error(op, working, value, operands)
+        if dtype not in dtypes.FLOATS or op in _EXACT_OPS:
+            return Sample(value, error)
+        if op in TRANSCENDENTALS:
+            return _rounded(value, error, dtype, _MATHS_ULPS)
+        if error is None and dtype != "float64":
+            # Exact operands whose result is representable: index arithmetic in floats, say.
+            return _rounded(value, None, dtype, value.astype(dtypes.NUMPY[dtype]) != value)
+        return _rounded(value, error, dtype, 1)
+
+    def fold(self, op: Op, terms: Sample, dtype: str, count: int) -> Sample:
+        value = super().fold(op, terms, dtype, count).value
+        error = None
+        if terms.error is not None:
+            error = (np.sum if op is Op.ADD else np.max)(terms.error, axis=-1)
+        if op is Op.ADD and dtype in dtypes.FLOATS:
+            # Rounding errors of n additions in any order grow like the square root of n.
+            growth = min(count, 4 * math.sqrt(count)) * float(dtypes.float_limits(dtype).eps) / 2
+            summing = np.nan_to_num(growth * np.abs(terms.value).sum(axis=-1), posinf=0)
+            return _rounded(value, summing if error is None else summing + error, dtype, 1)
+        return Sample(value, error)
+
+
+def distance(a: Array, b: Array) -> Array:
+    """|a - b| in float64: 0 between equal infinities or NaNs, and infinite from a NaN."""
+    with np.errstate(all="ignore"):
+        gap = np.abs(a.astype(np.float64) - b.astype(np.float64))
+        if a.dtype.kind in "iu" and b.dtype.kind in "iu":
+            gap = np.maximum(gap, 1)  # float64 cannot tell large neighbours apart
+        same = (a == b) | (np.isnan(a) & np.isnan(b))
+    return np.where(same, 0.0, np.where(np.isnan(gap), np.inf, gap))
+
+
+def _inherited_error(
+    op: Op, dtype: np.dtype[Any], value: Array, operands: Sequence[Sample]
+) -> Array | None:
+    """How far the result moves as the operands move within their own errors."""
+    errors = [operand.error for operand in operands if operand.error is not None]
+    if not errors:
+        return None
+    slack: Array = sum(errors[1:], errors[0])
+    if op in (Op.ADD, Op.SUB, Op.NEG, Op.ABS):
+        return slack
+    if op in (Op.EQ, Op.NE):
+        near = distance(operands[0].value, operands[1].value) <= slack
+        return np.asarray(near & (slack > 0), dtype=np.float64)
+    worst = np.zeros(())
+    for corner in itertools.product(*map(_ends, operands)):
+        worst = np.maximum(worst, distance(apply(op, dtype, corner), value))
+    if op in (Op.DIV, Op.FLOORDIV, Op.MOD) and (uncertain := operands[1].error) is not None:
+        # A pole between the corners.
+        worst = np.where((uncertain > 0) & (np.abs(operands[1].value) <= uncertain), np.inf, worst)
+    if op in (Op.SIN, Op.COS):
+        worst = np.maximum(worst, np.minimum(slack, 2) ** 2)
+    return worst
+
+
+def _ends(sample: Sample) -> list[Array]:
+    value, error = sample
+    if error is None:
+        return [value]
+    if value.dtype == np.bool_:
+        return [value, value ^ (error > 0)]
+    if value.dtype.kind in "iu":
+        step = _cast(np.ceil(error), value.dtype)
+        return [value - step, value + step]
+    return [value - error, value + error]
+
+
+def _rounded(value: Array, inherited: Array | None, dtype: str, ulps: Any) -> Sample:
+    """Add the error of rounding to `dtype`, and its overflow."""
+    limits = dtypes.float_limits(dtype)
+    magnitude = np.where(np.isfinite(value), np.abs(value), 0)
+    error = ulps * (float(limits.eps) * magnitude + float(limits.smallest_subnormal))
+    if inherited is not None:
+        error = error + inherited
+    if np.any(may_overflow := magnitude + error > float(limits.max)):
+        overflows = magnitude - error > float(limits.max)
+        value = np.where(overflows, np.copysign(np.inf, value), value)
+        error = np.where(overflows, 0, np.where(may_overflow, np.inf, error))
+    return Sample(value, error)

@@ -1,0 +1,309 @@
+"""Evaluation of whole tensors, or of chosen points, a bounded chunk at a time."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from functools import reduce
+from typing import Any, overload
+
+import numpy as np
+import numpy.typing as npt
+
+from te import dtypes
+from te.dtypes import Array
+from te.errors import ArgumentError, OutOfBoundsError
+from te.evaluator.arithmetic import Bounded, Exact, Sample
+from te.expr import Axis, Call, Const, Expr, Op, Pick, Read, Reduce, Reducer, Size
+from te.shapes import Sizes, as_array, bind_sizes, check_array, concrete_shape
+from te.tensor import ComputeOp, ConstantOp, Operation, PlaceholderOp, Tensor, operations
+from te.walk import Recursion, postorder, unwind
+
+# Array elements alive at once while one formula is evaluated.
+_CHUNK = 1 << 21
+
+Scope = dict[Expr, Sample]
+# For each tensor that a value reads out of bounds, the points at which it does.
+Faults = dict[Tensor, Array]
+
+
+@overload
+def evaluate(tensors: Tensor, inputs: Mapping[Tensor, npt.ArrayLike] | None = None) -> Array: ...
+@overload
+def evaluate(
+    tensors: Sequence[Tensor], inputs: Mapping[Tensor, npt.ArrayLike] | None = None
+) -> list[Array]: ...
+def evaluate(
+    tensors: Tensor | Sequence[Tensor], inputs: Mapping[Tensor, npt.ArrayLike] | None = None
+) -> Array | list[Array]:
+    """Compute a tensor, or a list of them, with NumPy. `inputs` holds each placeholder's array."""
+    wanted = [tensors] if isinstance(tensors, Tensor) else list(tensors)
+    walker = _Walker(wanted, inputs or {}, Exact())
+    readers = Counter(x for op in walker.operations for x in op.input_tensors) + Counter(wanted)
+    with np.errstate(all="ignore"):
+        for op in walker.operations:
+            unwind(walker.compute_whole(op))
+            for tensor in op.input_tensors:
+                readers[tensor] -= 1
+                if not readers[tensor]:
+                    del walker.whole[tensor]
+    arrays = [np.require(walker.whole[tensor].value, requirements="W") for tensor in wanted]
+    return arrays[0] if isinstance(tensors, Tensor) else arrays
+
+
+def formula_at(formula: Expr, axes: Mapping[Axis, Array]) -> Array:
+    """The values of an expression that reads no tensor."""
+    scope: Scope = {axis: Sample(values) for axis, values in axes.items()}
+    with np.errstate(all="ignore"):
+        unwind(_Walker([], {}, Exact()).run([formula], scope))
+    return scope[formula].value
+
+
+class Reference:
+    """Chosen elements in float64, each with the error that a correct kernel may make in it.
+
+    Only what those elements need is computed. The error follows the formula: it grows with the
+    magnitudes of a sum's terms, and is 0 for integers unless they were rounded from inexact floats.
+    """
+
+    def __init__(self, tensors: Sequence[Tensor], inputs: Mapping[Tensor, npt.ArrayLike]) -> None:
+        self._walker = _Walker(tensors, inputs, Bounded())
+
+    def at(self, tensor: Tensor, offsets: Array) -> tuple[Array, Array]:
+        """The values at row-major offsets, and their tolerances."""
+        with np.errstate(all="ignore"):
+            value, error = unwind(self._walker.fetch(tensor, offsets))
+        return value, np.zeros(value.shape) if error is None else error
+
+
+class _Walker:
+    def __init__(
+        self, tensors: Sequence[Tensor], inputs: Mapping[Tensor, npt.ArrayLike], arithmetic: Exact
+    ) -> None:
+        self.arithmetic = arithmetic
+        self.operations = operations(tensor.op for tensor in tensors)
+        self.whole: dict[Tensor, Sample] = {}
+        self.requested: Counter[Operation] = Counter()
+        given = {}
+        for op in self.operations:
+            if isinstance(op, ConstantOp):
+                self.whole[op.output(0)] = Sample(op.value)
+            elif isinstance(op, PlaceholderOp):
+                if (tensor := op.output(0)) not in inputs:
+                    raise ArgumentError(f"no array was given for placeholder '{op.name}'")
+                given[tensor] = as_array(inputs[tensor], tensor.name, tensor.dtype)
+        self.sizes: Sizes = bind_sizes(
+            [(x.name, x.extents, array.shape) for x, array in given.items()], self.operations
+        )
+        for tensor, array in given.items():
+            check_array(array, tensor.name, tensor.dtype, self.shape(tensor))
+            self.whole[tensor] = Sample(np.asarray(array, dtypes.NUMPY[tensor.dtype], order="C"))
+
+    def shape(self, tensor: Tensor) -> tuple[int, ...]:
+        return concrete_shape(tensor.extents, self.sizes)
+
+    def fetch(self, tensor: Tensor, offsets: Array) -> Recursion[Sample]:
+        """A tensor's elements at row-major offsets."""
+        op, shape = tensor.op, self.shape(tensor)
+        if tensor not in self.whole:
+            points, inverse = np.unique(offsets, return_inverse=True)
+            # Points are not remembered, so the whole is computed once they add up to as much work.
+            self.requested[op] += len(points) + 256
+            if isinstance(op, ComputeOp) and self.requested[op] < math.prod(shape):
+                samples = yield self._compute_points(op, points, shape)
+                sample: Sample = samples[tensor.value_index]
+                return sample.map(lambda x: x[inverse].reshape(offsets.shape))
+            yield self.compute_whole(op)
+        value, error = self.whole[tensor].map(lambda x: np.asarray(x.reshape(-1)[offsets]))
+        return Sample(self.arithmetic.load(value).value, error)
+
+    def compute_whole(self, op: Operation) -> Recursion[None]:
+        if not isinstance(op, ComputeOp):
+            return
+        shape = self.shape(op.output(0))
+        results = self._blank(op, shape)
+        for box in _boxes([*shape, self._terms(op.reduction)], self._chunk(op)):
+            ranges = np.ix_(*(np.arange(part.start, part.stop) for part in box))
+            samples = yield self._compute(
+                op, [x[..., 0] for x in ranges[:-1]], len(ranges[-1].flat)
+            )
+            _place(results, box[:-1], samples)
+        self.whole.update(zip(op.outputs, results, strict=True))
+
+    def _compute_points(
+        self, op: ComputeOp, points: Array, shape: tuple[int, ...]
+    ) -> Recursion[list[Sample]]:
+        results = self._blank(op, points.shape)
+        for some, terms in _boxes([len(points), self._terms(op.reduction)], self._chunk(op)):
+            samples = yield self._compute(op, np.unravel_index(points[some], shape), terms.stop)
+            _place(results, (some,), samples)
+        return results
+
+    def _blank(self, op: Operation, shape: tuple[int, ...]) -> list[Sample]:
+        types = [self.arithmetic.load(np.zeros(0, dtypes.NUMPY[x.dtype])).value for x in op.outputs]
+        return [Sample(np.zeros(shape, empty.dtype)) for empty in types]
+
+    def _chunk(self, op: ComputeOp) -> int:
+        return max(1 << 12, _CHUNK // len(postorder(op.body, lambda node: node.operands)) * 4)
+
+    def _terms(self, reduction: Reduce | None) -> int:
+        axes = reduction.axes if reduction is not None else ()
+        return math.prod(axis.extent.at(self.sizes) for axis in axes)
+
+    def _compute(
+        self, op: ComputeOp, coordinates: Sequence[Array], step: int
+    ) -> Recursion[list[Sample]]:
+        """The outputs at broadcast coordinates, reducing `step` terms at a time."""
+        scope: Scope = {axis: Sample(x) for axis, x in zip(op.axis, coordinates, strict=True)}
+        if op.reduction is not None:
+            totals = yield self._reduce(op, op.reduction, scope, step)
+            scope[op.reduction] = totals[0]
+            for node in postorder(op.body, lambda node: node.operands):
+                if isinstance(node, Pick):
+                    scope[node] = totals[node.position]
+        faults = yield self.run(op.body, scope)
+        _raise_for(op, [faults.get(formula, {}) for formula in op.body])
+        return [scope[formula] for formula in op.body]
+
+    def _reduce(
+        self, op: ComputeOp, reduction: Reduce, outer: Scope, step: int
+    ) -> Recursion[list[Sample]]:
+        reducer, count = reduction.reducer, self._terms(reduction)
+        extents = [axis.extent.at(self.sizes) for axis in reduction.axes]
+        identity = self._pure(reducer.identity, {})
+        totals = identity
+        for first in range(0, count, step):
+            positions = np.arange(first, min(first + step, count))
+            scope = {axis: x.map(lambda x: x[..., None]) for axis, x in outer.items()}
+            for axis, x in zip(reduction.axes, _unravel(positions, extents), strict=True):
+                scope[axis] = Sample(x + axis.start.at(self.sizes))
+            faults = yield self.run(reduction.operands, scope)
+            where = scope[reduction.where]
+            inside = [_masked(faults.get(x, {}), where.value) for x in reduction.sources]
+            _raise_for(op, [faults.get(reduction.where, {}), *inside])
+            terms = [scope[source] for source in reduction.sources]
+            if where.error is not None or not where.value.all():
+                terms = [
+                    self.arithmetic.call(Op.SELECT, source.dtype, [where, term, neutral])
+                    for source, term, neutral in zip(
+                        reduction.sources, terms, identity, strict=True
+                    )
+                ]
+            shape = np.broadcast_shapes(positions.shape, *(term.value.shape for term in terms))
+            terms = [term.map(lambda x, to=shape: np.broadcast_to(x, to)) for term in terms]  # type: ignore[misc]
+            totals = self._merge(reducer, totals, self._fold(reducer, terms, count))
+        return totals
+
+    def _fold(self, reducer: Reducer, terms: list[Sample], count: int) -> list[Sample]:
+        """Reduce the last axis."""
+        if reducer.op is not None:
+            return [self.arithmetic.fold(reducer.op, terms[0], reducer.left[0].dtype, count)]
+        # Merging neighbours keeps the terms in order, which decides ties in an argmax.
+        leftovers = []
+        while (length := terms[0].value.shape[-1]) > 0:
+            if length % 2:
+                leftovers.append([term.map(lambda x: x[..., -1]) for term in terms])
+            left = [term.map(lambda x: x[..., :-1:2]) for term in terms]
+            right = [term.map(lambda x: x[..., 1::2]) for term in terms]
+            shape = left[0].value.shape
+            terms = [
+                term.map(lambda x, to=shape: np.broadcast_to(x, to))  # type: ignore[misc]
+                for term in self._merge(reducer, left, right)
+            ]
+        return reduce(lambda later, earlier: self._merge(reducer, earlier, later), leftovers)
+
+    def _merge(self, reducer: Reducer, left: list[Sample], right: list[Sample]) -> list[Sample]:
+        scope: Scope = dict(zip(reducer.left + reducer.right, left + right, strict=True))
+        return self._pure(reducer.combined, scope)
+
+    def _pure(self, formulas: Sequence[Expr], scope: Scope) -> list[Sample]:
+        unwind(self.run(formulas, scope))
+        return [scope[formula] for formula in formulas]
+
+    def run(self, formulas: Sequence[Expr], scope: Scope) -> Recursion[dict[Expr, Faults]]:
+        """Add the values of `formulas` to `scope`. Both branches of a condition are computed."""
+        faults: dict[Expr, Faults] = {}
+        for node in postorder(formulas, lambda node: () if node in scope else node.operands):
+            if node in scope:
+                continue
+            operands = [scope[operand] for operand in node.operands]
+            inherited = [faults.get(operand, {}) for operand in node.operands]
+            match node:
+                case Const():
+                    scope[node] = self.arithmetic.load(
+                        np.array(node.value, dtypes.NUMPY[node.dtype])
+                    )
+                case Size():
+                    scope[node] = Sample(np.array(self.sizes[node.var]))
+                case Call():
+                    scope[node] = self.arithmetic.call(node.op, node.dtype, operands)
+                    if node.op is Op.SELECT:
+                        inherited[1] = _masked(inherited[1], operands[0].value)
+                        inherited[2] = _masked(inherited[2], ~operands[0].value)
+                case Read():
+                    scope[node], outside = yield self._read(node.tensor, operands)
+                    if outside.any():
+                        inherited.append({node.tensor: outside})
+            for found in inherited:
+                for tensor, points in found.items():
+                    merged = faults.setdefault(node, {})
+                    merged[tensor] = merged.get(tensor, False) | points
+        return faults
+
+    def _read(self, tensor: Tensor, indices: Sequence[Sample]) -> Recursion[tuple[Sample, Array]]:
+        shape = self.shape(tensor)
+        if not math.prod(shape):
+            return self.arithmetic.load(np.zeros((), dtypes.NUMPY[tensor.dtype])), np.array(True)
+        offsets, outside, doubt = np.array(0), np.array(False), None
+        for (index, error), extent in zip(indices, shape, strict=True):
+            if (beyond := (index < 0) | (index >= extent)).any():
+                outside, index = outside | beyond, np.where(beyond, 0, index)
+            offsets = offsets * extent + index.astype(np.int64)
+            if error is not None:
+                doubt = np.where(error > 0, np.inf, 0 if doubt is None else doubt)
+        value, error = yield self.fetch(tensor, np.asarray(offsets))
+        if doubt is not None:
+            error = doubt if error is None else error + doubt
+        return Sample(value, error), outside
+
+
+def _unravel(positions: Array, extents: Sequence[int]) -> Sequence[Array]:
+    return np.unravel_index(positions, extents) if extents else ()
+
+
+def _masked(faults: Faults, reached: Array) -> Faults:
+    return {tensor: points & reached for tensor, points in faults.items()}
+
+
+def _raise_for(op: Operation, found: Sequence[Faults]) -> None:
+    for faults in found:
+        for tensor, points in faults.items():
+            if points.any():
+                raise OutOfBoundsError(f"'{op.name}' read '{tensor.name}' out of bounds")
+
+
+def _boxes(shape: Sequence[int], limit: int) -> Iterator[tuple[slice, ...]]:
+    """Cover all but the last dimension with boxes; the last slice is the step along that one.
+
+    Boxes are close to cubes, so that the operands of a product are far smaller than the product.
+    """
+    sides = [max(extent, 1) for extent in shape]
+    while math.prod(sides) > limit:
+        longest = sides.index(max(sides))
+        sides[longest] = (sides[longest] + 1) // 2
+    starts = [range(0, extent, side) for extent, side in zip(shape[:-1], sides, strict=False)]
+    for corner in itertools.product(*starts):
+        stops = [min(x + side, n) for x, side, n in zip(corner, sides, shape, strict=False)]
+        yield (*map(slice, corner, stops), slice(0, sides[-1]))
+
+
+def _place(results: list[Sample], where: Any, samples: Sequence[Sample]) -> None:
+    for n, (value, error) in enumerate(samples):
+        results[n].value[where] = value
+        if error is not None:
+            errors = results[n].error
+            errors = np.zeros(results[n].value.shape) if errors is None else errors
+            errors[where] = error
+            results[n] = Sample(results[n].value, errors)

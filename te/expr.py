@@ -1,0 +1,425 @@
+"""The expression language: immutable, typed nodes that Python's operators build.
+
+    expr := Const | Size | Axis | Parameter | Call(op, expr, ...) | Read(tensor, expr, ...)
+          | Reduce(reducer, expr, ..., axes, where) | Pick(Reduce, position)
+
+Types promote as in NumPy 2, and each promotion is an explicit cast in the tree.
+"""
+
+from __future__ import annotations
+
+import enum
+import numbers
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NoReturn
+
+import numpy as np
+import numpy.typing as npt
+
+from te import dtypes
+from te.arith import Index, Var
+from te.errors import DeclarationError
+from te.walk import postorder
+
+if TYPE_CHECKING:
+    from te.tensor import Tensor
+
+
+class Op(enum.Enum):
+    """An elementwise operation. The value is the name of the NumPy function that defines it."""
+
+    ADD = "add"
+    SUB = "subtract"
+    MUL = "multiply"
+    DIV = "divide"
+    FLOORDIV = "floor_divide"
+    MOD = "remainder"
+    POW = "power"
+    NEG = "negative"
+    ABS = "absolute"
+    MAX = "maximum"
+    MIN = "minimum"
+    LT = "less"
+    LE = "less_equal"
+    EQ = "equal"
+    NE = "not_equal"
+    AND = "bitwise_and"
+    OR = "bitwise_or"
+    XOR = "bitwise_xor"
+    NOT = "invert"
+    SHL = "left_shift"
+    SHR = "right_shift"
+    EXP = "exp"
+    LOG = "log"
+    SQRT = "sqrt"
+    TANH = "tanh"
+    SIN = "sin"
+    COS = "cos"
+    FLOOR = "floor"
+    CEIL = "ceil"
+    ROUND = "rint"
+    ISNAN = "isnan"
+    SELECT = "where"
+    # NumPy has no function by these names.
+    ERF = "erf"
+    SIGMOID = "sigmoid"
+    CAST = "cast"
+
+
+COMPARISONS = frozenset({Op.LT, Op.LE, Op.EQ, Op.NE})
+TRANSCENDENTALS = frozenset({Op.EXP, Op.LOG, Op.TANH, Op.SIN, Op.COS, Op.ERF, Op.SIGMOID, Op.POW})
+
+
+def _operator(op: Op, swapped: bool = False) -> Callable[[Expr, ExprLike], Expr]:
+    return lambda self, other: call(op, other, self) if swapped else call(op, self, other)
+
+
+class Expr:
+    """A scalar formula. Nodes hash by identity, since `==` builds a comparison."""
+
+    # NumPy scalars then leave `np.float32(2) * expr` to our operators.
+    __array_ufunc__ = None
+    __hash__ = object.__hash__
+
+    def __init__(self, dtype: str, operands: Sequence[Expr] = ()) -> None:
+        self.dtype = dtype
+        self.operands = tuple(operands)
+        self.reads_data: bool = isinstance(self, Read | Parameter | Reduce) or any(
+            operand.reads_data for operand in operands
+        )
+        # Whether it holds a read that is only safe under the conditions around it.
+        self.needs_guard: bool = any(operand.needs_guard for operand in operands)
+        self._index: Index | None = None  # te.indexing keeps the canonical form here
+
+    def with_operands(self, operands: Sequence[Expr]) -> Expr:
+        """The same node over other operands, of the same types."""
+        return self
+
+    def astype(self, dtype: npt.DTypeLike) -> Expr:
+        """Convert as NumPy does. Floats beyond an integer type saturate, and NaN becomes 0."""
+        name = dtypes.canonical(dtype)
+        return self if name == self.dtype else Call(Op.CAST, name, [self])
+
+    def equal(self, other: ExprLike) -> Expr:
+        """`self == other`."""
+        return call(Op.EQ, self, other)
+
+    __add__, __radd__ = _operator(Op.ADD), _operator(Op.ADD, swapped=True)
+    __sub__, __rsub__ = _operator(Op.SUB), _operator(Op.SUB, swapped=True)
+    __mul__, __rmul__ = _operator(Op.MUL), _operator(Op.MUL, swapped=True)
+    __truediv__, __rtruediv__ = _operator(Op.DIV), _operator(Op.DIV, swapped=True)
+    __floordiv__, __rfloordiv__ = _operator(Op.FLOORDIV), _operator(Op.FLOORDIV, swapped=True)
+    __mod__, __rmod__ = _operator(Op.MOD), _operator(Op.MOD, swapped=True)
+    __and__, __rand__ = _operator(Op.AND), _operator(Op.AND, swapped=True)
+    __or__, __ror__ = _operator(Op.OR), _operator(Op.OR, swapped=True)
+    __xor__, __rxor__ = _operator(Op.XOR), _operator(Op.XOR, swapped=True)
+    __lshift__, __rlshift__ = _operator(Op.SHL), _operator(Op.SHL, swapped=True)
+    __rshift__, __rrshift__ = _operator(Op.SHR), _operator(Op.SHR, swapped=True)
+    __lt__, __gt__ = _operator(Op.LT), _operator(Op.LT, swapped=True)
+    __le__, __ge__ = _operator(Op.LE), _operator(Op.LE, swapped=True)
+
+    def __eq__(self, other: ExprLike) -> Expr:  # type: ignore[override]
+        return call(Op.EQ, self, other)
+
+    def __ne__(self, other: ExprLike) -> Expr:  # type: ignore[override]
+        return call(Op.NE, self, other)
+
+    def __pow__(self, other: ExprLike) -> Expr:
+        return power(self, other)
+
+    def __rpow__(self, other: ExprLike) -> Expr:
+        return power(other, self)
+
+    def __neg__(self) -> Expr:
+        return call(Op.NEG, self)
+
+    def __pos__(self) -> Expr:
+        return self
+
+    def __abs__(self) -> Expr:
+        return call(Op.ABS, self)
+
+    def __invert__(self) -> Expr:
+        return call(Op.NOT, self)
+
+    def __bool__(self) -> NoReturn:
+        raise DeclarationError(
+            f"Python cannot decide `{self}`: it has no value until the kernel runs. Write "
+            "te.if_then_else(c, a, b) for `if`, te.all and te.any for `and`, `or` and "
+            "`a < b < c`, ~c for `not`, and te.max and te.min for max and min."
+        )
+
+    def __index__(self) -> NoReturn:
+        raise DeclarationError(
+            f"Python cannot use `{self}` as a number: it has no value until the kernel runs. Use "
+            "te's maths functions and .astype, and wrap an array in te.constant to index it."
+        )
+
+    def __repr__(self) -> str:
+        from te.printer import describe  # it needs the classes below
+
+        return describe(self)
+
+
+ExprLike = Expr | float | np.generic
+
+
+class Const(Expr):
+    """A literal. `value` is a Python number that `dtype` holds exactly."""
+
+    def __init__(self, value: Any, dtype: str) -> None:
+        super().__init__(dtype)
+        try:
+            with np.errstate(over="ignore"):
+                self.value: float = dtypes.NUMPY[dtype].type(value).item()
+        except (OverflowError, ValueError):
+            raise DeclarationError(
+                f"{value} does not fit {dtype}; widen the other operand with .astype"
+            ) from None
+
+
+class Size(Expr):
+    """An extent that is bound when the kernel is called."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(dtypes.INDEX)
+        self.name = name
+        self.var = SizeVar(self)
+
+
+class SizeVar(Var):
+    """A `Size` in index arithmetic."""
+
+    def __init__(self, size: Size) -> None:
+        super().__init__(size.name)
+        self.size = size
+
+
+class Axis(Expr):
+    """A loop: over a tensor's dimension, over a reduction, or made by a schedule."""
+
+    def __init__(self, name: str, start: Index, extent: Index, *, is_reduction: bool) -> None:
+        super().__init__(dtypes.INDEX)
+        self.name = name
+        self.start = start
+        self.extent = extent
+        self.is_reduction = is_reduction
+        self.var = Var(name, start, start + extent - 1)
+
+
+class Parameter(Expr):
+    """An argument of a reducer's combining function."""
+
+    def __init__(self, name: str, dtype: str) -> None:
+        super().__init__(dtype)
+        self.name = name
+
+
+class Call(Expr):
+    def __init__(self, op: Op, dtype: str, operands: Sequence[Expr]) -> None:
+        super().__init__(dtype, operands)
+        self.op = op
+
+    def with_operands(self, operands: Sequence[Expr]) -> Expr:
+        return Call(self.op, self.dtype, operands)
+
+
+class Safety(enum.Enum):
+    """Why a read cannot leave its tensor."""
+
+    PROVED = enum.auto()
+    GUARDED = enum.auto()  # proved, given the conditions around it
+    CHECKED = enum.auto()  # tested when the kernel runs
+
+
+class Read(Expr):
+    """An element of a tensor."""
+
+    def __init__(
+        self, tensor: Tensor, indices: Sequence[Expr], safety: Safety = Safety.PROVED
+    ) -> None:
+        super().__init__(tensor.dtype, indices)
+        self.tensor = tensor
+        self.safety = safety
+        self.needs_guard |= safety is not Safety.PROVED
+
+    def with_operands(self, operands: Sequence[Expr]) -> Expr:
+        return Read(self.tensor, operands, self.safety)
+
+
+@dataclass(frozen=True, eq=False)
+class Reducer:
+    """An associative, commutative way to merge two tuples, `left` and `right`, into one."""
+
+    name: str
+    left: tuple[Parameter, ...]
+    right: tuple[Parameter, ...]
+    combined: tuple[Expr, ...]
+    identity: tuple[Expr, ...]
+    op: Op | None = None  # set if it is plain addition, max or min
+
+
+class Reduce(Expr):
+    """`sources` merged over the points of `axes` where `where` holds: the first of the results."""
+
+    def __init__(
+        self, reducer: Reducer, sources: Sequence[Expr], axes: Sequence[Axis], where: Expr
+    ) -> None:
+        super().__init__(sources[0].dtype, [*sources, where])
+        self.reducer = reducer
+        self.sources = tuple(sources)
+        self.axes = tuple(axes)
+        self.where = where
+        self.needs_guard = False
+
+    def with_operands(self, operands: Sequence[Expr]) -> Expr:
+        return Reduce(self.reducer, operands[:-1], self.axes, operands[-1])
+
+    def results(self) -> list[Expr]:
+        return [self, *(Pick(self, n) for n in range(1, len(self.sources)))]
+
+
+class Pick(Expr):
+    """A later result of a reduction over tuples."""
+
+    def __init__(self, reduction: Reduce, position: int) -> None:
+        super().__init__(reduction.sources[position].dtype, [reduction])
+        self.position = position
+
+    def with_operands(self, operands: Sequence[Expr]) -> Expr:
+        [reduction] = operands
+        assert isinstance(reduction, Reduce)
+        return Pick(reduction, self.position)
+
+
+TRUE = Const(True, "bool")
+
+
+def nodes(roots: Iterable[Expr]) -> list[Expr]:
+    """Every node once, operands first."""
+    return postorder(roots, lambda node: node.operands)
+
+
+def rewrite(
+    roots: Sequence[Expr], replace: Callable[[Expr, list[Expr]], Expr | None]
+) -> list[Expr]:
+    """Rebuild from the leaves up. `replace` sees a node with its new operands; None keeps it."""
+    new: dict[Expr, Expr] = {}
+    for node in nodes(roots):
+        operands = [new[operand] for operand in node.operands]
+        replacement = replace(node, operands)
+        if replacement is None:
+            same = all(a is b for a, b in zip(operands, node.operands, strict=True))
+            replacement = node if same else node.with_operands(operands)
+        new[node] = replacement
+    return [new[root] for root in roots]
+
+
+def as_expr(value: Any) -> Expr:
+    """An expression for a number, in the dtype that NumPy would give it."""
+    if isinstance(value, Expr):
+        return value
+    if isinstance(value, np.generic | np.ndarray) and value.ndim == 0:
+        return Const(value, dtypes.canonical(value.dtype))
+    if isinstance(value, int | float):
+        return Const(value, dtypes.canonical(type(value)))
+    hint = "; give it all its indices" if hasattr(value, "op") else ""
+    raise DeclarationError(f"expected an expression or a number, got {value!r}{hint}")
+
+
+def call(op: Op, *operands: ExprLike) -> Expr:
+    """Apply an operation, after NumPy's promotion of its operands."""
+    if op in COMPARISONS:
+        operands = tuple(
+            _widened(x, other) for x, other in zip(operands, operands[::-1], strict=True)
+        )
+    function = np.exp if op in (Op.ERF, Op.SIGMOID) else getattr(np, op.value)
+    cast, result = _promote(function, operands)
+    if op in COMPARISONS and cast[0].dtype != cast[1].dtype:
+        return _compare_signed_with_unsigned(op, *cast)
+    if result not in dtypes.FLOATS and op in (Op.FLOOR, Op.CEIL):
+        return cast[0]
+    if cast[0].dtype == "bool":
+        op = {Op.ADD: Op.OR, Op.MAX: Op.OR, Op.MUL: Op.AND, Op.MIN: Op.AND}.get(op, op)
+    return Call(op, result, cast)
+
+
+def select(condition: ExprLike, if_true: ExprLike, if_false: ExprLike) -> Expr:
+    branches, dtype = _promote(np.maximum, (if_true, if_false))
+    return Call(Op.SELECT, dtype, [as_expr(condition).astype("bool"), *branches])
+
+
+def power(base: ExprLike, exponent: ExprLike) -> Expr:
+    (x, y), dtype = _promote(np.power, (base, exponent))
+    n = y.value if isinstance(y, Const) else -1
+    if dtype in dtypes.INTEGERS:
+        if n < 0:
+            raise DeclarationError(
+                f"an integer can only be raised to a literal power of 0 or more, not to `{y}`; "
+                "convert the base with .astype('float32')"
+            )
+    elif n not in ((1, 2, 3, 4) if dtypes.size_of(dtype) > 2 else (1, 2)):
+        # Beyond these, repeated rounding would cost more than a few ulp.
+        return Call(Op.POW, dtype, [x, y])
+    result: Expr = x if n else Const(1, dtype)
+    for bit in f"{int(n):b}"[1:]:
+        result = result * result * x if bit == "1" else result * result
+    return result
+
+
+def _is_python_number(value: ExprLike) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool | np.generic)
+
+
+def _promote(function: np.ufunc, operands: Sequence[ExprLike]) -> tuple[list[Expr], str]:
+    """The operands cast as a NumPy function would cast them, and the dtype of its result."""
+    if all(map(_is_python_number, operands)):
+        operands = [as_expr(operand) for operand in operands]
+    typed = [None if _is_python_number(x) else as_expr(x) for x in operands]
+    meets_float = any(x is not None and x.dtype in dtypes.FLOATS for x in typed)
+    kinds: list[Any] = []
+    for operand, expr in zip(operands, typed, strict=True):
+        if expr is None:
+            kinds.append(int if isinstance(operand, int) else float)
+        else:
+            # `total / n` keeps its dtype whether the extent `n` is a Python int or symbolic.
+            kinds.append(int if meets_float and _is_extent(expr) else dtypes.NUMPY[expr.dtype])
+    try:
+        *inputs, result = function.resolve_dtypes((*kinds, None))
+    except TypeError:
+        listed = " and ".join(getattr(kind, "__name__", None) or kind.name for kind in kinds)
+        raise DeclarationError(
+            f"{function.__name__} is not defined for {listed}; convert with .astype"
+        ) from None
+    cast = [
+        Const(operand, dtype.name) if expr is None else expr.astype(dtype)
+        for operand, expr, dtype in zip(operands, typed, inputs, strict=True)
+    ]
+    return cast, result.name
+
+
+def _is_extent(expr: Expr) -> bool:
+    if expr.dtype != dtypes.INDEX or expr.reads_data:
+        return False
+    parts = nodes([expr])
+    return any(isinstance(part, Size) for part in parts) and all(
+        isinstance(part, Size | Const | Call) and part.dtype == dtypes.INDEX for part in parts
+    )
+
+
+def _widened(value: ExprLike, other: ExprLike) -> ExprLike:
+    """NumPy compares an integer array exactly with a Python int that does not fit its dtype."""
+    if type(value) is int and isinstance(other, Expr) and other.dtype in dtypes.INTEGERS:
+        low, high = dtypes.integer_range(other.dtype)
+        if not low <= value <= high:
+            return Const(value, "int64" if value < 2**63 else "uint64")
+    return value
+
+
+def _compare_signed_with_unsigned(op: Op, a: Expr, b: Expr) -> Expr:
+    """No dtype holds both int64 and uint64, but a negative number is the smaller."""
+    signed_first = a.dtype == "int64"
+    if_negative = op is Op.NE or (op is not Op.EQ and signed_first)
+    as_unsigned = Call(op, "bool", [a.astype("uint64"), b.astype("uint64")])
+    return select((a if signed_first else b) < 0, if_negative, as_unsigned)

@@ -1,0 +1,224 @@
+"""Conditions, maths functions and reductions."""
+
+from __future__ import annotations
+
+import builtins
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy.typing as npt
+
+from te import dtypes, expr
+from te.errors import DeclarationError
+from te.expr import TRUE, Axis, Const, Expr, ExprLike, Op, Parameter, Reduce, Reducer, as_expr, call
+
+Axes = Axis | Sequence[Axis]
+
+
+def if_then_else(cond: ExprLike, t: ExprLike, f: ExprLike) -> Expr:
+    """`t` where `cond` holds, else `f`. The branch that is not chosen may be out of bounds."""
+    return expr.select(cond, t, f)
+
+
+def all(*args: ExprLike) -> Expr:
+    """True where every condition is. All of them are evaluated."""
+    return _connect(Op.AND, args, empty=True)
+
+
+def any(*args: ExprLike) -> Expr:
+    """True where some condition is. All of them are evaluated."""
+    return _connect(Op.OR, args, empty=False)
+
+
+def _connect(op: Op, conditions: Sequence[ExprLike], empty: bool) -> Expr:
+    booleans = [as_expr(condition).astype("bool") for condition in conditions or [empty]]
+    return functools.reduce(lambda a, b: call(op, a, b), booleans)
+
+
+def exp(x: ExprLike) -> Expr:
+    return call(Op.EXP, x)
+
+
+def log(x: ExprLike) -> Expr:
+    return call(Op.LOG, x)
+
+
+def sqrt(x: ExprLike) -> Expr:
+    return call(Op.SQRT, x)
+
+
+def rsqrt(x: ExprLike) -> Expr:
+    """`1 / sqrt(x)`."""
+    return 1 / sqrt(x)
+
+
+def tanh(x: ExprLike) -> Expr:
+    return call(Op.TANH, x)
+
+
+def sigmoid(x: ExprLike) -> Expr:
+    """`1 / (1 + exp(-x))`."""
+    return call(Op.SIGMOID, x)
+
+
+def erf(x: ExprLike) -> Expr:
+    return call(Op.ERF, x)
+
+
+def sin(x: ExprLike) -> Expr:
+    return call(Op.SIN, x)
+
+
+def cos(x: ExprLike) -> Expr:
+    return call(Op.COS, x)
+
+
+def power(x: ExprLike, y: ExprLike) -> Expr:
+    """`x ** y`. An integer power needs a literal exponent."""
+    return expr.power(x, y)
+
+
+def abs(x: ExprLike) -> Expr:
+    return call(Op.ABS, x)
+
+
+def floor(x: ExprLike) -> Expr:
+    return call(Op.FLOOR, x)
+
+
+def ceil(x: ExprLike) -> Expr:
+    return call(Op.CEIL, x)
+
+
+def round(x: ExprLike) -> Expr:
+    """The nearest whole number, with ties to even."""
+    value = as_expr(x)
+    return value if value.dtype in dtypes.INTEGERS else call(Op.ROUND, value)
+
+
+def isnan(x: ExprLike) -> Expr:
+    return call(Op.ISNAN, x)
+
+
+def sum(
+    expr: ExprLike,
+    axis: Axes,
+    where: ExprLike | None = None,
+    *,
+    dtype: npt.DTypeLike | None = None,
+) -> Expr:
+    """The sum over reduce axes, of the terms where `where` holds.
+
+    The result keeps the terms' dtype unless `dtype` is given; booleans are counted in int64.
+    16-bit floats accumulate in float32 and are rounded once.
+    """
+    terms = as_expr(expr)
+    if dtype is None:
+        dtype = "int64" if terms.dtype == "bool" else terms.dtype
+    result = dtypes.canonical(dtype)
+    terms = terms.astype(result).astype(dtypes.accumulator(result))
+    return checked_reduce(plain_reducer(Op.ADD, terms.dtype), [terms], axis, where).astype(result)
+
+
+def max(expr: ExprLike, axis: Axes | ExprLike, where: ExprLike | None = None) -> Expr:
+    """`max(a, b)` is the larger of two values; `max(e, axis=r)` reduces. NaN wins in both."""
+    return _extremum(Op.MAX, expr, axis, where)
+
+
+def min(expr: ExprLike, axis: Axes | ExprLike, where: ExprLike | None = None) -> Expr:
+    """`min(a, b)` is the smaller of two values; `min(e, axis=r)` reduces. NaN wins in both."""
+    return _extremum(Op.MIN, expr, axis, where)
+
+
+def _extremum(op: Op, value: ExprLike, other: Axes | ExprLike, where: ExprLike | None) -> Expr:
+    if isinstance(other, Sequence) or (isinstance(other, Axis) and other.is_reduction):
+        terms = as_expr(value)
+        return checked_reduce(plain_reducer(op, terms.dtype), [terms], other, where)
+    if where is not None:
+        raise DeclarationError(f"`{other}` is not a reduce axis, so where= has nothing to filter")
+    return call(op, value, other)
+
+
+def comm_reducer(
+    fcombine: Callable[[Any, Any], Any], fidentity: Callable[..., Any], name: str = "reduce"
+) -> Callable[..., Any]:
+    """A reduction of your own, to call like `te.sum`.
+
+    `fcombine(x, y)` merges two values, or two tuples of values; it must be associative and
+    commutative. `fidentity(*dtypes)` gives the value or tuple that merging leaves no trace of.
+    """
+
+    def reduce(expr: Any, axis: Axes, where: ExprLike | None = None) -> Any:
+        several = isinstance(expr, list | tuple)
+        sources = [as_expr(source) for source in (expr if several else [expr])]
+        left, right = (
+            tuple(Parameter(f"{side}{n}", x.dtype) for n, x in enumerate(sources)) for side in "xy"
+        )
+        combined = fcombine(left, right) if several else fcombine(left[0], right[0])
+        identity = fidentity(*(source.dtype for source in sources))
+        reducer = checked_reducer(str(name), left, right, combined, identity)
+        results = checked_reduce(reducer, sources, axis, where).results()
+        return tuple(results) if several else results[0]
+
+    return reduce
+
+
+def checked_reducer(
+    name: str,
+    left: tuple[Parameter, ...],
+    right: tuple[Parameter, ...],
+    combined: Any,
+    identity: Any,
+) -> Reducer:
+    def checked(role: str, values: Any, allowed: Sequence[Parameter]) -> tuple[Expr, ...]:
+        values = values if isinstance(values, list | tuple) else [values]
+        if len(values) != len(left):
+            raise DeclarationError(
+                f"{role} of reducer '{name}' gives {len(values)} values for {len(left)} reduced"
+            )
+        results = tuple(
+            Const(value, x.dtype) if isinstance(value, int | float) else as_expr(value)
+            for value, x in zip(values, left, strict=True)
+        )
+        for result, x in zip(results, left, strict=True):
+            if result.dtype != x.dtype:
+                raise DeclarationError(
+                    f"{role} of reducer '{name}' gives {result.dtype} for a {x.dtype} value"
+                )
+        for node in expr.nodes(results):
+            if not isinstance(node, Const | expr.Call) and node not in set(allowed):
+                raise DeclarationError(
+                    f"{role} of reducer '{name}' may use only its arguments, but uses `{node}`"
+                )
+        return results
+
+    if not left:
+        raise DeclarationError(f"reducer '{name}' was given nothing to reduce")
+    merged = checked("fcombine", combined, left + right)
+    return Reducer(name, left, right, merged, checked("fidentity", identity, ()))
+
+
+@functools.cache
+def plain_reducer(op: Op, dtype: str) -> Reducer:
+    """Addition, max or min."""
+    least, greatest = dtypes.extremes(dtype)
+    name, identity = {Op.ADD: ("sum", 0), Op.MAX: ("max", least), Op.MIN: ("min", greatest)}[op]
+    x, y = Parameter("x", dtype), Parameter("y", dtype)
+    return Reducer(name, (x,), (y,), (call(op, x, y),), (Const(identity, dtype),), op)
+
+
+def checked_reduce(
+    reducer: Reducer, sources: Sequence[Expr], axis: Axes, where: ExprLike | None
+) -> Reduce:
+    axes = list(axis) if isinstance(axis, Sequence) else [axis]
+    if [source.dtype for source in sources] != [x.dtype for x in reducer.left]:
+        raise DeclarationError(f"{reducer.name} was given values of the wrong dtypes")
+    for candidate in axes:
+        if not (isinstance(candidate, Axis) and candidate.is_reduction):
+            raise DeclarationError(
+                f"{reducer.name} needs axes made by te.reduce_axis, got `{candidate}`"
+            )
+    if builtins.any(a is b for n, a in enumerate(axes) for b in axes[:n]):
+        raise DeclarationError(f"{reducer.name} was given the same axis twice: {axes}")
+    return Reduce(reducer, sources, axes, TRUE if where is None else as_expr(where).astype("bool"))

@@ -1,0 +1,115 @@
+"""Checking users' arrays against tensors, and binding symbolic sizes from them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from te import dtypes
+from te.arith import Index, Var
+from te.dlpack import from_dlpack
+from te.dtypes import Array
+from te.errors import ArgumentError
+from te.expr import Size, nodes
+from te.tensor import ComputeOp, Operation
+
+Sizes = dict[Var, int]
+
+
+def as_array(value: Any, name: str, dtype: str) -> Array:
+    """A NumPy view of an array or a DLPack tensor. Python numbers and lists are converted."""
+    if isinstance(value, np.ndarray | np.generic):
+        if hasattr(value, "mask"):
+            raise ArgumentError(f"'{name}' is a masked array; say what to use with .filled(...)")
+        return np.asarray(value)
+    try:
+        if hasattr(value, "__dlpack__"):
+            return from_dlpack(value)
+        if not isinstance(value, int | float | list | tuple):
+            array = np.asarray(value)
+        elif np.can_cast(
+            (array := np.asarray(value)).dtype, "float64" if dtype in dtypes.FLOATS else "int64"
+        ):
+            array = np.asarray(value, dtypes.NUMPY[dtype]) if dtype != "bool" else array
+    except (BufferError, RuntimeError, ValueError, OverflowError) as error:
+        raise ArgumentError(f"'{name}' cannot be read as an array on the CPU: {error}") from None
+    if array.dtype == object:
+        raise ArgumentError(f"'{name}' must be an array, got {type(value).__name__}")
+    return array
+
+
+def check_array(array: Array, name: str, dtype: str, shape: tuple[int, ...]) -> None:
+    if array.dtype.name != dtype:
+        raise ArgumentError(
+            f"'{name}' is {array.dtype.name}, expected {dtype}; convert it with .astype('{dtype}')"
+        )
+    if array.shape != shape:
+        raise ArgumentError(f"'{name}' has shape {array.shape}, expected {shape}")
+
+
+def concrete_shape(extents: Sequence[Index], sizes: Sizes) -> tuple[int, ...]:
+    return tuple(extent.at(sizes) for extent in extents)
+
+
+def size_variables(ops: Iterable[Operation]) -> list[Var]:
+    """The symbolic sizes that these operations mention."""
+    found: dict[Var, None] = {}
+    for op in ops:
+        formulas = [x for tensor in op.outputs for x in tensor.shape if not isinstance(x, int)]
+        if isinstance(op, ComputeOp):
+            formulas += op.body
+        found |= {node.var: None for node in nodes(formulas) if isinstance(node, Size)}
+        for axis in op.reduce_axis:
+            mentioned = axis.start.variables | axis.extent.variables
+            found |= dict.fromkeys(sorted(mentioned, key=lambda var: var.name))
+    return list(found)
+
+
+def solve_sizes(arrays: Sequence[tuple[str, Sequence[Index], Sequence[int]]]) -> Sizes:
+    """The sizes that follow from each array's name, declared extents and real shape."""
+    equations = []
+    for name, extents, shape in arrays:
+        if len(extents) != len(shape):
+            raise ArgumentError(f"'{name}' has shape {tuple(shape)}, expected {tuple(extents)}")
+        equations += [pair for pair in zip(extents, shape, strict=True) if pair[0].terms]
+    sizes: Sizes = {}
+    while True:
+        known = {var: Index.of(value) for var, value in sizes.items()}
+        for extent, length in equations:
+            rest = extent.substitute(known)
+            if len(rest.variables) == 1 and (
+                step := rest.stride(var := next(iter(rest.variables)))
+            ):
+                # A length that no size gives is reported by the check of that array's shape.
+                sizes[var] = max(0, (length - rest.constant) // step)
+                break
+        else:
+            return sizes
+
+
+def check_sizes(sizes: Sizes, needed: Iterable[Var], extents: Iterable[tuple[str, Index]]) -> None:
+    """Every size is bound, and no tensor, given by name and extent, has a negative length."""
+    for var in needed:
+        if var not in sizes:
+            raise ArgumentError(
+                f"size '{var.name}' does not follow from the arrays that were given"
+            )
+    for name, extent in extents:
+        if (length := extent.at(sizes)) < 0:
+            bound = ", ".join(f"{var.name}={value}" for var, value in sizes.items())
+            raise ArgumentError(f"with {bound}, extent {extent} of '{name}' would be {length}")
+
+
+def doubtful_extents(ops: Iterable[Operation]) -> list[tuple[str, Index]]:
+    """Extents such as `n - 2`, which are negative for some sizes."""
+    return [(op.name, x) for op in ops for t in op.outputs for x in t.extents if x.low < 0]
+
+
+def bind_sizes(
+    arrays: Sequence[tuple[str, Sequence[Index], Sequence[int]]], ops: Sequence[Operation]
+) -> Sizes:
+    sizes = solve_sizes(arrays)
+    check_sizes(sizes, size_variables(ops), doubtful_extents(ops))
+    return sizes

@@ -1,0 +1,158 @@
+"""Tensors, and the operations that produce them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from typing import Any, NoReturn
+
+from te import dtypes
+from te.arith import ZERO, Index
+from te.dtypes import Array
+from te.errors import DeclarationError
+from te.expr import Axis, Expr, Read, Reduce, as_expr, nodes
+from te.indexing import from_index
+from te.walk import postorder
+
+
+class Tensor:
+    """An array that is an input, a constant or the result of a formula. Index it to read it."""
+
+    def __init__(
+        self, op: Operation, extents: Sequence[Index], dtype: str, name: str, value_index: int = 0
+    ) -> None:
+        self.op = op
+        self.extents = tuple(extents)
+        self.dtype = dtype
+        self.name = name
+        self.value_index = value_index
+
+    @cached_property
+    def shape(self) -> tuple[Any, ...]:
+        """Each extent as an int, or as an expression if it is symbolic."""
+        return tuple(from_index(x) if x.terms else x.constant for x in self.extents)
+
+    @property
+    def ndim(self) -> int:
+        return len(self.extents)
+
+    def __call__(self, *indices: Any) -> Expr:
+        if len(indices) != self.ndim:
+            raise DeclarationError(f"{self!r} takes {self.ndim} indices, got {len(indices)}")
+        return Read(self, [self._checked_index(index) for index in indices])
+
+    def __getitem__(self, indices: Any) -> Any:
+        indices = indices if isinstance(indices, tuple) else (indices,)
+        return _Row(self, indices) if len(indices) < self.ndim else self(*indices)
+
+    def __iter__(self) -> NoReturn:
+        # Otherwise Python would iterate by indexing, without end.
+        raise DeclarationError(f"{self!r} is one tensor; put it in a list where several are wanted")
+
+    def __repr__(self) -> str:
+        return f"Tensor({self.name!r}, shape={self.shape}, dtype={self.dtype})"
+
+    def _checked_index(self, index: Any) -> Expr:
+        if isinstance(index, slice) or index is None or index is Ellipsis:
+            raise DeclarationError(
+                f"'{self.name}' cannot be sliced: a formula reads one element at a time"
+            )
+        expr = as_expr(index)
+        if expr.dtype not in dtypes.INTEGERS:
+            raise DeclarationError(
+                f"index `{expr}` of '{self.name}' is {expr.dtype}, not an integer; "
+                "divide with //, or convert with .astype('int64')"
+            )
+        return expr
+
+
+class _Row:
+    """`A[i]` on the way to `A[i][j]`. Any other use is an index short."""
+
+    def __init__(self, tensor: Tensor, indices: tuple[Any, ...]) -> None:
+        self.op = tensor.op
+        self._tensor = tensor
+        self._indices = indices
+
+    def __getitem__(self, indices: Any) -> Any:
+        return self._tensor[self._indices + (indices if isinstance(indices, tuple) else (indices,))]
+
+    def __repr__(self) -> str:
+        return f"{self._tensor!r} with {len(self._indices)} of its {self._tensor.ndim} indices"
+
+    def _refuse(self, *_: object) -> Expr:
+        return self._tensor(*self._indices)
+
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = _refuse
+    __rtruediv__ = __neg__ = __lt__ = __gt__ = __le__ = __ge__ = __iter__ = astype = _refuse
+
+
+class Operation:
+    """What produces one or more tensors."""
+
+    name: str
+    outputs: tuple[Tensor, ...]
+    input_tensors: tuple[Tensor, ...] = ()
+    axis: tuple[Axis, ...] = ()
+    reduce_axis: tuple[Axis, ...] = ()
+
+    @property
+    def num_outputs(self) -> int:
+        return len(self.outputs)
+
+    def output(self, position: int) -> Tensor:
+        return self.outputs[position]
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.name!r})"
+
+    def _name_outputs(self, extents: Sequence[Sequence[Index]], types: Sequence[str]) -> None:
+        self.outputs = tuple(
+            Tensor(self, shape, dtype, self.name if len(types) == 1 else f"{self.name}.v{n}", n)
+            for n, (shape, dtype) in enumerate(zip(extents, types, strict=True))
+        )
+
+
+class PlaceholderOp(Operation):
+    """An argument of the kernel."""
+
+    def __init__(self, name: str, extents: Sequence[Index], dtype: str) -> None:
+        self.name = name
+        self._name_outputs([extents], [dtype])
+
+
+class ConstantOp(Operation):
+    """An array that is known when the kernel is built."""
+
+    def __init__(self, name: str, value: Array) -> None:
+        self.name = name
+        self.value = value
+        self._name_outputs([list(map(Index.of, value.shape))], [value.dtype.name])
+
+
+class ComputeOp(Operation):
+    """One formula per output, over the same axes. They share at most one reduction."""
+
+    def __init__(self, name: str, axes: Sequence[Axis], body: Sequence[Expr]) -> None:
+        self.name = name
+        self.axis = tuple(axes)
+        self.body = tuple(body)
+        parts = nodes(body)
+        self.reduction = next((part for part in parts if isinstance(part, Reduce)), None)
+        self.reduce_axis = self.reduction.axes if self.reduction is not None else ()
+        self.reads = tuple(part for part in parts if isinstance(part, Read))
+        self.input_tensors = tuple(dict.fromkeys(read.tensor for read in self.reads))
+        self._name_outputs([[axis.extent for axis in axes]] * len(body), [x.dtype for x in body])
+
+
+def spatial_axes(names: Iterable[str], extents: Iterable[Index]) -> list[Axis]:
+    pairs = zip(names, extents, strict=True)
+    return [Axis(name, ZERO, extent, is_reduction=False) for name, extent in pairs]
+
+
+def operations(outputs: Iterable[Operation]) -> list[Operation]:
+    """These operations and all that they depend on, producers first.
+
+    The order follows from the structure alone, so positions in it identify stages across runs.
+    """
+    return postorder(outputs, lambda op: [tensor.op for tensor in op.input_tensors])

@@ -1,0 +1,52 @@
+"""Traversals that need no Python stack, since a graph may be thousands of nodes deep."""
+
+from collections.abc import Callable, Generator, Iterable
+from typing import Any, TypeVar
+
+Node = TypeVar("Node")
+Result = TypeVar("Result")
+
+# A recursive function written as a generator: `x = yield f(child)` stands for `x = f(child)`.
+Recursion = Generator[Any, Any, Result]
+
+
+def postorder(roots: Iterable[Node], children: Callable[[Node], Iterable[Node]]) -> list[Node]:
+    """Every reachable node once, each after its children, the first child first."""
+    order: list[Node] = []
+    seen: set[int] = set()
+    path: list[Node] = []
+    pending = [iter(roots)]
+    while pending:
+        for node in pending[-1]:
+            if id(node) not in seen:
+                seen.add(id(node))
+                path.append(node)
+                pending.append(iter(children(node)))
+                break
+        else:
+            pending.pop()
+            if path:
+                order.append(path.pop())
+    return order
+
+
+def unwind(call: Recursion[Result]) -> Result:
+    """Run a `Recursion` to its result."""
+    calls: list[Recursion[Any]] = [call]
+    result: Any = None
+    while calls:
+        try:
+            calls.append(calls[-1].send(result))
+            result = None
+        except StopIteration as returned:
+            calls.pop()
+            result = returned.value
+    return result  # type: ignore[no-any-return]
+
+
+def each(calls: Iterable[Recursion[Result]]) -> Recursion[list[Result]]:
+    """The results of several recursive calls, made in order."""
+    results = []
+    for call in calls:
+        results.append((yield call))
+    return results

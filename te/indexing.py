@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import reduce
 
 from te import dtypes
@@ -48,6 +48,15 @@ def exact_index(expr: Expr) -> Index | None:
         return None
     index = as_index(expr)
     return None if any(isinstance(var, Unknown) for var in index.variables) else index
+
+
+def unknowns(indices: Iterable[Index]) -> list[Unknown]:
+    """The unknowns in some indices, from left to right."""
+    atoms = postorder(
+        (atom for index in indices for atom in index.terms),
+        lambda atom: [x for operand in getattr(atom, "operands", ()) for x in operand.terms],
+    )
+    return [atom for atom in atoms if isinstance(atom, Unknown)]
 
 
 def as_extent(value: ExprLike, role: str) -> Index:

@@ -58,6 +58,9 @@ class Names:
         self._uses: Counter[str] = Counter()
         self._given: dict[Hashable, str] = {}
 
+    def __contains__(self, thing: Hashable) -> bool:
+        return thing in self._given
+
     def of(self, thing: Hashable, wanted: str) -> str:
         if thing not in self._given:
             self._given[thing] = self.fresh(wanted)

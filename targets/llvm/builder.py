@@ -180,8 +180,9 @@ def _literal(element: Type, number: float) -> str:
 class Function:
     """One function, written from top to bottom."""
 
-    def __init__(self, module: Module, header: str, parameters: Sequence[Type]) -> None:
+    def __init__(self, module: Module, name: str, header: str, parameters: Sequence[Type]) -> None:
         self.module = module
+        self.name = name
         self.parameters = [Value(self, type, f"%p{n}") for n, type in enumerate(parameters)]
         self._header = header
         self._allocations: list[str] = []
@@ -200,6 +201,13 @@ class Function:
         """A constant with its own number in each lane."""
         lanes = ", ".join(f"{element} {_literal(Type(element), number)}" for number in numbers)
         return Value(self, Type(element, len(numbers)), f"<{lanes}>")
+
+    def pack(self, scalars: Sequence[Value]) -> Value:
+        """A vector with one scalar in each lane."""
+        vector = Value(self, Type(scalars[0].type.element, len(scalars)), "poison")
+        for n, scalar in enumerate(scalars):
+            vector = self.emit(vector.type, f"insertelement {vector}, {scalar}, i32 {n}")
+        return vector
 
     def emit(self, type: Type, instruction: str) -> Value:
         """Append an instruction that gives a result of `type`, which may be `VOID`."""
@@ -323,7 +331,7 @@ class Module:
         )
         linkage = "internal " if internal else ""
         header = f"define {linkage}{result} @{name}({listed}) nounwind {attributes}"
-        self._functions[name] = Function(self, header, parameters)
+        self._functions[name] = Function(self, name, header, parameters)
         return self._functions[name]
 
     def declare(self, name: str, result: Type, parameters: Sequence[Type]) -> None:

@@ -281,13 +281,11 @@ ZERO, ONE = Index.of(0), Index.of(1)
 
 
 def minimum(a: Index, b: Index) -> Index:
-    gap = b - a
-    return a if gap.low >= 0 else b if gap.high <= 0 else Min(a, b).index
+    return a if _at_most(a, b) else b if _at_most(b, a) else Min(a, b).index
 
 
 def maximum(a: Index, b: Index) -> Index:
-    gap = b - a
-    return b if gap.low >= 0 else a if gap.high <= 0 else Max(a, b).index
+    return b if _at_most(a, b) else a if _at_most(b, a) else Max(a, b).index
 
 
 def ceil_div(x: Index, divisor: Index | int) -> Index:
@@ -313,6 +311,14 @@ def unravel(offset: Index, shape: Sequence[Index]) -> list[Index]:
         indices.append(offset % extent)
         offset //= extent
     return [offset, *reversed(indices)] if shape else []
+
+
+def _at_most(a: Index, b: Index) -> bool:
+    if (b - a).low >= 0:
+        return True
+    if isinstance(smaller := a.atom, Min):
+        return any(_at_most(x, b) for x in smaller.operands)
+    return isinstance(larger := b.atom, Max) and any(_at_most(a, x) for x in larger.operands)
 
 
 def _floor_divide(n: float, d: float) -> float:

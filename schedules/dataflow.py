@@ -1,0 +1,141 @@
+"""The primitives that add a stage, by rewriting formulas."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from functools import reduce
+
+from schedules.errors import ScheduleError
+from schedules.state import Fuse, Graph, Split, StageState, axis_offsets
+from te.arith import ZERO
+from te.expr import TRUE, Axis, Expr, Read, Reduce, Safety, rewrite, select
+from te.indexing import from_index
+from te.tensor import ComputeOp, Tensor, spatial_axes
+
+
+def cache_read(
+    graph: Graph, tensor: Tensor, scope: str, readers: Sequence[StageState]
+) -> StageState:
+    for reader in readers:
+        if not isinstance(reader.op, ComputeOp) or tensor not in reader.op.input_tensors:
+            raise ScheduleError(
+                f"cannot cache '{tensor.name}' for '{reader.name}': that has no formula that reads "
+                f"it directly. It reads {[x.name for x in reader.op.input_tensors]}."
+            )
+    names = [axis.name for axis in tensor.op.axis] or [f"i{n}" for n in range(tensor.ndim)]
+    axes = spatial_axes(names, tensor.extents)
+    cache = graph.add(ComputeOp(f"{tensor.name}.{scope}", axes, [Read(tensor, axes)]))
+    cache.scope = scope
+
+    def redirect(node: Expr, indices: list[Expr]) -> Expr | None:
+        if isinstance(node, Read) and node.tensor is tensor:
+            return Read(cache.outputs[0], indices, node.safety)
+        return None
+
+    for reader in readers:
+        op = reader.formula
+        graph.set_formula(reader, ComputeOp(op.name, op.axis, rewrite(op.body, redirect)))
+    return cache
+
+
+def cache_write(graph: Graph, stage: StageState, scope: str) -> StageState:
+    op = _formula(stage, "cache the writes of")
+    if len(_reduction_loops(stage)) != len(op.reduce_axis) or any(
+        axis not in set(stage.loops) or stage.use_of(axis) for axis in op.reduce_axis
+    ):
+        raise ScheduleError(
+            f"cannot cache the writes of '{op.name}': its reduction, which moves to the cache, is "
+            "scheduled already. Call cache_write first."
+        )
+    axes = _copies(op.axis)
+    body = _substitute(op.body, dict(zip(op.axis, axes, strict=True)))
+    cache = graph.add(ComputeOp(f"{op.name}.{scope}", axes, body))
+    cache.scope = scope
+    graph.set_formula(stage, ComputeOp(op.name, op.axis, [Read(x, op.axis) for x in cache.outputs]))
+    _replace_reduction_loops(stage, [])
+    return cache
+
+
+def rfactor(graph: Graph, stage: StageState, axis: Axis, factor_axis: int) -> StageState:
+    op = _formula(stage, "rfactor")
+    loops, whole = _reduction_loops(stage), op.reduction
+    if whole is None or not isinstance(axis, Axis) or axis not in set(loops):
+        raise ScheduleError(
+            f"cannot rfactor '{op.name}' over '{axis}': that is not one of its reduction "
+            f"loops, {loops}."
+        )
+    for loop in loops:
+        if use := stage.use_of(loop):
+            raise ScheduleError(
+                f"cannot rfactor '{op.name}': of its axis '{loop}', {use}. Call rfactor first."
+            )
+    rank = len(op.axis)
+    if type(factor_axis) is not int or not -rank - 1 <= factor_axis <= rank:
+        raise ScheduleError(
+            f"cannot rfactor '{op.name}': factor_axis must be from {-rank - 1} to {rank}, "
+            f"not {factor_axis!r}."
+        )
+    place = factor_axis % (rank + 1)
+
+    # The partial results: the same reduction, with `axis` as one more spatial axis.
+    spatial, [kept] = _copies(op.axis), _copies([axis])
+    offsets, guards = axis_offsets(
+        [x for x in stage.relations if _is_reduction(x)],
+        {x: x.extent for x in stage.axes},
+        {x: kept.var.index if x is axis else x.var.index - x.start for x in loops},
+    )
+    variables = {x.var: x for x in (*loops, kept)}
+    values: dict[Axis, Expr] = dict(zip(op.axis, spatial, strict=True))
+    values |= {x: from_index(x.start + offsets[x], variables) for x in whole.axes}
+    *sources, where = _substitute(whole.operands, values, guarded=bool(guards))
+    if guards:
+        inside = reduce(lambda a, b: a & b, (from_index(x, variables) >= 0 for x in guards))
+        where = inside if where is TRUE else select(inside, where, False)
+    part = Reduce(whole.reducer, sources, [x for x in loops if x is not axis], where)
+    axes = [*spatial[:place], kept, *spatial[place:]]
+    partial = graph.add(ComputeOp(f"{op.name}.rf", axes, part.results()))
+
+    across = Axis(axis.name, ZERO, axis.extent, is_reduction=True)
+    indices = [*op.axis[:place], across, *op.axis[place:]]
+    total = Reduce(whole.reducer, [Read(x, indices) for x in partial.outputs], [across], TRUE)
+    body = rewrite(op.body, lambda node, _: total if node is whole else None)
+    graph.set_formula(stage, ComputeOp(op.name, op.axis, body))
+    _replace_reduction_loops(stage, [across])
+    return partial
+
+
+def _formula(stage: StageState, action: str) -> ComputeOp:
+    if not isinstance(stage.op, ComputeOp):
+        raise ScheduleError(f"cannot {action} '{stage.name}': it has no formula.")
+    return stage.op
+
+
+def _copies(axes: Sequence[Axis]) -> list[Axis]:
+    return spatial_axes((axis.name for axis in axes), (axis.extent for axis in axes))
+
+
+def _substitute(
+    roots: Sequence[Expr], values: Mapping[Axis, Expr], guarded: bool = False
+) -> list[Expr]:
+    """`guarded` says that the values may overshoot, and that a condition will see to it."""
+
+    def replace(node: Expr, operands: list[Expr]) -> Expr | None:
+        if guarded and isinstance(node, Read) and node.safety is Safety.PROVED:
+            return Read(node.tensor, operands, Safety.GUARDED)
+        return values.get(node) if isinstance(node, Axis) else None
+
+    return rewrite(roots, replace)
+
+
+def _reduction_loops(stage: StageState) -> list[Axis]:
+    return [loop for loop in stage.loops if loop.is_reduction]
+
+
+def _is_reduction(relation: Split | Fuse) -> bool:
+    return (relation.parent if isinstance(relation, Split) else relation.fused).is_reduction
+
+
+def _replace_reduction_loops(stage: StageState, loops: list[Axis]) -> None:
+    stage.relations = [relation for relation in stage.relations if not _is_reduction(relation)]
+    stage.loops = [loop for loop in stage.loops if not loop.is_reduction] + loops
+    stage.axes += loops

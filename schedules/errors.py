@@ -1,0 +1,12 @@
+"""The error of this package, and the limits past which it is raised."""
+
+from te.errors import TilewrightError
+
+MAX_LOOP_DEPTH = 100
+MAX_UNROLLED_STATEMENTS = 8192
+MAX_INLINED_OPERATIONS = 50_000
+MAX_INDEX_OPERATIONS = 1000
+
+
+class ScheduleError(TilewrightError, ValueError):
+    """A schedule was refused. The call that raised it has changed nothing."""

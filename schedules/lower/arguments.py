@@ -1,0 +1,39 @@
+"""Which tensors a kernel may take as its arguments."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from schedules.errors import ScheduleError
+from schedules.state import Graph
+from te.tensor import ConstantOp, PlaceholderOp, Tensor
+
+
+def checked_arguments(graph: Graph, arguments: Sequence[Tensor]) -> list[Tensor]:
+    """Every placeholder and output once, and any other tensor only if it is stored whole."""
+    if not isinstance(arguments, list | tuple) or not all(isinstance(x, Tensor) for x in arguments):
+        raise ScheduleError(f"the arguments must be a list of tensors, not {arguments!r}.")
+    seen: set[Tensor] = set()
+    for tensor in arguments:
+        if problem := "is listed twice" if tensor in seen else _problem(graph, tensor):
+            raise ScheduleError(f"argument '{tensor.name}' {problem}.")
+        seen.add(tensor)
+    for stage in graph.stages:
+        is_input = isinstance(stage.op, PlaceholderOp)
+        if (is_input or stage.is_output) and seen.isdisjoint(stage.outputs):
+            role = "input" if is_input else "output"
+            raise ScheduleError(f"{role} '{stage.name}' is missing from the arguments.")
+    return list(arguments)
+
+
+def _problem(graph: Graph, tensor: Tensor) -> str | None:
+    stage = graph.find(tensor.op)
+    if isinstance(tensor.op, ConstantOp):
+        return "is a constant, which is built into the kernel; leave it out"
+    if stage is None:
+        return None if isinstance(tensor.op, PlaceholderOp) else "is not computed by this schedule"
+    if tensor not in stage.outputs:
+        return "is a stage's working copy; pass the tensor that was declared"
+    if stage.inlined or stage.attachment or stage.alignments:
+        return "is inlined, attached or aligned, so it is never stored whole; leave it at the root"
+    return None

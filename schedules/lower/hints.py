@@ -1,0 +1,51 @@
+"""Requests that change speed alone: prefetching, and unrolling by pragma."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence, Set
+from dataclasses import replace
+
+from schedules.lower.build import map_children
+from schedules.lower.ir import NOTHING, Buffer, For, Hint, Load, Stmt, statements
+from schedules.lower.passes import unrolled_size
+from schedules.lower.windows import Access
+from schedules.state import LoopKind
+from te import dtypes
+from te.arith import ZERO, Var, ceil_div, span, union
+
+_CACHE_LINE = 64
+
+
+def prefetch(
+    buffer: Buffer, accesses: Sequence[Access], fixed: Set[Var], var: Var, distance: int
+) -> Stmt:
+    """Touch each cache line that the accesses will read `distance` iterations of `var` from now."""
+    running = {x for access in accesses for index in access for x in index.loop_variables} - fixed
+    later = {var: var.index + distance}
+    indices, loops = [], []
+    for n in range(len(buffer.shape)):
+        needed = union([span(access[n], running) for access in accesses])
+        if needed is None or needed.width.high >= max(buffer.shape[n].high, 1) * 2:
+            return NOTHING  # nothing is read here, or the reads depend on data
+        step = _CACHE_LINE // dtypes.size_of(buffer.dtype) if n == len(buffer.shape) - 1 else 1
+        count = ceil_div(needed.width + 1, step)
+        loops.append((Var("line", 0, count - 1), count))
+        indices.append(needed.first.substitute(later) + loops[-1][0].index * step)
+    body: Stmt = Hint(Load(buffer, indices))
+    for line, count in reversed(loops):
+        body = For(line, ZERO, count, LoopKind.SERIAL, body)
+    return body
+
+
+def auto_unroll(stmt: Stmt, scope: Collection[Var], steps: int, inside: bool = False) -> Stmt:
+    """Unroll loops at or inside those of `scope`, up to `steps` statements each."""
+    inside = inside or (isinstance(stmt, For) and stmt.var in scope)
+    stmt = map_children(stmt, lambda child: auto_unroll(child, scope, steps, inside))
+    if inside and isinstance(stmt, For) and stmt.kind is LoopKind.SERIAL and stmt.count:
+        rolled = any(
+            isinstance(x, For) and x.kind in (LoopKind.SERIAL, LoopKind.PARALLEL)
+            for x in statements(stmt.body)
+        )
+        if not rolled and stmt.count * unrolled_size(stmt.body) <= steps:
+            return replace(stmt, kind=LoopKind.UNROLLED)
+    return stmt

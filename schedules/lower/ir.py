@@ -1,0 +1,244 @@
+"""The loop IR. Nodes are immutable, and every index is in canonical form.
+
+    stmt  := For(var, start, stop, kind, stmt) | If(value, stmt, stmt) | Block(buffers, stmt, ...)
+           | Assign(Load, ... = value, ...) | Hint(Load)
+    value := Literal | Position(index) | Holds(index >= 0) | Load(buffer, index, ...)
+           | Apply(op, value, ...) | Choose(value, value, value) | Let(var = value, value) | Fail
+
+A vectorized loop is still a loop, whose variable is the lane.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from schedules.state import LoopKind
+from te import dtypes
+from te.arith import ONE, Index, Var
+from te.expr import Op
+from te.tensor import Tensor
+from te.walk import postorder
+
+REGISTER = "register"
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    """Memory. Its scope is a schedule's, or `REGISTER` for a small tile of accumulators."""
+
+    name: str
+    dtype: str
+    shape: tuple[Index, ...]
+    strides: tuple[Index, ...]
+    scope: str = "global"
+
+    @staticmethod
+    def dense(name: str, dtype: str, shape: Sequence[Index], scope: str = "global") -> Buffer:
+        strides = [ONE]
+        for extent in reversed(shape):
+            strides.insert(0, strides[0] * extent)
+        return Buffer(name, dtype, tuple(shape), tuple(strides[1:]), scope)
+
+    @property
+    def size(self) -> Index:
+        return self.shape[0] * self.strides[0] if self.shape else ONE
+
+
+class DataVar(Var):
+    """An index that a `Let` computes from data."""
+
+
+class Value:
+    """A scalar. One that is `harmless` may be computed even where its guards are false."""
+
+    __slots__ = ("dtype", "harmless", "operands")
+
+    def __init__(self, dtype: str, *operands: Value) -> None:
+        self.dtype = dtype
+        self.operands = operands
+        self.harmless: bool = all(operand.harmless for operand in operands)
+
+
+class Literal(Value):
+    def __init__(self, number: float, dtype: str) -> None:
+        super().__init__(dtype)
+        self.number = number
+
+
+class Position(Value):
+    """An index, as a value."""
+
+    def __init__(self, index: Index) -> None:
+        super().__init__(dtypes.INDEX)
+        self.index = index
+
+
+class Holds(Value):
+    """`index >= 0`."""
+
+    def __init__(self, index: Index) -> None:
+        super().__init__("bool")
+        self.index = index
+
+
+class Load(Value):
+    def __init__(self, buffer: Buffer, indices: Sequence[Index]) -> None:
+        super().__init__(buffer.dtype)
+        self.buffer = buffer
+        self.indices = tuple(indices)
+        pairs = zip(indices, buffer.shape, strict=True)
+        self.harmless = all(index.low >= 0 and index.high < extent.low for index, extent in pairs)
+
+
+class Apply(Value):
+    def __init__(self, op: Op, dtype: str, *operands: Value) -> None:
+        super().__init__(dtype, *operands)
+        self.op = op
+
+
+class Choose(Value):
+    """A selection that must not evaluate the branch that it does not take."""
+
+    def __init__(self, condition: Value, if_true: Value, if_false: Value) -> None:
+        super().__init__(if_true.dtype, condition, if_true, if_false)
+
+
+class Let(Value):
+    def __init__(self, var: DataVar, bound: Value, body: Value) -> None:
+        super().__init__(body.dtype, bound, body)
+        self.var = var
+        self.harmless = False  # the variable's range holds only where the guards do
+
+
+class Fail(Value):
+    """Gives 0, and makes the call raise when it is over."""
+
+    def __init__(self, message: str, dtype: str) -> None:
+        super().__init__(dtype)
+        self.message = message
+        self.harmless = False
+
+
+@dataclass(frozen=True, eq=False)
+class For:
+    """The iterations of a loop that `reduces` all update the same elements."""
+
+    var: Var
+    start: Index
+    stop: Index
+    kind: LoopKind
+    body: Stmt
+    reduces: bool = False
+
+    @property
+    def count(self) -> int | None:
+        return (self.stop - self.start).value
+
+
+@dataclass(frozen=True, eq=False)
+class If:
+    condition: Value
+    then: Stmt
+    otherwise: Stmt
+
+
+@dataclass(frozen=True, eq=False)
+class Block:
+    """Statements in order, and the scratch buffers that live while they run."""
+
+    body: tuple[Stmt, ...]
+    buffers: tuple[Buffer, ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Assign:
+    """All the values are computed, and then all are stored."""
+
+    targets: tuple[Load, ...]
+    values: tuple[Value, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Hint:
+    """A prefetch. The element need not exist."""
+
+    element: Load
+
+
+Stmt = For | If | Block | Assign | Hint
+
+NOTHING = Block(())
+TRUE, FALSE = Literal(True, "bool"), Literal(False, "bool")
+
+
+@dataclass(frozen=True)
+class Program:
+    """`prepare` runs once, and fills `precomputed` from `constants`; `body` runs at each call."""
+
+    arguments: tuple[Buffer, ...]
+    constants: tuple[tuple[Buffer, Tensor], ...]
+    precomputed: tuple[Buffer, ...]
+    sizes: tuple[Var, ...]
+    prepare: Stmt
+    body: Stmt
+
+    @property
+    def buffers(self) -> tuple[Buffer, ...]:
+        """All that the caller provides, in the order in which it does."""
+        return (*self.arguments, *(buffer for buffer, _ in self.constants), *self.precomputed)
+
+    def __str__(self) -> str:
+        from schedules.lower.printer import format_program  # it needs the classes above
+
+        return format_program(self)
+
+    __repr__ = __str__
+
+
+def children(stmt: Stmt) -> Sequence[Stmt]:
+    match stmt:
+        case For():
+            return [stmt.body]
+        case If():
+            return [stmt.then, stmt.otherwise]
+        case Block():
+            return stmt.body
+    return ()
+
+
+def statements(root: Stmt) -> list[Stmt]:
+    """Every statement, inner ones first."""
+    return postorder([root], children)
+
+
+def own_values(stmt: Stmt) -> Sequence[Value]:
+    match stmt:
+        case If():
+            return [stmt.condition]
+        case Assign():
+            return [*stmt.values, *stmt.targets]
+        case Hint():
+            return [stmt.element]
+    return ()
+
+
+def values(root: Stmt) -> list[Value]:
+    """Every value in a statement and those inside it, operands first."""
+    return parts([value for stmt in statements(root) for value in own_values(stmt)])
+
+
+def parts(roots: Sequence[Value]) -> list[Value]:
+    return postorder(roots, lambda value: value.operands)
+
+
+def indices(root: Stmt) -> Iterator[Index]:
+    """Every index in a statement and those inside it."""
+    for stmt in statements(root):
+        if isinstance(stmt, For):
+            yield from (stmt.start, stmt.stop)
+    for value in values(root):
+        if isinstance(value, Load):
+            yield from value.indices
+        elif isinstance(value, Position | Holds):
+            yield value.index

@@ -1,0 +1,106 @@
+"""One stage's loops: their extents, the axes in terms of them, and the guards that they need."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+from schedules.errors import ScheduleError
+from schedules.lower.build import all_of, block, holds, when
+from schedules.lower.ir import NOTHING, For, Stmt
+from schedules.lower.windows import Window
+from schedules.state import LoopKind, StageState, axis_offsets, loop_extents
+from te.arith import ZERO, Index, Var, lowest, prove
+from te.expr import Axis
+
+
+@dataclass(frozen=True, eq=False)
+class Loop:
+    axis: Axis
+    var: Var
+    extent: Index
+    kind: LoopKind
+
+    @property
+    def reduces(self) -> bool:
+        return self.axis.is_reduction
+
+    @property
+    def index(self) -> Index:
+        return ZERO if self.extent.value == 1 else self.var.index
+
+
+class Nest:
+    """`values` holds each stored axis and reduce axis, wherever no guard is negative."""
+
+    def __init__(self, stage: StageState, window: Window) -> None:
+        self.stage = stage
+        self.window = window
+        firsts = {
+            axis: first for axis, (first, _) in zip(stage.stored_axes, window.hull, strict=True)
+        }
+        roots = {
+            axis: width + 1 for axis, (_, width) in zip(stage.stored_axes, window.hull, strict=True)
+        }
+        firsts |= {axis: axis.start for axis in stage.op.reduce_axis}
+        roots |= {axis: axis.extent for axis in stage.op.reduce_axis}
+        extents = loop_extents(stage.relations, roots)
+
+        loops = [_loop(stage, axis, extents[axis]) for axis in stage.loops]
+        # Lanes are independent, so a vectorized loop can always go innermost.
+        self.loops = sorted(loops, key=lambda loop: loop.kind is LoopKind.VECTORIZED)
+        offsets, guards = axis_offsets(stage.relations, extents, {x.axis: x.index for x in loops})
+        self.values = {axis.var: first + offsets[axis] for axis, first in firsts.items()}
+        self.element = [self.values[axis.var] for axis in stage.stored_axes]
+        for axis, index in zip(stage.stored_axes, self.element, strict=True):
+            guards += [index, axis.extent - 1 - index]
+        self.guards = necessary([*guards, *window.guards(self.element)])
+
+    def position(self, axis: Axis) -> int:
+        return next(n for n, loop in enumerate(self.loops) if loop.axis is axis)
+
+
+def _loop(stage: StageState, axis: Axis, extent: Index) -> Loop:
+    kind = stage.kinds.get(axis, LoopKind.SERIAL)
+    if kind is LoopKind.UNROLLED and extent.terms:
+        raise ScheduleError(
+            f"cannot unroll axis '{axis.name}' of '{stage.name}': its extent, {extent}, is not a "
+            "constant. Split it, and unroll the inner half."
+        )
+    return Loop(axis, Var(axis.name, 0, extent - 1), extent, kind)
+
+
+def necessary(guards: Iterable[Index]) -> list[Index]:
+    """The guards that can fail, without those that another one implies."""
+    kept: list[Index] = []
+    for guard in guards:
+        # Ranges alone are exact for a sum of loop variables.
+        subtle = any(not isinstance(atom, Var) or atom.is_size for atom in guard.terms)
+        if any((guard - other).low >= 0 for other in (ZERO, *kept)) or (subtle and prove(guard)):
+            continue
+        kept = [other for other in kept if (other - guard).low < 0] + [guard]
+    return kept
+
+
+def wrap(
+    loops: Sequence[Loop],
+    guards: Sequence[Index],
+    body: Stmt,
+    decorate: Callable[[Loop, Stmt], Stmt] = lambda _, body: body,
+) -> Stmt:
+    """`body` inside `loops`, with each guard right inside the last loop that it depends on.
+
+    `decorate` may add to the body of each loop.
+    """
+    guards = list(guards)
+    for loop in reversed(loops):
+        here = [guard for guard in guards if loop.var in guard.variables]
+        # Outer loops get the guard at its best, so that they skip tiles that are wholly outside.
+        weaker = [-x for guard in here if (x := lowest(-guard, {loop.var})) and x.loop_variables]
+        guards = necessary([*(guard for guard in guards if guard not in here), *weaker])
+        body = when(all_of(map(holds, here)), decorate(loop, body))
+        if body is NOTHING or loop.extent.high <= 0:
+            body = NOTHING
+        elif loop.extent.value != 1:
+            body = For(loop.var, ZERO, loop.extent, loop.kind, body, loop.reduces)
+    return when(all_of(map(holds, guards)), block([body]))

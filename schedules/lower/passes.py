@@ -1,0 +1,182 @@
+"""The shorter passes over loop IR. Each one's docstring says what holds after it."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from dataclasses import replace
+
+from schedules.errors import MAX_UNROLLED_STATEMENTS, ScheduleError
+from schedules.lower import ir
+from schedules.lower.build import (
+    all_of,
+    block,
+    conjuncts,
+    holds,
+    map_children,
+    rewrite,
+    substitute,
+    substitution,
+    when,
+)
+from schedules.lower.ir import (
+    NOTHING,
+    REGISTER,
+    Assign,
+    Block,
+    Buffer,
+    For,
+    Holds,
+    If,
+    Load,
+    Program,
+    Stmt,
+    Value,
+)
+from schedules.state import LoopKind
+from te import dtypes
+from te.arith import ONE, ZERO, Div, Index, Var, ceil_div, maximum, minimum
+
+# A longer vectorized loop stays a loop, over vectors.
+_MAX_UNROLLED_VECTORS = 8
+
+
+def narrow_loops(stmt: Stmt) -> Stmt:
+    """A guard that only cuts off the ends of a serial or parallel loop has become its bounds."""
+    stmt = map_children(stmt, narrow_loops)
+    return narrowed(stmt) if isinstance(stmt, For) else stmt
+
+
+def narrowed(loop: For) -> Stmt:
+    """One loop, with its guard absorbed. Vectors and unrolled loops take constant bounds only."""
+    if not isinstance(loop.body, If) or loop.body.otherwise is not NOTHING:
+        return loop
+    start, stop, kept = loop.start, loop.stop, []
+    for condition in conjuncts(loop.body.condition):
+        first, end = solve(condition, loop.var)
+        bound = first or end
+        if bound is None or (bound.terms and loop.kind in (LoopKind.VECTORIZED, LoopKind.UNROLLED)):
+            kept.append(condition)
+        else:
+            start, stop = maximum(start, first or start), minimum(stop, end or stop)
+    if (stop - start).high <= 0:
+        return NOTHING
+    return replace(loop, start=start, stop=stop, body=when(all_of(kept), loop.body.then))
+
+
+def solve(condition: Value, var: Var) -> tuple[Index | None, Index | None]:
+    """`(first, None)` if a condition means `var >= first`, `(None, end)` for `var < end`."""
+    if not isinstance(condition, Holds):
+        return None, None
+    moving, rest = condition.index.partition(lambda atom, _: var in atom.variables)
+    match list(moving.terms.items()):
+        case [(Var(), k)]:
+            return (ceil_div(-rest, k), None) if k > 0 else (None, rest // -k + 1)
+        case [(Div((x, d)), 1)] if not d.terms:
+            return solve(holds(x + rest * d), var)
+        case [(Div((x, d)), -1)] if not d.terms:
+            return solve(holds((rest + 1) * d - 1 - x), var)
+    return None, None
+
+
+def flatten_buffers(program: Program) -> Program:
+    """Every buffer has one dimension."""
+
+    @functools.cache
+    def flat(buffer: Buffer) -> Buffer:
+        return replace(buffer, shape=(buffer.size,), strides=(ONE,))
+
+    def flatten_load(leaf: Value) -> Value:
+        if not isinstance(leaf, Load):
+            return leaf
+        terms = zip(leaf.indices, leaf.buffer.strides, strict=True)
+        return Load(flat(leaf.buffer), [sum((index * stride for index, stride in terms), ZERO)])
+
+    def flatten(stmt: Stmt) -> Stmt:
+        if isinstance(stmt, Block):
+            return block(map(flatten, stmt.body), tuple(map(flat, stmt.buffers)))
+        return rewrite(stmt, flatten_load, flatten)
+
+    return replace(
+        program,
+        arguments=tuple(map(flat, program.arguments)),
+        constants=tuple((flat(buffer), tensor) for buffer, tensor in program.constants),
+        precomputed=tuple(map(flat, program.precomputed)),
+        prepare=flatten(program.prepare),
+        body=flatten(program.body),
+    )
+
+
+def split_vectors(stmt: Stmt, vector_bytes: int) -> Stmt:
+    """A vectorized loop has a constant extent, of at most one register of 32-bit lanes.
+
+    Narrower integers get more lanes, if the loop holds nothing wider.
+    """
+    if not isinstance(stmt, For) or stmt.kind is not LoopKind.VECTORIZED:
+        return map_children(stmt, lambda child: split_vectors(child, vector_bytes))
+    values = ir.values(stmt)
+    widths = [4 if x.dtype in dtypes.FLOATS else dtypes.size_of(x.dtype) for x in values]
+    lanes = vector_bytes // min(4, max(widths))
+    extent = stmt.stop - stmt.start
+    if not extent.terms and extent.constant <= lanes:
+        return stmt
+    count = ceil_div(extent, lanes)
+    vector, lane = Var(stmt.var.name, 0, count - 1), Var("lane", 0, lanes - 1)
+    offset = vector.index * lanes + lane.index
+    body = when(holds(extent - 1 - offset), substitute(stmt.body, {stmt.var: stmt.start + offset}))
+    in_registers = any(
+        isinstance(x, Load) and x.buffer.scope == REGISTER and stmt.var in x.indices[0].variables
+        for x in values
+    )
+    unroll = not count.terms and (in_registers or count.constant <= _MAX_UNROLLED_VECTORS)
+    inner = For(lane, ZERO, Index.of(lanes), LoopKind.VECTORIZED, body, stmt.reduces)
+    return For(
+        vector, ZERO, count, LoopKind.UNROLLED if unroll else LoopKind.SERIAL, inner, stmt.reduces
+    )
+
+
+def serialize_inner_parallel_loops(stmt: Stmt, inside: bool = False) -> Stmt:
+    """No parallel loop is inside another: the outer one has taken the threads."""
+    if isinstance(stmt, For) and stmt.kind is LoopKind.PARALLEL:
+        stmt, inside = replace(stmt, kind=LoopKind.SERIAL) if inside else stmt, True
+    return map_children(stmt, lambda child: serialize_inner_parallel_loops(child, inside))
+
+
+def unrolled_size(stmt: Stmt) -> int:
+    """How many statements this will be."""
+    if isinstance(stmt, For) and stmt.kind is LoopKind.UNROLLED:
+        return (stmt.count or 0) * unrolled_size(stmt.body)
+    return sum(map(unrolled_size, ir.children(stmt))) + isinstance(stmt, Assign | ir.Hint)
+
+
+def check_unrolling(stmt: Stmt) -> Stmt:
+    """No loop unrolls to more than the limit."""
+    if isinstance(stmt, For) and stmt.kind is LoopKind.UNROLLED:
+        if (size := unrolled_size(stmt)) > MAX_UNROLLED_STATEMENTS:
+            raise ScheduleError(
+                f"cannot unroll axis '{stmt.var.name}': that makes {size:,} statements, and the "
+                f"limit is {MAX_UNROLLED_STATEMENTS:,}. Split it, and unroll the inner half."
+            )
+        return stmt
+    return map_children(stmt, check_unrolling)
+
+
+def unroll_loops(stmt: Stmt, values: Mapping[Var, Index] | None = None) -> Stmt:
+    """No loop is marked as unrolled, and none has exactly one iteration."""
+    values = values or {}
+    if not isinstance(stmt, For):
+        if not values:
+            return map_children(stmt, unroll_loops)
+        return rewrite(stmt, substitution(values), lambda child: unroll_loops(child, values))
+    loop = replace(stmt, start=stmt.start.substitute(values), stop=stmt.stop.substitute(values))
+    if loop.count is not None and (loop.count <= 1 or loop.kind is LoopKind.UNROLLED):
+        steps = [{**values, loop.var: loop.start + n} for n in range(loop.count)]
+        return block(unroll_loops(loop.body, step) for step in steps)
+    result = map_children(loop, lambda child: unroll_loops(child, values))
+    if (
+        isinstance(result, For)
+        and isinstance(result := narrowed(result), For)
+        and result.count == 1
+    ):
+        return unroll_loops(result)
+    return result

@@ -1,0 +1,158 @@
+"""Loop IR as pseudo-Python."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from schedules.lower import ir
+from schedules.lower.ir import (
+    Apply,
+    Assign,
+    Block,
+    Buffer,
+    Choose,
+    For,
+    Hint,
+    If,
+    Load,
+    Program,
+    Stmt,
+    Value,
+)
+from te.arith import ZERO, Index
+from te.expr import Op
+from te.printer import (
+    ATOM,
+    COMPARISON,
+    CONDITIONAL,
+    SUM,
+    Code,
+    Names,
+    format_call,
+    format_graph,
+    format_number,
+)
+
+_UPDATES = {Op.ADD: "+=", Op.MUL: "*="}
+
+
+def format_program(program: Program) -> str:
+    printer = _Printer()
+    if program.prepare is not ir.NOTHING:
+        inputs = [buffer for buffer, _ in program.constants]
+        printer.function(
+            "prepare", [*inputs, *program.precomputed], program.prepare, "  # runs once, at build"
+        )
+        printer.lines.append("")
+    printer.function("kernel", program.arguments, program.body)
+    return "\n".join(printer.lines)
+
+
+class _Printer:
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+        self.names = Names()
+        self.depth = 0
+
+    def function(
+        self, name: str, parameters: Sequence[Buffer], body: Stmt, remark: str = ""
+    ) -> None:
+        listed = ", ".join(f"{self._name(x)}: {self._type(x)}" for x in parameters)
+        self._suite(f"def {name}({listed}):{remark}", body)
+
+    def _line(self, text: str) -> None:
+        self.lines.append("    " * self.depth + text)
+
+    def _suite(self, header: str, body: Stmt) -> None:
+        self._line(header)
+        self.depth += 1
+        self._statement(body)
+        self.depth -= 1
+
+    def _statement(self, stmt: Stmt) -> None:
+        match stmt:
+            case For(var, start, stop, kind, body):
+                bounds = ", ".join(map(self._index, [stop] if start == ZERO else [start, stop]))
+                self._suite(f"for {self.names.of(var, var.name)} in {kind.value}({bounds}):", body)
+                self.names.release(var)
+            case If(condition, then, otherwise):
+                self._suite(f"if {self._values([condition])[0].text}:", then)
+                if otherwise is not ir.NOTHING:
+                    self._suite("else:", otherwise)
+            case Block(body, buffers):
+                for buffer in buffers:
+                    self._line(
+                        f"{self._name(buffer)} = {buffer.scope}_buffer({self._type(buffer)})"
+                    )
+                for inner in body:
+                    self._statement(inner)
+                if not body:
+                    self._line("pass")
+                for buffer in buffers:
+                    self.names.release(buffer)
+            case Assign((target,), (Apply(op=op, operands=(Load() as old, term)),)) if (
+                op in _UPDATES and (old.buffer, old.indices) == (target.buffer, target.indices)
+            ):
+                place, value = self._values([target, term])
+                self._line(f"{place.text} {_UPDATES[op]} {value.text}")
+            case Assign(targets, values):
+                texts = [code.text for code in self._values([*targets, *values])]
+                self._line(
+                    f"{', '.join(texts[: len(targets)])} = {', '.join(texts[len(targets) :])}"
+                )
+            case Hint(element):
+                self._line(f"prefetch({self._values([element])[0].text})")
+
+    def _values(self, roots: Sequence[Value]) -> list[Code]:
+        def assign(code: Code) -> Code:
+            self._line(f"{(name := self.names.fresh('t'))} = {code.text}")
+            return Code(name)
+
+        return format_graph(roots, lambda value: value.operands, self._value, assign)
+
+    def _value(self, value: Value, operands: list[Code]) -> Code:
+        match value:
+            case ir.Literal():
+                return format_number(value.number, value.dtype)
+            case ir.Position():
+                return Code(
+                    self._index(value.index),
+                    ATOM if value.index.nodes <= 2 and value.index.atom else SUM,
+                )
+            case ir.Holds():
+                return Code(self._inequality(value.index), COMPARISON)
+            case Load():
+                indices = ", ".join(map(self._index, value.indices)) or "()"
+                return Code(f"{self._name(value.buffer)}[{indices}]")
+            case Choose() | Apply(op=Op.SELECT):
+                test, taken, other = operands
+                text = f"{taken.within(COMPARISON)} if {test.within(CONDITIONAL)} else {other.text}"
+                return Code(text, CONDITIONAL - 1)
+            case Apply(op=Op.AND, dtype="bool"):
+                return Code(" and ".join(x.within(CONDITIONAL) for x in operands), CONDITIONAL)
+            case ir.Let():
+                name = self.names.of(value.var, value.var.name)
+                return Code(f"let({name} := {operands[0].text}, {operands[1].text})")
+            case ir.Fail():
+                return Code("out_of_bounds()")
+        assert isinstance(value, Apply)
+        return format_call(value.op, value.dtype, operands)
+
+    def _inequality(self, index: Index) -> str:
+        """`index >= 0`, with the loop variables on the left and no minus signs."""
+        falling, rest = index.partition(lambda atom, k: k < 0)
+        if falling.loop_variables or not rest.terms:
+            return f"{self._index(-falling)} < {self._index(rest + 1)}"
+        return f"{self._index(rest - rest.constant)} >= {self._index(-falling - rest.constant)}"
+
+    def _index(self, index: Index) -> str:
+        return index.format(lambda var: self.names.of(var, var.name))
+
+    def _name(self, buffer: Buffer) -> str:
+        return self.names.of(buffer, buffer.name)
+
+    def _type(self, buffer: Buffer) -> str:
+        text = f"{buffer.dtype}[{', '.join(map(self._index, buffer.shape)) or '()'}]"
+        if buffer.strides != Buffer.dense("", buffer.dtype, buffer.shape).strides:
+            text += f", strides=[{', '.join(map(self._index, buffer.strides))}]"
+        return text

@@ -1,0 +1,163 @@
+"""The statements of a reduction, and where its partial results live.
+
+Partial results move inwards as far as the loop order lets them, and each level is optional:
+
+    the stage's buffer, or a scratch one if the formula does more after reducing
+      a tile of registers, across the reduction loops that have only a small tile inside them
+        one register per lane, if the vectorized loop is itself a reduction
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from schedules.lower.build import block, choose, is_zero, when
+from schedules.lower.ir import REGISTER, Assign, Buffer, Load, Stmt, Value
+from schedules.lower.nests import Loop, wrap
+from schedules.state import LoopKind
+from te import dtypes
+from te.arith import ZERO, Index
+
+# Any larger tile would not fit the registers of any CPU.
+_MAX_TILE_ROWS = 32
+_MAX_TILE_BYTES = 2048
+_MAX_UNROLLED_ROWS = 1024
+
+Elements = Sequence[Load]
+
+
+@dataclass(frozen=True)
+class Reduction:
+    """A reduction over a stage's loop variables, at one of its elements."""
+
+    name: str
+    targets: Elements
+    identity: Sequence[Value]
+    sources: Sequence[Value]
+    where: Value
+    combine: Callable[[Sequence[Value], Sequence[Value]], Sequence[Value]]
+    finish: Callable[[Sequence[Value]], Sequence[Value]] | None
+    decorate: Callable[[Loop, Stmt], Stmt]
+
+    def statement(self, loops: Sequence[Loop], guards: Sequence[Index]) -> Stmt:
+        """The whole of it, for the loops from the first reduction loop on."""
+        return _Builder(self, loops, guards).build()
+
+
+class _Builder:
+    def __init__(
+        self, reduction: Reduction, loops: Sequence[Loop], guards: Sequence[Index]
+    ) -> None:
+        self.r = reduction
+        self.tile = next((n for n in range(len(loops) or 1) if self._is_tile(loops[n:])), None)
+        self.loops = list(loops)
+        if self.tile is not None:
+            # Registers have no addresses, so the loops over them must be unrolled.
+            self.loops[self.tile :] = [
+                replace(loop, kind=LoopKind.UNROLLED) if _is_serial_spatial(loop) else loop
+                for loop in loops[self.tile :]
+            ]
+        self.guards = guards
+
+    def build(self) -> Stmt:
+        r, loops = self.r, self.loops
+        if r.finish is None and self.tile != 0:
+            return self._blocked(r.targets)
+        totals, buffers = self._scratch(
+            "sum", _spatial(loops), REGISTER if self.tile == 0 else "local"
+        )
+        if self.tile == 0:
+            fill = [self._each(loops, totals, r.identity), self._accumulate(loops, totals)]
+        else:
+            fill = [self._blocked(totals)]
+        return block(
+            [*fill, self._each(loops, r.targets, r.finish(totals) if r.finish else totals)], buffers
+        )
+
+    def _blocked(self, totals: Elements) -> Stmt:
+        """Reduce into memory, through a register tile if there is one."""
+        r, loops = self.r, self.loops
+        if self.tile is None:
+            return block([self._each(loops, totals, r.identity), self._accumulate(loops, totals)])
+        outer, inner = loops[: self.tile], loops[self.tile :]
+        tile, buffers = self._scratch("tile", _spatial(inner), REGISTER)
+        load, before = self._each(inner, tile, totals), []
+        steps = [loop for loop in outer if loop.reduces]
+        if all(loop.extent.low > 0 for loop in steps):
+            first = is_zero(sum((loop.index for loop in steps), ZERO))
+            load = when(first, self._each(inner, tile, r.identity), load)
+        else:
+            before = [self._each(loops, totals, r.identity)]
+        body = block(
+            [load, self._accumulate(inner, tile), self._each(inner, totals, tile)], buffers
+        )
+        return block([*before, wrap(outer, self._guards(outer, inner), body, r.decorate)])
+
+    def _accumulate(self, loops: Sequence[Loop], totals: Elements) -> Stmt:
+        r = self.r
+        if not (loops and loops[-1].reduces and loops[-1].kind is LoopKind.VECTORIZED):
+            merged = zip(r.combine(totals, r.sources), totals, strict=True)
+            update = Assign(tuple(totals), tuple(choose(r.where, new, old) for new, old in merged))
+            return wrap(loops, self._guards(loops), update, r.decorate)
+        terms = [
+            choose(r.where, x, neutral) for x, neutral in zip(r.sources, r.identity, strict=True)
+        ]
+        every_lane = [*_spatial(loops), loops[-1]]
+        if sum(loop.reduces for loop in loops) == 1 or not self._fits(every_lane):
+            update = Assign(tuple(totals), tuple(r.combine(totals, terms)))
+            return wrap(loops, self._guards(loops), update, r.decorate)
+        lanes, buffers = self._scratch("lanes", every_lane, REGISTER)
+        guards = self._guards(_spatial(loops), [loop for loop in loops if loop.reduces])
+        update = Assign(tuple(lanes), tuple(r.combine(lanes, terms)))
+        body = [
+            wrap(every_lane, guards, Assign(tuple(lanes), tuple(r.identity))),
+            wrap(loops, self._guards(loops), update, r.decorate),
+            wrap(every_lane, guards, Assign(tuple(totals), tuple(r.combine(totals, lanes)))),
+        ]
+        return block(body, buffers)
+
+    def _each(self, loops: Sequence[Loop], targets: Elements, values: Sequence[Value]) -> Stmt:
+        """An assignment at each element that `loops` cover."""
+        guards = self._guards(_spatial(loops), [loop for loop in loops if loop.reduces])
+        return wrap(_spatial(loops), guards, Assign(tuple(targets), tuple(values)))
+
+    def _guards(self, loops: Sequence[Loop], absent: Sequence[Loop] = ()) -> list[Index]:
+        """The guards that depend on some of `loops`, and on none of those that are `absent`."""
+        present, missing = {loop.var for loop in loops}, {loop.var for loop in absent}
+        return [x for x in self.guards if x.variables & present and not x.variables & missing]
+
+    def _scratch(
+        self, role: str, loops: Sequence[Loop], scope: str
+    ) -> tuple[Elements, list[Buffer]]:
+        loops = [loop for loop in loops if loop.extent.value != 1]
+        shape, indices = [loop.extent for loop in loops], [loop.index for loop in loops]
+        buffers = [
+            Buffer.dense(f"{self.r.name}.{role}", x.dtype, shape, scope) for x in self.r.identity
+        ]
+        return [Load(buffer, indices) for buffer in buffers], buffers
+
+    def _is_tile(self, loops: Sequence[Loop]) -> bool:
+        unrolled = [x for x in loops if x.kind is LoopKind.UNROLLED or _is_serial_spatial(x)]
+        return (
+            (not loops or loops[0].reduces)
+            and self._fits(_spatial(loops))
+            and math.prod(loop.extent.high for loop in unrolled) <= _MAX_UNROLLED_ROWS
+        )
+
+    def _fits(self, loops: Sequence[Loop]) -> bool:
+        if any(loop.extent.terms or loop.kind is LoopKind.PARALLEL for loop in loops):
+            return False
+        rows = math.prod(int(x.extent) for x in loops if x.kind is not LoopKind.VECTORIZED)
+        element_bytes = sum(dtypes.size_of(x.dtype) for x in self.r.identity)
+        size = element_bytes * math.prod(int(loop.extent) for loop in loops)
+        return rows <= _MAX_TILE_ROWS and size <= _MAX_TILE_BYTES
+
+
+def _spatial(loops: Sequence[Loop]) -> list[Loop]:
+    return [loop for loop in loops if not loop.reduces]
+
+
+def _is_serial_spatial(loop: Loop) -> bool:
+    return loop.kind is LoopKind.SERIAL and not loop.reduces

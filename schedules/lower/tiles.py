@@ -1,0 +1,128 @@
+"""Edges without cost to the interior, and without a copy of the code for every loop.
+
+A tile is a statement whose loops are all unrolled, vectorized or reductions. One test per tile
+chooses between a body from which its index conditions are gone, padding tests included, and the
+body as it was.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from schedules.lower import ir
+from schedules.lower.build import (
+    all_of,
+    block,
+    conjuncts,
+    holds,
+    map_children,
+    rewrite,
+    substitute,
+    when,
+)
+from schedules.lower.ir import FALSE, NOTHING, TRUE, DataVar, For, Holds, If, Stmt, Value
+from schedules.lower.nests import necessary
+from schedules.lower.passes import solve, unrolled_size
+from schedules.state import LoopKind
+from te.arith import Index, Var, lowest, maximum, minimum
+
+# A larger tile takes too long to compile twice.
+_MAX_TILE_STATEMENTS = 1024
+_MAX_CONDITIONS = 64
+
+
+def specialize_tiles(stmt: Stmt) -> Stmt:
+    """A tile that is wholly inside every bound runs without guards or masks."""
+    loops = _loops(stmt)
+    if any(_is_rolled(loop) and not loop.reduces for loop in loops) or isinstance(stmt, If):
+        if isinstance(stmt, For) and not _is_rolled(stmt):
+            return replace(stmt, body=specialize_tiles(stmt.body))
+        return _peel(map_children(stmt, specialize_tiles))
+    if unrolled_size(stmt) > _MAX_TILE_STATEMENTS:
+        return stmt
+    return _specialize(stmt, loops, retest=True)
+
+
+def _specialize(tile: Stmt, loops: Sequence[For], retest: bool) -> Stmt:
+    running = {loop.var for loop in loops}
+    expected = _expectations(tile)
+    # For each condition, one on the outer loops that is enough for it to be as expected.
+    enough = {}
+    for index, truth in expected.items():
+        worst = lowest(index if truth else -1 - index, running)
+        if worst is not None and worst.high >= 0:
+            enough[index] = worst
+
+    def settle(leaf: Value) -> Value:
+        if isinstance(leaf, Holds) and leaf.index in enough:
+            return TRUE if expected[leaf.index] else FALSE
+        return leaf
+
+    interior = rewrite(tile, settle) if enough else tile
+    if retest and len(enough) < len(expected):
+        interior = _retest_innermost(interior)
+    if not enough:
+        return interior
+    return when(all_of(map(holds, necessary(enough.values()))), interior, tile)
+
+
+def _retest_innermost(stmt: Stmt) -> Stmt:
+    """What fails somewhere in every tile, such as the tail of a reduction, is tested further in."""
+    if isinstance(stmt, For) and not _is_rolled(stmt):
+        return stmt
+    if isinstance(stmt, For) and not any(map(_is_rolled, loops := _loops(stmt.body))) and loops:
+        return _peel(replace(stmt, body=_specialize(stmt.body, loops, retest=False)))
+    return map_children(stmt, _retest_innermost)
+
+
+def _expectations(tile: Stmt) -> dict[Index, bool]:
+    """Each index condition, and the answer that it mostly gives."""
+    expected = {
+        value.index: not value.index.low + value.index.high < 0
+        for value in ir.values(tile)
+        if isinstance(value, Holds)
+        and not any(isinstance(x, DataVar) for x in value.index.variables)
+    }
+    for stmt in ir.statements(tile):
+        if isinstance(stmt, If):
+            guards = [x.index for x in conjuncts(stmt.condition) if isinstance(x, Holds)]
+            expected |= dict.fromkeys(guards, True)
+    return expected if len(expected) <= _MAX_CONDITIONS else {}
+
+
+def _peel(stmt: Stmt) -> Stmt:
+    """A loop whose test fails only at its end becomes two loops, which costs no more code."""
+    if not (isinstance(stmt, For) and stmt.kind is LoopKind.SERIAL and isinstance(stmt.body, If)):
+        return stmt
+    middle = stmt.stop
+    for condition in conjuncts(stmt.body.condition):
+        _, end = solve(condition, stmt.var)
+        if end is None or stmt.body.otherwise is NOTHING:
+            return stmt
+        middle = minimum(middle, end)
+    middle = maximum(middle, stmt.start)
+    return block(
+        [
+            _over(stmt, stmt.start, middle, stmt.body.then),
+            _over(stmt, middle, stmt.stop, stmt.body.otherwise),
+        ]
+    )
+
+
+def _over(loop: For, start: Index, stop: Index, body: Stmt) -> Stmt:
+    """Part of a loop, with a variable that knows its shorter range."""
+    if start.loop_variables or stop.loop_variables:
+        return replace(loop, start=start, stop=stop, body=body)
+    var = Var(loop.var.name, start, stop - 1)
+    return replace(
+        loop, var=var, start=start, stop=stop, body=substitute(body, {loop.var: var.index})
+    )
+
+
+def _loops(stmt: Stmt) -> list[For]:
+    return [inner for inner in ir.statements(stmt) if isinstance(inner, For)]
+
+
+def _is_rolled(loop: For) -> bool:
+    return loop.kind in (LoopKind.SERIAL, LoopKind.PARALLEL)

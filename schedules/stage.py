@@ -1,0 +1,400 @@
+"""The primitives that act on one stage. Each one checks, then edits, then records itself."""
+
+from __future__ import annotations
+
+import inspect
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+from schedules.errors import ScheduleError
+from schedules.formats import named_mapping
+from schedules.layout import Layout
+from schedules.state import (
+    SCOPES,
+    Attachment,
+    Fuse,
+    Graph,
+    LoopKind,
+    Prefetch,
+    Split,
+    StageState,
+    split_extents,
+)
+from schedules.trace import AxisRef, IndexMap, Step
+from te.arith import ZERO, Index, product
+from te.expr import Axis, Const, Expr, as_expr
+from te.tensor import ComputeOp, Operation, Tensor, spatial_axes
+
+_PRAGMAS = ("auto_unroll_max_step", "unroll_explicit")
+_VERBS = {
+    LoopKind.UNROLLED: "unroll",
+    LoopKind.VECTORIZED: "vectorize",
+    LoopKind.PARALLEL: "parallelize",
+}
+
+
+class Stage:
+    """The loops and the storage of one tensor: `s[T]`."""
+
+    def __init__(self, state: StageState, graph: Graph, steps: list[Step]) -> None:
+        self._state = state
+        self._graph = graph
+        self._steps = steps
+
+    @property
+    def op(self) -> Operation:
+        """The stage's operation as it now stands, after any caching or rfactor."""
+        return self._state.op
+
+    @property
+    def leaf_iter_vars(self) -> tuple[Axis, ...]:
+        """The current loops, outermost first."""
+        return tuple(self._state.loops)
+
+    def __repr__(self) -> str:
+        return f"Stage({self._state.name!r}, loops={self._state.loops})"
+
+    def split(
+        self, parent: Axis, factor: int | None = None, nparts: int | None = None
+    ) -> tuple[Axis, Axis]:
+        """Split a loop in two. The factor need not divide the extent.
+
+        for i in range(10):   ->   for io in range(3):
+                                       for ii in range(min(4, 10 - 4 * io)):
+        """
+        self._check_untouched("split", parent)
+        if (factor is None) == (nparts is None):
+            self._refuse("split", parent, "give either factor= or nparts=")
+        if factor is not None:
+            size = {"factor": (factor := self._count("split", parent, "factor", factor))}
+        else:
+            size = {"nparts": (nparts := self._count("split", parent, "nparts", nparts))}
+        outer_extent, inner_extent = split_extents(parent.extent, factor, nparts)
+        outer = self._new_axis(f"{parent.name}o", outer_extent, parent.is_reduction)
+        inner = self._new_axis(f"{parent.name}i", inner_extent, parent.is_reduction)
+        self._state.relations.append(Split(parent, outer, inner, factor, nparts))
+        at = self._position(parent)
+        self._state.loops[at : at + 1] = outer, inner
+        self._record("split", parent, results=[outer, inner], **size)
+        return outer, inner
+
+    def tile(
+        self, x_parent: Axis, y_parent: Axis, x_factor: int, y_factor: int
+    ) -> tuple[Axis, Axis, Axis, Axis]:
+        """Split two loops and put both outer halves first.
+
+        for x, y:   ->   for xo, yo, xi, yi:
+        """
+        for axis, factor in ((x_parent, x_factor), (y_parent, y_factor)):
+            self._check_untouched("tile", axis)
+            self._count("tile", axis, "factor", factor)
+        if x_parent is y_parent:
+            self._refuse("tile", x_parent, "it was given twice")
+        # Reordering is the one step that could still be refused, and only for this reason.
+        if self._state.guests and LoopKind.VECTORIZED in self._state.kinds.values():
+            self._refuse("tile", x_parent, "tile before you vectorize and attach producers")
+        (xo, xi), (yo, yi) = self.split(x_parent, x_factor), self.split(y_parent, y_factor)
+        self.reorder(xo, yo, xi, yi)
+        return xo, yo, xi, yi
+
+    def fuse(self, *args: Axis) -> Axis:
+        """Merge neighbouring loops, given outermost first, into one.
+
+        for i in range(3):       ->   for i_j in range(12):
+            for j in range(4):            i, j = divmod(i_j, 4)
+        """
+        for axis in args:
+            self._check_untouched("fuse", axis)
+        self._check_has_loops("fuse the loops of")
+        at = self._position(args[0]) if args else 0
+        for n, axis in enumerate(args):
+            if self._position(axis) != at + n:
+                why = f"it does not come right after '{args[n - 1].name}'; reorder the loops first"
+                self._refuse("fuse", axis, why)
+            if axis.is_reduction != args[0].is_reduction:
+                why = (
+                    f"one of it and '{args[0].name}' is a reduction and the other is not. "
+                    "Use s.rfactor to turn part of the reduction into a spatial axis"
+                )
+                self._refuse("fuse", axis, why)
+        if len(args) == 1:
+            return args[0]
+        name = "_".join(axis.name for axis in args)
+        fused = self._new_axis(
+            name if 0 < len(name) <= 16 else "fused",
+            product(axis.extent for axis in args),
+            any(axis.is_reduction for axis in args),
+        )
+        self._state.relations.append(Fuse(args, fused))
+        self._state.loops[at : at + len(args)] = [fused]
+        self._record("fuse", *args, results=[fused])
+        return fused
+
+    def reorder(self, *args: Axis) -> None:
+        """Put these loops in this order, in the places that they now hold between them."""
+        for n, axis in enumerate(args):
+            self._check_loop("reorder", axis)
+            if any(axis is earlier for earlier in args[:n]):
+                self._refuse("reorder", axis, "it was given twice")
+        loops = list(self._state.loops)
+        for place, axis in zip(sorted(map(self._position, args)), args, strict=True):
+            loops[place] = axis
+        _check_guests_outside_vector(self._state, loops, self._state.kinds, self._state.guests)
+        self._state.loops = loops
+        self._record("reorder", *args)
+
+    def vectorize(self, var: Axis) -> None:
+        """Run a loop's iterations as the lanes of vectors. Any extent and any position will do.
+
+        On a reduce axis of a sum, max or min, each lane keeps its own partial result.
+        """
+        self._check_unmarked(LoopKind.VECTORIZED, var)
+        state = self._state
+        for other, kind in state.kinds.items():
+            if kind is LoopKind.VECTORIZED:
+                why = f"'{other.name}' is vectorized already. Fuse the two, or unroll one of them"
+                self._refuse("vectorize", var, why)
+        assert isinstance(state.op, ComputeOp)
+        if (
+            var.is_reduction
+            and state.op.reduction is not None
+            and not state.op.reduction.reducer.op
+        ):
+            why = f"it is a reduction of your own. Use s.rfactor({state.name}, {var.name}) first"
+            self._refuse("vectorize", var, why)
+        _check_guests_outside_vector(state, state.loops, {var: LoopKind.VECTORIZED}, state.guests)
+        self._mark("vectorize", var, LoopKind.VECTORIZED)
+
+    def unroll(self, var: Axis) -> None:
+        """Repeat a loop's body once for each iteration. Its extent must come out as a constant."""
+        self._check_unmarked(LoopKind.UNROLLED, var)
+        self._mark("unroll", var, LoopKind.UNROLLED)
+
+    def parallel(self, var: Axis) -> None:
+        """Share a loop's iterations among threads. Inside another parallel loop, it is serial."""
+        self._check_unmarked(LoopKind.PARALLEL, var)
+        if var.is_reduction:
+            name, element = self._state.name, ", ".join(axis.name for axis in self.op.axis)
+            raise ScheduleError(
+                f"cannot run axis '{var.name}' of '{name}' in parallel: it is a reduction, so "
+                f"threads would race on {name}[{element}]. Use s.rfactor({name}, {var.name}) to "
+                "give each thread its own partial result."
+            )
+        self._mark("parallel", var, LoopKind.PARALLEL)
+
+    def compute_at(self, parent: Stage, scope: Axis) -> None:
+        """Compute, in each iteration of a consumer's loop, just the part that it reads.
+
+        for i: B[i] = ...           ->   for io:
+        for io, ii: C[..] = B[..]            for i in range(4): B[i] = ...
+                                             for ii: C[..] = B[ii]
+        """
+        self._check_movable("attach")
+        if not isinstance(parent, Stage) or parent._graph is not self._graph:
+            self._refuse("attach", None, f"{parent!r} is not a stage of this schedule; pass s[T]")
+        parent._check_loop(f"compute '{self._state.name}' at", scope)
+        host = parent._state
+        if not self._graph.feeds(self._state, host):
+            self._refuse("attach", None, f"'{host.name}' does not read it. Attach it to a consumer")
+        _check_guests_outside_vector(host, host.loops, host.kinds, {self._state: scope})
+        self._place(Attachment(host, scope))
+        self._record("compute_at", host, AxisRef.of(host, scope))
+
+    def compute_inline(self) -> None:
+        """Store nothing: put the formula in place of each read."""
+        self._check_movable("inline")
+        if self.op.reduce_axis or getattr(self.op, "reduction", None) is not None:
+            self._refuse(
+                "inline", None, "it is a reduction. Use compute_at to keep it in its reader"
+            )
+        for guest in self._state.guests:
+            self._refuse("inline", None, f"'{guest.name}' is computed inside it. Move that first")
+        self._place(None, inlined=True)
+        self._record("compute_inline")
+
+    def compute_root(self) -> None:
+        """Compute the whole tensor before its consumers, as is the default."""
+        self._place(None)
+        self._record("compute_root")
+
+    def set_scope(self, scope: str) -> None:
+        """Say which memory holds the tensor. On a CPU they are all the same."""
+        self._check_movable("set the scope of")
+        self._state.scope = checked_scope(scope)
+        self._record("set_scope", scope)
+
+    def transform_layout(self, mapping_function: Callable[..., Any] | str) -> tuple[Axis, ...]:
+        """Store the tensor in another order, and return the new axes, which its loops now follow.
+
+        Give a function from indices to stored indices, or a name: "NCHW->NCHW8c", "HWC". Places
+        that no element maps to are padding, and are written as zeros. An argument must then be
+        passed in the new layout; a constant is repacked once, at build.
+        """
+        state, action = self._state, "change the layout of"
+        for axis in state.stored_axes:
+            if (
+                not any(axis is loop for loop in state.loops)
+                or state.use_of(axis)
+                or state.alignments
+            ):
+                self._refuse(
+                    action, None, "its loops are scheduled already. Change the layout first"
+                )
+        extents = state.outputs[0].extents
+        axes = state.stored_axes or spatial_axes((f"i{n}" for n in range(len(extents))), extents)
+        try:
+            mapping = _apply(mapping_function, axes)
+            layout = Layout.of(axes, mapping, state.layout)
+        except ScheduleError as error:
+            self._refuse(action, None, str(error).removesuffix("."))
+        state.layout = layout
+        state.axes += layout.stored_axes
+        if isinstance(state.op, ComputeOp):
+            state.loops = [*layout.stored_axes, *(x for x in state.loops if x.is_reduction)]
+        given = mapping_function if isinstance(mapping_function, str) else IndexMap(axes, mapping)
+        self._record("transform_layout", given, results=layout.stored_axes)
+        return layout.stored_axes
+
+    def storage_align(self, axis: Axis, factor: int, offset: int) -> None:
+        """Pad the storage so that the stride of `axis`, modulo `factor`, is `offset`."""
+        self._check_movable("align")
+        if not any(axis is stored for stored in self._state.stored_axes):
+            self._refuse(
+                "align", axis, f"it is not one of its dimensions, {self._state.stored_axes}"
+            )
+        factor = self._count("align", axis, "factor", factor)
+        offset = self._count("align", axis, "offset", offset, least=0)
+        self._state.alignments[axis] = factor, offset
+        self._record("storage_align", axis, factor, offset)
+
+    def prefetch(self, tensor: Tensor, var: Axis, offset: int) -> None:
+        """In each iteration of `var`, prefetch what of `tensor` is read `offset` iterations on."""
+        self._check_loop("prefetch at", var)
+        offset = self._count("prefetch at", var, "offset", offset, least=0)
+        source = self._graph.find(tensor.op) if isinstance(tensor, Tensor) else None
+        if source is None or not self._graph.feeds(source, self._state):
+            self._refuse("prefetch at", var, f"it does not read {tensor!r}")
+        tensor = source.outputs[tensor.value_index]
+        self._state.prefetches.append(Prefetch(tensor, var, offset))
+        self._record("prefetch", tensor, var, offset)
+
+    def pragma(self, var: Axis, pragma_type: str, pragma_value: int | None = None) -> None:
+        """With "auto_unroll_max_step", unroll the loops at and inside `var`, from the innermost
+        out, while they come to at most `pragma_value` statements.
+
+        "unroll_explicit" is accepted and does nothing, since all unrolling here is explicit.
+        """
+        self._check_loop("put a pragma on", var)
+        if pragma_type not in _PRAGMAS:
+            why = f"{pragma_type!r} is unknown; the pragmas are {' and '.join(_PRAGMAS)}"
+            self._refuse("put a pragma on", var, why)
+        if pragma_type == "auto_unroll_max_step":
+            steps = self._count("put a pragma on", var, pragma_type, pragma_value, least=0)
+            self._state.unroll_limits[var] = steps
+            self._record("pragma", var, pragma_type, steps)
+
+    def _record(
+        self, primitive: str, *arguments: Any, results: Sequence[Axis] = (), **keywords: Any
+    ) -> None:
+        state = self._state
+        refs = [AxisRef.of(state, x) if isinstance(x, Axis) else x for x in arguments]
+        self._steps.append(Step(primitive, state, refs, keywords, results))
+
+    def _new_axis(self, name: str, extent: Index, is_reduction: bool) -> Axis:
+        self._state.axes.append(Axis(name, ZERO, extent, is_reduction=is_reduction))
+        return self._state.axes[-1]
+
+    def _position(self, axis: Axis) -> int:
+        return next(n for n, loop in enumerate(self._state.loops) if loop is axis)
+
+    def _mark(self, primitive: str, axis: Axis, kind: LoopKind) -> None:
+        self._state.kinds[axis] = kind
+        self._record(primitive, axis)
+
+    def _place(self, attachment: Attachment | None, inlined: bool = False) -> None:
+        state = self._state
+        if state.attachment:
+            del state.attachment.stage.guests[state]
+        state.attachment, state.inlined = attachment, inlined
+        if attachment:
+            attachment.stage.guests[state] = attachment.axis
+
+    def _refuse(self, action: str, axis: object, why: str) -> NoReturn:
+        subject = "" if axis is None else f"axis '{axis}' of "
+        raise ScheduleError(f"cannot {action} {subject}'{self._state.name}': {why}.")
+
+    def _count(self, action: str, axis: Axis, role: str, value: Any, least: int = 1) -> int:
+        value = value.value if isinstance(value, Const) else value
+        if isinstance(value, Expr) or not hasattr(value, "__index__") or not least <= value < 2**31:
+            why = f"{role} must be a whole number from {least} to 2**31 - 1, not {value!r}"
+            self._refuse(action, axis, why)
+        return operator.index(value)
+
+    def _check_has_loops(self, action: str) -> None:
+        if not isinstance(self.op, ComputeOp):
+            self._refuse(
+                action, None, "it has no formula, and so no loops. Use s.cache_read for a copy"
+            )
+        if self._state.inlined:
+            self._refuse(action, None, "it is inlined, so it has no loops. Call compute_root first")
+
+    def _check_movable(self, action: str) -> None:
+        if not isinstance(self.op, ComputeOp):
+            self._refuse(action, None, "it has no formula. Use s.cache_read for a copy that has")
+        if self._state.is_output:
+            self._refuse(
+                action, None, "it is an output. Use s.cache_write for a copy that can move"
+            )
+
+    def _check_loop(self, action: str, axis: Axis) -> None:
+        self._check_has_loops(f"{action} a loop of")
+        if not isinstance(axis, Axis) or axis not in set(self._state.loops):
+            once = isinstance(axis, Axis) and axis in set(self._state.axes)
+            fate = "was replaced by an earlier step" if once else "is not one of its axes"
+            self._refuse(action, axis, f"it {fate}; its loops are {self._state.loops}")
+
+    def _check_untouched(self, action: str, axis: Axis) -> None:
+        self._check_loop(action, axis)
+        if use := self._state.use_of(axis):
+            self._refuse(action, axis, f"{use}. Do the {action} first")
+
+    def _check_unmarked(self, kind: LoopKind, axis: Axis) -> None:
+        self._check_loop(_VERBS[kind], axis)
+        if axis in self._state.kinds:
+            why = f"it is already {self._state.kinds[axis].value}. Split it to do both"
+            self._refuse(_VERBS[kind], axis, why)
+
+
+def checked_scope(scope: str) -> str:
+    if scope not in SCOPES:
+        raise ScheduleError(f"unknown scope {scope!r}; the scopes are {', '.join(SCOPES)}")
+    return scope
+
+
+def _check_guests_outside_vector(
+    host: StageState,
+    loops: Sequence[Axis],
+    kinds: dict[Axis, LoopKind],
+    guests: dict[StageState, Axis],
+) -> None:
+    vectors = [n for n, loop in enumerate(loops) if kinds.get(loop) is LoopKind.VECTORIZED]
+    inside = set(loops[vectors[0] :]) if vectors else set()
+    for guest, axis in guests.items():
+        if axis in inside:
+            raise ScheduleError(
+                f"cannot compute '{guest.name}' at axis '{axis.name}' of '{host.name}' while "
+                f"'{loops[vectors[0]].name}' is vectorized: the lanes of a vector cannot each run "
+                "a stage. Attach it to a loop further out, or inline it."
+            )
+
+
+def _apply(mapping: Callable[..., Any] | str, axes: Sequence[Axis]) -> list[Expr]:
+    if isinstance(mapping, str):
+        return named_mapping(mapping, axes)
+    try:
+        inspect.signature(mapping).bind(*axes)
+    except TypeError:
+        raise ScheduleError(f"the mapping must be a function of {len(axes)} indices") from None
+    result = mapping(*axes)
+    return [as_expr(x) for x in (result if isinstance(result, list | tuple) else [result])]

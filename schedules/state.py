@@ -1,0 +1,195 @@
+"""What a schedule has decided so far. Primitives edit it, and lowering reads it."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from schedules.layout import Layout
+from te.arith import ZERO, Index, ceil_div, product, unravel
+from te.expr import Axis
+from te.tensor import ComputeOp, Operation, Tensor, operations
+from te.walk import postorder
+
+SCOPES = ("global", "shared", "local")
+
+
+class LoopKind(enum.Enum):
+    """How a loop runs. The value is how it is printed."""
+
+    SERIAL = "range"
+    UNROLLED = "unrolled"
+    VECTORIZED = "vectorized"
+    PARALLEL = "parallel"
+
+
+class Split(NamedTuple):
+    parent: Axis
+    outer: Axis
+    inner: Axis
+    factor: int | None
+    nparts: int | None
+
+
+class Fuse(NamedTuple):
+    parts: tuple[Axis, ...]
+    fused: Axis
+
+
+class Attachment(NamedTuple):
+    """Inside a loop of another stage."""
+
+    stage: StageState
+    axis: Axis
+
+
+class Prefetch(NamedTuple):
+    tensor: Tensor
+    axis: Axis
+    distance: int
+
+
+@dataclass(eq=False)
+class StageState:
+    """One operation's loops and storage.
+
+    `op` holds the current formula, which caching and rfactor replace. Readers go on naming
+    `outputs`, the tensors of the operation that the stage began as.
+    """
+
+    position: int
+    op: Operation
+    outputs: tuple[Tensor, ...]
+    is_output: bool = False
+    axes: list[Axis] = field(default_factory=list)  # all it has ever had; traces index this
+    loops: list[Axis] = field(default_factory=list)  # the current ones, outermost first
+    relations: list[Split | Fuse] = field(default_factory=list)
+    kinds: dict[Axis, LoopKind] = field(default_factory=dict)
+    inlined: bool = False
+    attachment: Attachment | None = None
+    guests: dict[StageState, Axis] = field(default_factory=dict)  # the stages attached to it
+    scope: str = "global"
+    layout: Layout | None = None
+    alignments: dict[Axis, tuple[int, int]] = field(default_factory=dict)
+    prefetches: list[Prefetch] = field(default_factory=list)
+    unroll_limits: dict[Axis, int] = field(default_factory=dict)
+
+    @property
+    def name(self) -> str:
+        return self.op.name
+
+    @property
+    def formula(self) -> ComputeOp:
+        """`op`, of a stage that is known to have loops."""
+        assert isinstance(self.op, ComputeOp)
+        return self.op
+
+    @property
+    def stored_axes(self) -> tuple[Axis, ...]:
+        """The spatial axes that the loops derive from."""
+        return self.layout.stored_axes if self.layout else self.op.axis
+
+    def stored_extents(self, tensor: Tensor) -> tuple[Index, ...]:
+        return tuple(x.extent for x in self.layout.stored_axes) if self.layout else tensor.extents
+
+    def use_of(self, axis: Axis) -> str | None:
+        """What depends on this loop staying as it is, in words."""
+        if axis in self.kinds:
+            return f"it is already {self.kinds[axis].value}"
+        for guest, loop in self.guests.items():
+            if loop is axis:
+                return f"'{guest.name}' is computed at it"
+        if axis in self.unroll_limits or any(x.axis is axis for x in self.prefetches):
+            return "it carries a pragma or a prefetch"
+        return None
+
+
+class Graph:
+    """The stages of a schedule, in the order in which they were made."""
+
+    def __init__(self, outputs: Sequence[Operation]) -> None:
+        self.stages: list[StageState] = []
+        self._by_op: dict[Operation, StageState] = {}
+        self.declared = operations(outputs)
+        for op in self.declared:
+            self.add(op)
+        self.outputs = [self._by_op[op] for op in dict.fromkeys(outputs)]
+        for stage in self.outputs:
+            stage.is_output = True
+
+    def add(self, op: Operation) -> StageState:
+        axes = [*op.axis, *op.reduce_axis]
+        stage = StageState(len(self.stages), op, op.outputs, axes=axes, loops=list(axes))
+        self.stages.append(stage)
+        self._by_op[op] = stage
+        return stage
+
+    def set_formula(self, stage: StageState, op: Operation) -> None:
+        stage.op = op
+        self._by_op[op] = stage
+
+    def find(self, op: Operation) -> StageState | None:
+        return self._by_op.get(op)
+
+    def producer(self, tensor: Tensor) -> StageState:
+        return self._by_op[tensor.op]
+
+    def inputs(self, stage: StageState) -> list[StageState]:
+        return [self._by_op[tensor.op] for tensor in stage.op.input_tensors]
+
+    def in_order(self) -> list[StageState]:
+        """Producers first."""
+        return postorder(self.outputs, self.inputs)
+
+    def feeds(self, producer: StageState, consumer: StageState) -> bool:
+        """Whether `consumer` reads `producer`, directly or through other stages."""
+        pending, seen = [consumer], {consumer}
+        for stage in pending:
+            for source in self.inputs(stage):
+                if source is producer:
+                    return True
+                if source not in seen:
+                    seen.add(source)
+                    pending.append(source)
+        return False
+
+
+def split_extents(extent: Index, factor: int | None, nparts: int | None) -> tuple[Index, Index]:
+    """The outer and inner extents. Neither exceeds a parent whose extent is known."""
+    given = factor or nparts or 1
+    given = min(given, extent.value or given)
+    rest = ceil_div(extent, given)
+    return (rest, Index.of(given)) if factor else (Index.of(given), rest)
+
+
+def loop_extents(
+    relations: Sequence[Split | Fuse], roots: Mapping[Axis, Index]
+) -> dict[Axis, Index]:
+    """The extent of every axis, from those of the root axes."""
+    extents = dict(roots)
+    for relation in relations:
+        if isinstance(relation, Split):
+            halves = split_extents(extents[relation.parent], relation.factor, relation.nparts)
+            extents[relation.outer], extents[relation.inner] = halves
+        else:
+            extents[relation.fused] = product(extents[part] for part in relation.parts)
+    return extents
+
+
+def axis_offsets(
+    relations: Sequence[Split | Fuse], extents: Mapping[Axis, Index], loops: Mapping[Axis, Index]
+) -> tuple[dict[Axis, Index], list[Index]]:
+    """How far along every axis the loops are, and guards that are negative past an axis's end."""
+    offsets, guards = dict(loops), []
+    for relation in reversed(relations):
+        if isinstance(relation, Split):
+            parent, outer, inner, _, _ = relation
+            offsets[parent] = offsets[outer] * extents[inner] + offsets[inner]
+            if extents[outer] * extents[inner] - extents[parent] != ZERO:
+                guards.append(extents[parent] - 1 - offsets[parent])
+        else:
+            digits = unravel(offsets[relation.fused], [extents[part] for part in relation.parts])
+            offsets.update(zip(relation.parts, digits, strict=True))
+    return offsets, guards

@@ -1,0 +1,242 @@
+"""The steps of a schedule, as JSON and as Python.
+
+In JSON a step is `{"do": primitive, "stage": n, "args": [...], keyword: value}`. Stages are
+numbered as in `Schedule.stages`, and a stage's axes in the order in which it got them, so a trace
+holds no names and no code.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from schedules.errors import ScheduleError
+from schedules.state import Graph, StageState
+from te.expr import Axis, Call, Const, Expr, Op, Size, as_expr, call
+from te.indexing import from_index
+from te.printer import Code, Names, format_call, format_number
+from te.shapes import size_variables
+from te.tensor import Operation, Tensor
+
+if TYPE_CHECKING:
+    from schedules.schedule import Schedule
+
+FORMAT = 1
+
+_SCHEDULE_PRIMITIVES = frozenset({"cache_read", "cache_write", "rfactor"})
+_STAGE_PRIMITIVES = frozenset(
+    [
+        "split",
+        "fuse",
+        "reorder",
+        "vectorize",
+        "unroll",
+        "parallel",
+        "compute_at",
+        "compute_inline",
+        "compute_root",
+        "set_scope",
+        "transform_layout",
+        "storage_align",
+        "prefetch",
+        "pragma",
+    ]
+)
+
+
+class AxisRef(NamedTuple):
+    """An axis of a stage, and the stage's operation at the time."""
+
+    stage: StageState
+    axis: Axis
+    op: Operation
+
+    @staticmethod
+    def of(stage: StageState, axis: Axis) -> AxisRef:
+        return AxisRef(stage, axis, stage.op)
+
+
+class IndexMap(NamedTuple):
+    axes: Sequence[Axis]
+    indices: Sequence[Expr]
+
+
+class Step(NamedTuple):
+    """One call of a primitive: on a stage, or without one on the schedule."""
+
+    primitive: str
+    stage: StageState | None
+    arguments: Sequence[Any]
+    keywords: dict[str, int]
+    results: Sequence[Axis | Tensor]
+
+
+def dump(steps: Sequence[Step], graph: Graph) -> dict[str, Any]:
+    def encode(value: Any) -> Any:
+        match value:
+            case AxisRef(stage, axis):
+                return {"axis": [stage.position, _place(axis, stage.axes)]}
+            case IndexMap(axes, indices):
+                return {"map": [encode_index(index, axes) for index in indices]}
+            case StageState():
+                return {"stage": value.position}
+            case Tensor():
+                return {"tensor": [graph.producer(value).position, value.value_index]}
+            case list():
+                return list(map(encode, value))
+        return value
+
+    def encode_index(expr: Expr, axes: Sequence[Axis]) -> Any:
+        match expr:
+            case Axis():
+                return ["axis", _place(expr, axes)]
+            case Size():
+                return ["size", size_variables(graph.declared).index(expr.var)]
+            case Call():
+                return [expr.op.value, *(encode_index(x, axes) for x in expr.operands)]
+        assert isinstance(expr, Const)
+        return expr.value
+
+    return {
+        "format": FORMAT,
+        "steps": [
+            {
+                "do": step.primitive,
+                **({"stage": step.stage.position} if step.stage else {}),
+                "args": list(map(encode, step.arguments)),
+                **step.keywords,
+            }
+            for step in steps
+        ],
+    }
+
+
+def replay(text: str, graph: Graph, schedule: Schedule) -> None:
+    def decode(value: Any) -> Any:
+        match value:
+            case {"axis": [stage, n]}:
+                return graph.stages[stage].axes[n]
+            case {"map": indices}:
+                return lambda *axes: [decode_index(index, axes) for index in indices]
+            case {"stage": stage}:
+                return schedule[graph.stages[stage].op]
+            case {"tensor": [stage, n]}:
+                return graph.stages[stage].outputs[n]
+            case list():
+                return list(map(decode, value))
+        return value
+
+    def decode_index(node: Any, axes: Sequence[Axis]) -> Expr:
+        match node:
+            case ["axis", int(n)]:
+                return axes[n]
+            case ["size", int(n)]:
+                return from_index(size_variables(graph.declared)[n].index)
+            case [op, *operands]:
+                return call(Op(op), *(decode_index(x, axes) for x in operands))
+        return as_expr(node)
+
+    where = "the trace"
+    try:
+        data = json.loads(text)
+        if data["format"] > FORMAT:
+            raise ScheduleError(
+                f"it has format {data['format']}; this release reads up to {FORMAT}."
+            )
+        for number, step in enumerate(data["steps"], 1):
+            where = f"step {number} of the trace"
+            primitive, arguments = step.pop("do"), decode(step.pop("args"))
+            if primitive not in _SCHEDULE_PRIMITIVES | _STAGE_PRIMITIVES:
+                raise ScheduleError(f"there is no primitive {primitive!r}.")
+            subject = (
+                decode({"stage": step.pop("stage")}) if primitive in _STAGE_PRIMITIVES else schedule
+            )
+            getattr(subject, primitive)(*arguments, **step)
+    except ScheduleError as error:
+        raise ScheduleError(f"{where} was refused: {error}") from None
+    except (LookupError, TypeError, ValueError, AttributeError, RecursionError) as error:
+        raise ScheduleError(
+            f"{where} is malformed, or is for another computation: {error!r}"
+        ) from None
+
+
+def python_source(steps: Sequence[Step], graph: Graph, names: Names) -> str:
+    writer = _PythonWriter(graph, names)
+    for step in steps:
+        writer.write(step)
+    return "\n".join(writer.lines)
+
+
+class _PythonWriter:
+    """Binds each tensor and axis to a variable just before its first use."""
+
+    def __init__(self, graph: Graph, names: Names) -> None:
+        self.graph = graph
+        self.names = names
+        outputs = [stage.outputs[0] for stage in graph.outputs]
+        ops = [f"{names.of(tensor, tensor.name)}.op" for tensor in outputs]
+        self.lines = [f"s = schedules.create_schedule({ops[0] if len(ops) == 1 else _list(ops)})"]
+
+    def write(self, step: Step) -> None:
+        subject = self._value(step.stage) if step.stage else "s"
+        arguments = [
+            *map(self._value, step.arguments),
+            *(f"{k}={v}" for k, v in step.keywords.items()),
+        ]
+        text = f"{subject}.{step.primitive}({', '.join(arguments)})"
+        self._bind(step.results, text, unpack=step.primitive == "transform_layout")
+
+    def _bind(self, things: Sequence[Axis | Tensor], source: str, unpack: bool = False) -> None:
+        variables = ", ".join(self.names.of(thing, thing.name) for thing in things)
+        variables = f"({variables},)" if unpack and len(things) == 1 else variables
+        self.lines.append(f"{variables} = {source}" if things else source)
+
+    def _value(self, value: Any) -> str:
+        match value:
+            case AxisRef(stage, axis, op):
+                if axis not in self.names:
+                    group = "reduce_axis" if axis.is_reduction else "axis"
+                    self._bind(getattr(op, group), f"{self._value(stage)}.op.{group}", unpack=True)
+                return self.names.of(axis, axis.name)
+            case IndexMap(axes, indices):
+                sizes = size_variables(self.graph.declared)
+                local = Names(self.names.of(var, var.name) for var in sizes)
+                parameters = ", ".join(local.of(axis, axis.name) for axis in axes)
+                return (
+                    f"lambda {parameters}: {_list([self._index(x, local).text for x in indices])}"
+                )
+            case StageState():
+                return f"s[{self._value(value.outputs[0])}]"
+            case Tensor():
+                if value not in self.names:
+                    source = f"s.tensors[{self.graph.producer(value).position}]"
+                    self._bind(
+                        [value],
+                        f"{source}.op.output({value.value_index})" if value.value_index else source,
+                    )
+                return self.names.of(value, value.name)
+            case list():
+                return _list(list(map(self._value, value)))
+        return json.dumps(value)
+
+    def _index(self, expr: Expr, local: Names) -> Code:
+        match expr:
+            case Axis():
+                return Code(local.of(expr, expr.name))
+            case Size():
+                return Code(self.names.of(expr.var, expr.name))
+            case Call():
+                return format_call(
+                    expr.op, expr.dtype, [self._index(x, local) for x in expr.operands]
+                )
+        assert isinstance(expr, Const)
+        return format_number(expr.value, expr.dtype)
+
+
+def _place(axis: Axis, axes: Sequence[Axis]) -> int:
+    return next(n for n, other in enumerate(axes) if other is axis)
+
+
+def _list(items: Sequence[str]) -> str:
+    return f"[{', '.join(items)}]"

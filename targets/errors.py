@@ -1,0 +1,7 @@
+"""The error of this package."""
+
+from te.errors import TilewrightError
+
+
+class TargetError(TilewrightError, ValueError):
+    """A target is unknown, or this machine cannot run code that was built for it."""

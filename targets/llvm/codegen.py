@@ -1,0 +1,279 @@
+"""A lowered program as an LLVM module, which exports
+
+    i32 tilewright_kernel(ptr buffers, ptr sizes, ptr workspace)
+
+and `tilewright_prepare` likewise, if there is work to do at build. `buffers` lists the addresses of
+`Program.buffers`. The result is 0, or one more than the position of a message in `failures`.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+from typing import NamedTuple
+
+from schedules.lower import ir
+from schedules.state import LoopKind
+from targets.llvm.builder import I32, I64, PTR, VOID, Function, Module, Type, Value
+from targets.llvm.cpu import Cpu
+from targets.llvm.operations import Operations
+from targets.llvm.values import Lanes, ValueWriter
+from targets.llvm.workspace import Workspace
+from te import dtypes
+from te.arith import ZERO, Index, Var, maximum
+
+KERNEL, PREPARE = "tilewright_kernel", "tilewright_prepare"
+PARALLEL_FOR = "tilewright_parallel_for"
+
+# Per function. Anything more goes in the workspace.
+_MAX_STACK_BYTES = 32 << 10
+# Keys for the two addresses that every function has.
+_STATUS, _WORKSPACE = "status", "workspace"
+
+
+class Generated(NamedTuple):
+    ir: str
+    workspace: Index
+    prepare_workspace: Index | None
+    failures: tuple[str, ...]
+
+
+def generate(program: ir.Program, cpu: Cpu) -> Generated:
+    unit = _Unit(cpu, program.sizes)
+    workspace = unit.entry(KERNEL, program, program.body)
+    early = None if program.prepare is ir.NOTHING else unit.entry(PREPARE, program, program.prepare)
+    return Generated(str(unit.module), workspace, early, tuple(unit.failures))
+
+
+class _Unit:
+    def __init__(self, cpu: Cpu, sizes: Sequence[Var]) -> None:
+        self.cpu = cpu
+        self.sizes = sizes
+        self.module = Module()
+        self.operations = Operations(cpu.converts_float16)
+        self.failures: dict[str, int] = {}
+        self._count = 0
+
+    def define(
+        self, name: str, result: Type, parameters: Sequence[Type], attributes: str = ""
+    ) -> Function:
+        internal = name not in (KERNEL, PREPARE)
+        self._count += 1
+        # Without the width, LLVM would split 512-bit vectors on some CPUs.
+        bits = 8 * self.cpu.vector_bytes
+        attributes += f' "tune-cpu"="{self.cpu.name}" "prefer-vector-width"="{bits}"'
+        name = f"{name}{self._count}" if internal else name
+        return self.module.define(
+            name, result, parameters, internal=internal, attributes=attributes
+        )
+
+    def entry(self, name: str, program: ir.Program, body: ir.Stmt) -> Index:
+        """Define an exported function, and return the bytes of workspace that it needs."""
+        f = self.define(name, I32, [PTR, PTR, PTR])
+        buffers, sizes, workspace = f.parameters
+        writer = _StatementWriter(self, f, Workspace(), stack_bytes=0)
+        known = writer.values.known
+        known[_STATUS], known[_WORKSPACE] = f.allocate(4), workspace
+        for n, buffer in enumerate(program.buffers):
+            known[buffer] = f.load(PTR, f.offset(buffers, "ptr", n))
+        for n, size in enumerate(program.sizes):
+            known[size] = f.load(I64, f.offset(sizes, "i64", n))
+        f.store(f.constant(I32, 0), known[_STATUS])
+        writer.stages(body)
+        f.ret(f.load(I32, known[_STATUS]))
+        return writer.workspace.size
+
+
+class _StatementWriter:
+    """Writes the statements of one function."""
+
+    def __init__(
+        self,
+        unit: _Unit,
+        function: Function,
+        workspace: Workspace,
+        stack_bytes: int = _MAX_STACK_BYTES,
+    ) -> None:
+        self.unit = unit
+        self.function = function
+        self.workspace = workspace
+        self.stack_bytes = stack_bytes
+        self.values = ValueWriter(function, unit.operations, self._fail)
+
+    def stages(self, body: ir.Stmt) -> None:
+        """Each top-level statement gets a function, since LLVM is slow on a long one.
+
+        A buffer holds its place from the first statement that uses it to the last.
+        """
+        block = body if isinstance(body, ir.Block) else ir.Block((body,))
+        scratch, needs = set(block.buffers), [_free_names(stmt) for stmt in block.body]
+        last_uses = {name: n for n, names in enumerate(needs) for name in names}
+        dying: dict[int, list[tuple[Index, Index]]] = defaultdict(list)
+        for n, stmt in enumerate(block.body):
+            for name in needs[n]:
+                if (
+                    isinstance(name, ir.Buffer)
+                    and name in scratch
+                    and name not in self.values.known
+                ):
+                    dying[last_uses[name]] += self._allocate(name)
+            names = self._with_sizes(needs[n])
+            function = self._outline(
+                "stage", names, self.workspace, [], partial(_StatementWriter.write, stmt=stmt)
+            )
+            self.function.call(VOID, function, *(self.values.known[name] for name in names))
+            for place in dying.pop(n, []):
+                self.workspace.give_back(*place)
+
+    def write(self, stmt: ir.Stmt) -> None:
+        values, f = self.values, self.function
+        match stmt:
+            case ir.For(kind=LoopKind.VECTORIZED):
+                assert stmt.count is not None
+                with values.scope():
+                    values.lanes = Lanes(stmt.var, stmt.start, stmt.count, stmt.reduces)
+                    values.known[stmt.var] = f.vector("i64", range(int(stmt.start), int(stmt.stop)))
+                    self.write(stmt.body)
+            case ir.For(kind=LoopKind.PARALLEL) if self.unit.cpu.threads > 1:
+                self._parallel(stmt)
+            case ir.For():
+                self._serial(stmt, values.index(stmt.start), values.index(stmt.stop))
+            case ir.If(condition, then, ir.NOTHING):
+                with values.only_if(*values.values([condition])):
+                    self.write(then)
+            case ir.If(condition, then, otherwise):
+                [test] = values.values([condition])
+                f.either(test, lambda: self._scoped(then), lambda: self._scoped(otherwise))
+            case ir.Block(body, buffers):
+                with values.scope():
+                    places = [place for buffer in buffers for place in self._allocate(buffer)]
+                    for inner in body:
+                        self.write(inner)
+                for place in places:
+                    self.workspace.give_back(*place)
+            case ir.Assign(targets, sources):
+                if values.lanes and values.lanes.reduces and not values.varies(targets[0]):
+                    results = [self._across_lanes(sources[0], values.lanes.width)]
+                else:
+                    results = values.values(sources)
+                for target, result in zip(targets, results, strict=True):
+                    values.store(target, result)
+            case ir.Hint(element):
+                for_reading, keep_close, as_data = (f.constant(I32, n) for n in (0, 3, 1))
+                f.call(
+                    VOID,
+                    "llvm.prefetch.p0",
+                    values.address(element),
+                    for_reading,
+                    keep_close,
+                    as_data,
+                )
+
+    def _scoped(self, stmt: ir.Stmt) -> None:
+        with self.values.scope():
+            self.write(stmt)
+
+    def _serial(self, loop: ir.For, start: Value, stop: Value) -> None:
+        with self.values.scope(), self.function.loop(start, stop) as counter:
+            self.values.known[loop.var] = counter
+            self.write(loop.body)
+
+    def _across_lanes(self, update: ir.Value, width: int) -> Value:
+        """`total + term`, where each lane has a term."""
+        assert isinstance(update, ir.Apply)
+        operations, dtype = self.unit.operations, update.dtype
+        total, terms = self.values.values(update.operands)
+        term = operations.across_lanes(update.op, dtype, terms.broadcast(width), self.values.mask)
+        return operations.apply(update.op, dtype, dtype, [total, term])
+
+    def _parallel(self, loop: ir.For) -> None:
+        """The pool calls `task(context, start, stop, thread)`, which unpacks and calls the loop."""
+        f, values, private = self.function, self.values, Workspace()
+        names = self._with_sizes(_free_names(loop))
+        body = self._outline(
+            "loop",
+            names,
+            private,
+            [I64, I64],
+            lambda writer: writer._serial(loop, *writer.function.parameters[-2:]),
+        )
+        size = private.size * self.unit.cpu.threads
+        offset = self.workspace.take(size)
+        captured = [values.known[name] for name in names]
+        captured[names.index(_WORKSPACE)] = self._in_workspace(offset)
+        captured.append(values.index(private.size))
+        context = f.allocate(8 * len(captured))
+        for n, value in enumerate(captured):
+            f.store(value, f.offset(context, "i64", n))
+
+        task = self.unit.define("task", VOID, [PTR, I64, I64, I64])
+        packed, start, stop, thread = task.parameters
+        *arguments, stride = (
+            task.load(x.type, task.offset(packed, "i64", n)) for n, x in enumerate(captured)
+        )
+        own = names.index(_WORKSPACE)
+        arguments[own] = task.offset(arguments[own], "i8", thread * stride)
+        task.call(VOID, body, *arguments, start, stop)
+        task.ret()
+
+        bounds = values.index(loop.start), values.index(loop.stop)
+        threads = f.constant(I64, self.unit.cpu.threads)
+        f.call(VOID, PARALLEL_FOR, Value(f, PTR, f"@{task.name}"), context, *bounds, threads)
+        self.workspace.give_back(offset, size)
+
+    def _with_sizes(self, names: Sequence[Hashable]) -> list[Hashable]:
+        """Workspace offsets may mention any size."""
+        return list(dict.fromkeys([_STATUS, _WORKSPACE, *self.unit.sizes, *names]))
+
+    def _outline(
+        self,
+        role: str,
+        names: Sequence[Hashable],
+        workspace: Workspace,
+        extra: Sequence[Type],
+        write: Callable[[_StatementWriter], None],
+    ) -> str:
+        """Define a function that takes the values of `names`, then `extra`, and return its name."""
+        types = [self.values.known[name].type for name in names]
+        function = self.unit.define(role, VOID, [*types, *extra], "noinline")
+        writer = _StatementWriter(self.unit, function, workspace)
+        writer.values.known.update(zip(names, function.parameters, strict=False))
+        write(writer)
+        function.ret()
+        return function.name
+
+    def _allocate(self, buffer: ir.Buffer) -> list[tuple[Index, Index]]:
+        """Give a buffer its address. Returns the place that it took in the workspace, if any."""
+        size = maximum(buffer.size, ZERO) * dtypes.size_of(buffer.dtype)
+        if not size.terms and size.constant <= self.stack_bytes:
+            self.stack_bytes -= size.constant
+            self.values.known[buffer] = self.function.allocate(size.constant)
+            return []
+        offset = self.workspace.take(size)
+        self.values.known[buffer] = self._in_workspace(offset)
+        return [(offset, size)]
+
+    def _in_workspace(self, offset: Index) -> Value:
+        return self.function.offset(self.values.known[_WORKSPACE], "i8", self.values.index(offset))
+
+    def _fail(self, message: str) -> None:
+        code = self.unit.failures.setdefault(message, len(self.unit.failures) + 1)
+        self.function.emit(
+            VOID, f"store atomic i32 {code}, {self.values.known[_STATUS]} monotonic, align 4"
+        )
+
+
+def _free_names(stmt: ir.Stmt) -> list[ir.Buffer | Var]:
+    """The buffers and loop variables that a statement uses but does not define."""
+    defined: set[Hashable] = set()
+    for inner in ir.statements(stmt):
+        if isinstance(inner, ir.For | ir.Block):
+            defined.update([inner.var] if isinstance(inner, ir.For) else inner.buffers)
+    buffers = [value.buffer for value in ir.values(stmt) if isinstance(value, ir.Load)]
+    variables = {var for index in ir.indices(stmt) for var in index.variables}
+    outer = sorted(
+        (x for x in variables if not isinstance(x, ir.DataVar)), key=lambda var: var.name
+    )
+    used: list[ir.Buffer | Var] = [*buffers, *outer]
+    return [name for name in dict.fromkeys(used) if name not in defined]

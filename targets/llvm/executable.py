@@ -1,0 +1,90 @@
+"""Machine code: compiled in one process, and loaded in that one or another."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from schedules import Schedule
+from schedules.lower import lower, pipeline
+from schedules.lower.ir import Program
+from targets.llvm import codegen, jit, runtime
+from targets.llvm.cpu import Cpu
+from targets.llvm.runtime import Argument
+from te import dtypes
+from te.arith import Index
+from te.dtypes import Array
+from te.errors import OutOfBoundsError
+from te.tensor import Tensor
+
+_CACHE_LINE = 64
+
+
+@dataclass(frozen=True)
+class Binary:
+    """Object code, and the bytes of memory that it needs besides its arguments and constants."""
+
+    code: bytes
+    workspace: Index
+    prepare_workspace: Index | None
+    precomputed: tuple[int, ...]
+    failures: tuple[str, ...]
+
+
+def compile_schedule(
+    schedule: Schedule, args: Sequence[Tensor], cpu: Cpu
+) -> tuple[Program, str, Binary]:
+    """The fully lowered program, its LLVM IR before optimisation, and its code."""
+    *_, last_pass = pipeline(cpu.vector_bytes)
+    program = lower(schedule, args, until=last_pass, vector_bytes=cpu.vector_bytes)
+    ir, workspace, prepare_workspace, failures = codegen.generate(program, cpu)
+    precomputed = tuple(int(x.size) * dtypes.size_of(x.dtype) for x in program.precomputed)
+    code = jit.object_code(ir, cpu.machine)
+    return program, ir, Binary(code, workspace, prepare_workspace, precomputed, failures)
+
+
+class Executable:
+    """A binary that is loaded, and has done its work on the constants."""
+
+    def __init__(self, binary: Binary, constants: Sequence[Array], argument_count: int) -> None:
+        self._binary = binary
+        early = binary.prepare_workspace
+        exports = [codegen.KERNEL, *([] if early is None else [codegen.PREPARE])]
+        self._library = jit.Library(binary.code, exports, runtime.imports())
+        self._buffers = [
+            *constants,
+            *(aligned_empty((size,), "uint8") for size in binary.precomputed),
+        ]
+        if early is not None:
+            unused = [np.empty(0)] * argument_count
+            buffers = [*unused, *self._buffers]
+            self.check(
+                runtime.entry_point(self._library, codegen.PREPARE, [], buffers, [], int(early))()
+            )
+
+    def entry_point(
+        self, arguments: Sequence[Argument], sizes: Sequence[int], workspace: int
+    ) -> Callable[..., int]:
+        """A function of the arrays, whose result is `NOT_AS_PLANNED` or else for `check`."""
+        return runtime.entry_point(
+            self._library, codegen.KERNEL, arguments, self._buffers, sizes, workspace
+        )
+
+    def check(self, status: int) -> None:
+        if status == runtime.OUT_OF_MEMORY:
+            raise MemoryError("there is not enough memory for the kernel's intermediate tensors")
+        assert status >= 0
+        if status:
+            raise OutOfBoundsError(self._binary.failures[status - 1])
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: str) -> Array:
+    """An array that starts on a cache line, so that no vector access straddles two needlessly."""
+    size = math.prod(shape) * dtypes.size_of(dtype)
+    memory = np.empty(size + _CACHE_LINE, np.uint8)
+    start = -ctypes.addressof(ctypes.c_char.from_buffer(memory.data)) % _CACHE_LINE
+    return np.ndarray(shape, dtypes.NUMPY[dtype], memory, start)

@@ -1,0 +1,123 @@
+"""The native code that every kernel shares: the thread pool, and the entry from Python."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import math
+import os
+import struct
+import threading
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from targets.llvm import jit
+from targets.llvm.codegen import PARALLEL_FOR
+from te import dtypes
+from te.dtypes import Array
+
+NOT_AS_PLANNED, OUT_OF_MEMORY = -1, -2
+
+_CALL, _RESET, _POISON = "tilewright_call", "tilewright_reset_pool", "tilewright_poison_workspace"
+_METH_FASTCALL = 0x80
+_CONTIGUOUS_AND_ALIGNED, _WRITEABLE = 0x101, 0x400
+_RELAX = {"x86_64": "llvm.x86.sse2.pause()", "aarch64": "llvm.aarch64.isb(i32 15)"}
+
+_new_function = ctypes.PYFUNCTYPE(
+    ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p
+)(("PyCFunction_NewEx", ctypes.pythonapi))
+_loading = threading.Lock()
+
+
+class _MethodDefinition(ctypes.Structure):
+    _fields_ = (
+        ("name", ctypes.c_char_p),
+        ("function", ctypes.c_void_p),
+        ("flags", ctypes.c_int),
+        ("doc", ctypes.c_char_p),
+    )
+
+
+class Argument(NamedTuple):
+    dtype: str
+    shape: tuple[int, ...]
+    is_output: bool
+
+
+class _Plan(bytes):
+    """What entry.ll reads, with references that keep everything it points at alive."""
+
+    owners: Any
+
+
+def pool_source(architecture: str) -> str:
+    relax = f"call void @{_RELAX[architecture]}"
+    return (
+        _read("pool.ll") + f"define internal void @relax() nounwind {{\n  {relax}\n  ret void\n}}\n"
+    )
+
+
+def imports() -> dict[str, int]:
+    """The addresses that a kernel's code needs."""
+    return {PARALLEL_FOR: _runtime().library.address(PARALLEL_FOR)}
+
+
+def entry_point(
+    library: jit.Library,
+    name: str,
+    arguments: Sequence[Argument],
+    buffers: Sequence[Array],
+    sizes: Sequence[int],
+    workspace: int,
+) -> Callable[..., int]:
+    """A function of exactly these arrays, which calls a kernel with them and with `buffers`."""
+    addresses = np.array([buffer.ctypes.data for buffer in buffers], np.uint64)
+    lengths = [np.array(numbers, np.int64) for numbers in (sizes, *(x.shape for x in arguments))]
+    words = [library.address(name), min(workspace, 1 << 62), len(arguments), len(buffers)]
+    words += [addresses.ctypes.data, lengths[0].ctypes.data, id(np.ndarray), object.__basicsize__]
+    for (dtype, shape, is_output), stored in zip(arguments, lengths[1:], strict=True):
+        flags = _CONTIGUOUS_AND_ALIGNED | (_WRITEABLE if is_output else 0)
+        words += [id(dtypes.NUMPY[dtype]), flags, len(shape), stored.ctypes.data]
+        words += [min(math.prod(shape) * dtypes.size_of(dtype), 1 << 62), is_output]
+    plan = _Plan(struct.pack(f"{len(words)}Q", *words))
+    plan.owners = library, buffers, addresses, lengths
+    function: Callable[..., int] = _new_function(ctypes.addressof(_runtime().method), plan, None)
+    return function
+
+
+def poison_workspace() -> None:
+    _runtime().procedure(_POISON)()
+
+
+class _Runtime:
+    def __init__(self) -> None:
+        machine = jit.host_machine()
+        source = pool_source(machine.triple.partition("-")[0]) + _read("entry.ll")
+        self.library = jit.Library(
+            jit.object_code(source, machine), [_CALL, _RESET, _POISON, PARALLEL_FOR]
+        )
+        self.method = _MethodDefinition(
+            b"kernel", self.library.address(_CALL), _METH_FASTCALL, None
+        )
+        self.procedure(_RESET)()
+        os.register_at_fork(after_in_child=self.procedure(_RESET))
+        # Workers run this code until the process is gone, so it must outlive the interpreter.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
+
+    def procedure(self, name: str) -> Callable[[], None]:
+        return ctypes.CFUNCTYPE(None)(self.library.address(name))
+
+
+def _runtime() -> _Runtime:
+    with _loading:
+        return _load()
+
+
+_load = functools.cache(_Runtime)
+
+
+def _read(name: str) -> str:
+    return Path(__file__).with_name(name).read_text(encoding="utf-8")

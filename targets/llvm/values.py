@@ -1,0 +1,288 @@
+"""Loop IR values as LLVM instructions.
+
+Inside a vectorized loop the lane variable is a vector, and so is whatever depends on it; the rest
+stays scalar. `mask` holds the lanes that the guards have kept, of which there is at least one.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from schedules.errors import MAX_INLINED_OPERATIONS, ScheduleError
+from schedules.lower import ir
+from targets.llvm.builder import I1, I64, VOID, Function, Type, Value
+from targets.llvm.operations import Operations, floor_divmod, memory_type, register_type
+from te.arith import Atom, Compound, Div, Index, Max, Min, Mod, Var
+from te.expr import Op
+from te.walk import Recursion, each, unwind
+
+# Up to this stride, loading the gaps too and shuffling is faster than gathering.
+_MAX_SHUFFLED_STRIDE = 4
+
+
+class Lanes(NamedTuple):
+    """The vectorized loop that code is inside."""
+
+    var: Var
+    start: Index
+    width: int
+    reduces: bool
+
+
+class ValueWriter:
+    def __init__(
+        self, function: Function, operations: Operations, fail: Callable[[str], None]
+    ) -> None:
+        self.function = function
+        self.operations = operations
+        self.fail = fail
+        # Variables, buffers' addresses, and whatever has been computed and is still in scope.
+        self.known: dict[Hashable, Value] = {}
+        self.lanes: Lanes | None = None
+        self.mask: Value | None = None
+        self._work = 0
+
+    @contextmanager
+    def scope(self) -> Iterator[None]:
+        """Forget, afterwards, what is computed inside."""
+        count, lanes, mask = len(self.known), self.lanes, self.mask
+        yield
+        while len(self.known) > count:
+            self.known.popitem()
+        self.lanes, self.mask = lanes, mask
+
+    @contextmanager
+    def only_if(self, condition: Value) -> Iterator[Callable[[Value, Value], Value]]:
+        """Code for the lanes where `condition` holds, which is skipped if there are none."""
+        with self.scope():
+            if condition.type.lanes > 1:
+                self.mask = condition if self.mask is None else self.mask & condition
+                name = f"llvm.vector.reduce.or.{self.mask.type.suffix}"
+                condition = self.function.call(I1, name, self.mask)
+            with self.function.when(condition) as merge:
+                yield merge
+
+    def values(self, roots: Sequence[ir.Value]) -> list[Value]:
+        self._work = -len(ir.parts(roots))
+        count = len(self.known)
+        results = unwind(each(map(self._value, roots)))
+        # A store may follow, and outdate the loads; indices stay good.
+        recent = [self.known.popitem() for _ in range(len(self.known) - count)]
+        self.known.update(item for item in reversed(recent) if not isinstance(item[0], ir.Value))
+        return results
+
+    def index(self, index: Index) -> Value:
+        if not index.terms:
+            return self.function.constant(I64, index.constant)
+        if index.constant:
+            return self.index(index - index.constant) + index.constant
+        if index not in self.known:
+            terms = [
+                self._atom(atom) if k == 1 else self._atom(atom) * k
+                for atom, k in index.terms.items()
+            ]
+            total, *others = sorted(terms, key=lambda term: term.type.lanes)
+            for term in others:
+                total = total.broadcast(term.type.lanes) + term
+            self.known[index] = total
+        return self.known[index]
+
+    def address(self, element: ir.Load, offset: Index | None = None) -> Value:
+        """With the constant added last, so that the accesses of an unrolled loop share the rest."""
+        offset, element_type = offset or element.indices[0], memory_type(element.dtype)
+        base = self.known[element.buffer]
+        if offset.terms:
+            base = self.function.offset(base, element_type, self.index(offset - offset.constant))
+        step = self.function.constant(base.type.of("i64"), offset.constant)
+        return self.function.offset(base, element_type, step) if offset.constant else base
+
+    def varies(self, element: ir.Load) -> bool:
+        """Whether the lanes access different elements."""
+        return any(self.known[var].type.lanes > 1 for var in element.indices[0].variables)
+
+    def store(self, target: ir.Load, value: Value) -> None:
+        f, mask = self.function, self.mask
+        bits = self.operations.storable(value, target.dtype)
+        if self.lanes is None or (self.lanes.reduces and not self.varies(target)):
+            f.store(bits, self.address(target))
+            return
+        bits = bits.broadcast(self.lanes.width)
+        stride, first = self._ramp(target.indices[0])
+        if stride != 1:
+            addresses = self.address(target).broadcast(self.lanes.width)
+            name = f"llvm.masked.scatter.{bits.type.suffix}.{addresses.type.suffix}"
+            f.call(VOID, name, bits, addresses, mask or f.constant(bits.type.of("i1"), 1))
+            return
+        address = self.address(target, first)
+        if mask is not None and target.buffer.scope == ir.REGISTER and target.harmless:
+            # A masked store would force the tile into memory. Lanes past an edge are never
+            # written out, so they may hold anything; lanes past a reduction's end are added up.
+            if self.lanes.reduces:
+                bits = mask.select(bits, f.load(bits.type, address))
+            mask = None
+        if mask is None:
+            f.store(bits, address)
+        else:
+            f.call(VOID, f"llvm.masked.store.{bits.type.suffix}.p0", bits, address, mask)
+
+    def _load(self, element: ir.Load) -> Value:
+        f, scalar = self.function, Type(memory_type(element.dtype))
+        if self.lanes is None or not self.varies(element):
+            return f.load(scalar, self.address(element))
+        vector = Type(scalar.element, self.lanes.width)
+        mask, zeros = None if element.harmless else self.mask, f.constant(vector, 0)
+        stride, first = self._ramp(element.indices[0])
+        if stride == 1 and mask is not None:
+            return f.call(
+                vector,
+                f"llvm.masked.load.{vector.suffix}.p0",
+                self.address(element, first),
+                mask,
+                zeros,
+            )
+        if stride and abs(stride) <= _MAX_SHUFFLED_STRIDE and mask is None:
+            reach = stride * (vector.lanes - 1)
+            run = f.load(
+                Type(scalar.element, abs(reach) + 1), self.address(element, first + min(reach, 0))
+            )
+            return (
+                run
+                if stride == 1
+                else run.shuffle([stride * n - min(reach, 0) for n in range(vector.lanes)])
+            )
+        if stride and mask is None:
+            return f.pack(
+                [
+                    f.load(scalar, self.address(element, first + stride * n))
+                    for n in range(vector.lanes)
+                ]
+            )
+        addresses = self.address(element)
+        name = f"llvm.masked.gather.{vector.suffix}.{addresses.type.suffix}"
+        return f.call(vector, name, addresses, mask or f.constant(vector.of("i1"), 1), zeros)
+
+    def _ramp(self, index: Index) -> tuple[int | None, Index]:
+        """The step between lanes, if it is a constant, and then the index in the first lane."""
+        assert self.lanes is not None
+        lane = self.lanes.var
+        if any(var is not lane and self.known[var].type.lanes > 1 for var in index.variables):
+            return None, index
+        stride = index.stride(lane)
+        return stride, index.substitute({lane: self.lanes.start}) if stride else index
+
+    def _value(self, node: ir.Value) -> Recursion[Value]:
+        if node not in self.known:
+            self._work += 1
+            if self._work > MAX_INLINED_OPERATIONS:
+                raise ScheduleError(
+                    f"a formula repeats more than {MAX_INLINED_OPERATIONS:,} operations in the "
+                    "branches of its conditions, which is the limit. Leave some stages at the root."
+                )
+            self.known[node] = yield from self._compute(node)
+        return self.known[node]
+
+    def _compute(self, node: ir.Value) -> Recursion[Value]:
+        match node:
+            case ir.Literal():
+                return self.function.constant(Type(register_type(node.dtype)), node.number)
+            case ir.Position():
+                return self.index(node.index)
+            case ir.Holds():
+                return self._holds(node.index)
+            case ir.Load():
+                return self.operations.loaded(self._load(node), node.dtype)
+            case ir.Fail():
+                self.fail(node.message)
+                return self.function.constant(Type(register_type(node.dtype)), 0)
+            case ir.Let(operands=(bound, body)):
+                index = yield self._value(bound)
+                with self.scope():
+                    self.known[node.var] = index
+                    result: Value = yield self._value(body)
+                return result
+            case ir.Choose(operands=(test, if_true, if_false)):
+                condition = yield self._value(test)
+                taken = yield self._branch(if_true, condition)
+                other = yield self._branch(if_false, ~condition)
+                return Value.select(*_equally_wide([condition, taken, other]))
+        assert isinstance(node, ir.Apply)
+        if fusable := _multiply_add(node):
+            x, y, z = _equally_wide((yield from each(map(self._value, fusable))))
+            if node.op is Op.SUB:
+                x, z = (x, -z) if fusable[2] is node.operands[1] else (-x, z)
+            return x.intrinsic("fmuladd", y, z)
+        operands = yield from each(map(self._value, node.operands))
+        return self.operations.apply(
+            node.op, node.operands[0].dtype, node.dtype, _equally_wide(operands)
+        )
+
+    def _branch(self, node: ir.Value, condition: Value) -> Recursion[Value]:
+        if node.harmless or node in self.known:
+            return (yield from self._value(node))
+        with self.only_if(condition) as merge:
+            value: Value = yield self._value(node)
+        return merge(value, value.like(0))
+
+    def _holds(self, index: Index) -> Value:
+        if self.lanes is not None:
+            stride, first = self._ramp(index)
+            if stride and abs(stride) < 1 << 20:
+                # Clamped, the comparison needs only 32-bit lanes, like the data that it masks.
+                near = self.index(first).intrinsic("smin", 1 << 30).intrinsic("smax", -(1 << 30))
+                steps = self.function.vector("i32", [-stride * n for n in range(self.lanes.width)])
+                return near.convert("trunc", "i32").broadcast(self.lanes.width) >= steps
+        # Comparing the two sides cannot overflow where their difference would.
+        falling, rest = index.partition(lambda _, k: k < 0)
+        if not rest.terms:
+            return self.index(-falling) <= rest.constant
+        left, right = _equally_wide(
+            [self.index(rest - rest.constant), self.index(-falling - rest.constant)]
+        )
+        return left >= right
+
+    def _atom(self, atom: Atom) -> Value:
+        if atom not in self.known:
+            assert isinstance(atom, Compound), f"{atom} is not in scope"
+            a, *others = _equally_wide([self.index(operand) for operand in atom.operands])
+            if isinstance(atom, Div | Mod):
+                a = _divide(atom, a, others[0])
+            elif isinstance(atom, Min | Max):
+                a = a.intrinsic("smin" if isinstance(atom, Min) else "smax", *others)
+            else:
+                for factor in others:
+                    a *= factor
+            self.known[atom] = a
+        return self.known[atom]
+
+
+def _divide(atom: Div | Mod, a: Value, b: Value) -> Value:
+    dividend, divisor = atom.operands
+    if dividend.low < 0:
+        return floor_divmod(a, b)[isinstance(atom, Mod)]
+    opcode = "udiv" if isinstance(atom, Div) else "urem"
+    if divisor.terms:
+        b = b.intrinsic("smax", 1)  # a size of 0 empties the loops, but this may be outside them
+    if max(dividend.high, divisor.high) < 1 << 32:
+        return (
+            a.convert("trunc", "i32")
+            .binary(opcode, b.convert("trunc", "i32"))
+            .convert("zext", "i64")
+        )
+    return a.binary(opcode, b)
+
+
+def _equally_wide(values: Sequence[Value]) -> list[Value]:
+    lanes = max(value.type.lanes for value in values)
+    return [value.broadcast(lanes) for value in values]
+
+
+def _multiply_add(node: ir.Apply) -> list[ir.Value] | None:
+    """`[x, y, z]` if the node adds or subtracts `x * y` and `z`."""
+    if node.op in (Op.ADD, Op.SUB) and node.dtype in ("float32", "float64"):
+        left, right = node.operands
+        for product, addend in ((right, left), (left, right)):
+            if isinstance(product, ir.Apply) and product.op is Op.MUL and product is not addend:
+                return [*product.operands, addend]
+    return None

@@ -1,0 +1,82 @@
+"""What a kernel expects of each argument, and how to convert to and from its layout."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+from schedules.layout import Layout
+from te import dtypes
+from te.arith import Index
+from te.dtypes import Array
+from te.errors import ArgumentError
+from te.indexing import from_index
+from te.shapes import Sizes, as_array, check_array, concrete_shape, solve_sizes
+from te.tensor import PlaceholderOp, Tensor
+
+
+class Parameter:
+    """One argument of a kernel. `shape` is that of the array to pass; `tensor.shape` is logical."""
+
+    def __init__(self, tensor: Tensor, layout: Layout | None) -> None:
+        self.tensor = tensor
+        self.name = tensor.name
+        self.dtype = tensor.dtype
+        self.is_output = not isinstance(tensor.op, PlaceholderOp)
+        self._layout = layout
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        return tuple(from_index(x) if x.terms else x.constant for x in stored_extents(self))
+
+    @property
+    def layout(self) -> str:
+        """Where each element is stored: "row-major", or the index map."""
+        return str(self._layout or "row-major")
+
+    def __repr__(self) -> str:
+        role = "output" if self.is_output else "input"
+        return f"{role} {self.name!r}: {self.dtype}{list(self.shape)}, {self.layout}"
+
+    def pack(self, array: npt.ArrayLike) -> Array:
+        """An array of the tensor's logical shape, in this layout, with zeros in any padding."""
+        logical, sizes = self._checked(array, self.tensor.extents)
+        if self._layout is None:
+            return logical
+        stored = np.zeros(concrete_shape(stored_extents(self), sizes), dtypes.NUMPY[self.dtype])
+        stored[self._layout.places(logical.shape, sizes)] = logical
+        return stored
+
+    def unpack(self, array: npt.ArrayLike, shape: Sequence[int] | None = None) -> Array:
+        """The inverse of `pack`. Give the logical `shape` if padding hides a symbolic extent."""
+        known = [] if shape is None else [(self.name, self.tensor.extents, shape)]
+        stored, sizes = self._checked(array, stored_extents(self), *known)
+        if self._layout is None:
+            return stored
+        return np.asarray(
+            stored[self._layout.places(concrete_shape(self.tensor.extents, sizes), sizes)]
+        )
+
+    def _checked(
+        self,
+        value: npt.ArrayLike,
+        extents: Sequence[Index],
+        *known: tuple[str, Sequence[Index], Sequence[int]],
+    ) -> tuple[Array, Sizes]:
+        array = as_array(value, self.name, self.dtype)
+        sizes = solve_sizes([*known, (self.name, extents, array.shape)])
+        for extent in (*self.tensor.extents, *stored_extents(self)):
+            for var in extent.variables - sizes.keys():
+                raise ArgumentError(
+                    f"size '{var.name}' of '{self.name}' does not follow from this array"
+                )
+        check_array(array, self.name, self.dtype, concrete_shape(extents, sizes))
+        return array, sizes
+
+
+def stored_extents(parameter: Parameter) -> tuple[Index, ...]:
+    layout = parameter._layout
+    return tuple(x.extent for x in layout.stored_axes) if layout else parameter.tensor.extents

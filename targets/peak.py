@@ -1,0 +1,35 @@
+"""The machine's arithmetic peak, as measured by a product that never leaves the first cache."""
+
+from __future__ import annotations
+
+import numpy as np
+
+import schedules
+import te
+from targets.kernel import build
+from targets.target import parse_target
+
+_DEPTH, _REPEATS, _TASKS_PER_THREAD = 64, 64, 32
+
+
+def peak_flops(target: str = "llvm", seconds: float = 0.2) -> float:
+    """Float32 operations a second over all of the target's threads, counting an FMA as two."""
+    cpu = parse_target(target)
+    tasks, rows, width = (
+        cpu.threads * _TASKS_PER_THREAD,
+        cpu.registers * 3 // 8,
+        cpu.vector_bytes // 2,
+    )
+    a, b = te.placeholder((_DEPTH, rows)), te.placeholder((_DEPTH, width))
+    again, k = te.reduce_axis((0, _REPEATS)), te.reduce_axis((0, _DEPTH))
+    c = te.compute((tasks, rows, width), lambda t, i, j: te.sum(a[k, i] * b[k, j], axis=[again, k]))
+    s = schedules.create_schedule(c)
+    t, i, j = c.op.axis
+    ko, ki = s[c].split(k, 4)
+    s[c].reorder(t, again, ko, ki, i, j)
+    s[c].parallel(t)
+    s[c].unroll(ki)
+    s[c].vectorize(j)
+    ones = [np.ones(x.shape, np.float32) for x in (a, b)]
+    timing = build(s, [a, b, c], target).benchmark(*ones, seconds=seconds)
+    return 2 * tasks * rows * width * _REPEATS * _DEPTH / timing.best

@@ -1,0 +1,51 @@
+"""Timing a call."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+# Calls are timed in batches at least this long, so that reading the clock costs little.
+_SHORTEST_BATCH = 100e-6
+
+
+@dataclass(frozen=True)
+class Timing:
+    """Seconds per call. `spread` is the interquartile range of the samples."""
+
+    median: float
+    spread: float
+    best: float
+    samples: int
+
+    def __str__(self) -> str:
+        each_way = self.spread / self.median / 2
+        return f"{format_seconds(self.median)} ± {each_way:.1%} ({self.samples} samples)"
+
+
+def time_calls(call: Callable[[], object], seconds: float, samples: int = 3) -> Timing:
+    """Time `call` for about `seconds`, and at least `samples` times. Warm it up first."""
+    times: list[float] = []
+    batch, stop = 1, time.perf_counter() + seconds
+    while len(times) < samples or time.perf_counter() < stop:
+        start = time.perf_counter()
+        for _ in range(batch):
+            call()
+        elapsed = time.perf_counter() - start
+        if elapsed < _SHORTEST_BATCH and not times:
+            batch *= 4
+        else:
+            times.append(elapsed / batch)
+    low, median, high = statistics.quantiles(times, method="inclusive") if times[1:] else times * 3
+    return Timing(median, high - low, min(times), len(times))
+
+
+def format_seconds(seconds: float) -> str:
+    scale, unit = next(
+        (x for x in ((1, "s"), (1e-3, "ms"), (1e-6, "µs")) if seconds >= 0.9995 * x[0]),
+        (1e-9, "ns"),
+    )
+    value = seconds / scale
+    return f"{value:.3g} {unit}" if value < 999.5 else f"{value:.0f} {unit}"

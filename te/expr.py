@@ -412,6 +412,8 @@ def _widened(value: ExprLike, other: ExprLike) -> ExprLike:
     """NumPy compares an integer array exactly with a Python int that does not fit its dtype."""
     if type(value) is int and isinstance(other, Expr) and other.dtype in dtypes.INTEGERS:
         low, high = dtypes.integer_range(other.dtype)
+        if not -(2**63) <= value < 2**64:
+            return Const(np.inf if value > 0 else -np.inf, "float64")
         if not low <= value <= high:
             return Const(value, "int64" if value < 2**63 else "uint64")
     return value

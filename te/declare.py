@@ -12,6 +12,7 @@ import numpy.typing as npt
 from te import dtypes
 from te.arith import ZERO, Index, maximum, product
 from te.bounds import with_proved_reads
+from te.dlpack import from_dlpack, is_foreign_tensor
 from te.errors import DeclarationError
 from te.expr import Axis, Const, Expr, ExprLike, Parameter, Reduce, Size, as_expr, nodes
 from te.indexing import as_extent
@@ -36,8 +37,10 @@ def var(name: str = "n", dtype: npt.DTypeLike = "int64") -> Size:
 
 def const(value: float, dtype: npt.DTypeLike | None = None) -> Expr:
     """A literal of a fixed dtype. A bare Python number takes the dtype of what it meets."""
-    if dtype is None or isinstance(value, Expr):
-        return as_expr(value).astype(dtype or as_expr(value).dtype)
+    if dtype is None:
+        return as_expr(value)
+    if not isinstance(value, int | float | np.generic):
+        return as_expr(value).astype(dtype)
     return Const(value, dtypes.canonical(dtype))
 
 
@@ -53,7 +56,10 @@ def constant(
     value: npt.ArrayLike, dtype: npt.DTypeLike | None = None, name: str = "constant"
 ) -> Tensor:
     """A copy of an array, built into the kernel. Whatever depends only on it is computed once."""
-    array = np.asarray(value)
+    try:
+        array = from_dlpack(value) if is_foreign_tensor(value) else np.asarray(value)
+    except (BufferError, RuntimeError, ValueError) as error:
+        raise DeclarationError(f"the value of '{name}' is not an array: {error}") from None
     native = dtypes.NUMPY[dtypes.canonical(array.dtype if dtype is None else dtype)]
     array = np.array(array, dtype=native, order="C")
     array.flags.writeable = False

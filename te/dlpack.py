@@ -39,7 +39,14 @@ class _Relabelled:
         return capsule
 
 
+def is_foreign_tensor(value: object) -> bool:
+    return hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray)
+
+
 def from_dlpack(tensor: Any) -> Array:
+    if getattr(tensor, "is_neg", bool)():
+        # PyTorch exports such a view's memory, and says nothing of the sign.
+        raise BufferError("it is a lazily negated view; use tensor.resolve_neg()")
     source: Any = _Relabelled(tensor)
     array = np.from_dlpack(source)
     return array.view(dtypes.NUMPY["bfloat16"]) if source.was_bfloat else array

@@ -25,8 +25,8 @@ NUMPY: dict[str, np.dtype[Any]] = {
 def canonical(dtype: npt.DTypeLike) -> str:
     """The name of a dtype given in any way that NumPy accepts."""
     try:
-        name = np.dtype(dtype).name
-    except TypeError:
+        name = None if dtype is None else np.dtype(dtype).name
+    except (TypeError, ValueError, SyntaxError):
         name = None
     if name not in NUMPY:
         raise DeclarationError(f"dtype {dtype!r} is not supported; use one of {', '.join(ALL)}")

@@ -15,7 +15,20 @@ from te.indexing import from_index
 from te.walk import postorder
 
 
-class Tensor:
+class _ShortOfIndices:
+    """Something that is not yet one element, and says so if it is used as one."""
+
+    def _refuse(self, *_: object) -> NoReturn:
+        raise DeclarationError(f"{self!r} is not a single value; give it all its indices")
+
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __pow__ = __rpow__ = _refuse
+    __truediv__ = __rtruediv__ = __floordiv__ = __rfloordiv__ = __mod__ = __rmod__ = _refuse
+    __and__ = __rand__ = __or__ = __ror__ = __xor__ = __rxor__ = _refuse
+    __lshift__ = __rlshift__ = __rshift__ = __rrshift__ = _refuse
+    __lt__ = __gt__ = __le__ = __ge__ = __neg__ = __pos__ = __abs__ = __invert__ = astype = _refuse
+
+
+class Tensor(_ShortOfIndices):
     """An array that is an input, a constant or the result of a formula. Index it to read it."""
 
     def __init__(
@@ -49,6 +62,12 @@ class Tensor:
         # Otherwise Python would iterate by indexing, without end.
         raise DeclarationError(f"{self!r} is one tensor; put it in a list where several are wanted")
 
+    def __eq__(self, other: object) -> bool:
+        # Otherwise `A == 0` in a formula would quietly be False.
+        return self._refuse() if isinstance(other, int | float | Expr) else self is other
+
+    __hash__ = object.__hash__
+
     def __repr__(self) -> str:
         return f"Tensor({self.name!r}, shape={self.shape}, dtype={self.dtype})"
 
@@ -66,7 +85,7 @@ class Tensor:
         return expr
 
 
-class _Row:
+class _Row(_ShortOfIndices):
     """`A[i]` on the way to `A[i][j]`. Any other use is an index short."""
 
     def __init__(self, tensor: Tensor, indices: tuple[Any, ...]) -> None:
@@ -80,11 +99,7 @@ class _Row:
     def __repr__(self) -> str:
         return f"{self._tensor!r} with {len(self._indices)} of its {self._tensor.ndim} indices"
 
-    def _refuse(self, *_: object) -> Expr:
-        return self._tensor(*self._indices)
-
-    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = _refuse
-    __rtruediv__ = __neg__ = __lt__ = __gt__ = __le__ = __ge__ = __iter__ = astype = _refuse
+    __eq__ = __bool__ = __iter__ = _ShortOfIndices._refuse
 
 
 class Operation:

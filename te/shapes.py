@@ -9,10 +9,11 @@ import numpy as np
 
 from te import dtypes
 from te.arith import Index, Var
-from te.dlpack import from_dlpack
+from te.dlpack import from_dlpack, is_foreign_tensor
 from te.dtypes import Array
 from te.errors import ArgumentError
 from te.expr import Size, nodes
+from te.indexing import from_index
 from te.tensor import ComputeOp, Operation
 
 Sizes = dict[Var, int]
@@ -25,7 +26,7 @@ def as_array(value: Any, name: str, dtype: str) -> Array:
             raise ArgumentError(f"'{name}' is a masked array; say what to use with .filled(...)")
         return np.asarray(value)
     try:
-        if hasattr(value, "__dlpack__"):
+        if is_foreign_tensor(value):
             return from_dlpack(value)
         if not isinstance(value, int | float | list | tuple):
             array = np.asarray(value)
@@ -54,16 +55,14 @@ def concrete_shape(extents: Sequence[Index], sizes: Sizes) -> tuple[int, ...]:
 
 
 def size_variables(ops: Iterable[Operation]) -> list[Var]:
-    """The symbolic sizes that these operations mention."""
+    """The symbolic sizes that these operations mention, in an order that ignores their names."""
     found: dict[Var, None] = {}
     for op in ops:
         formulas = [x for tensor in op.outputs for x in tensor.shape if not isinstance(x, int)]
         if isinstance(op, ComputeOp):
             formulas += op.body
+        formulas += [from_index(x) for axis in op.reduce_axis for x in (axis.start, axis.extent)]
         found |= {node.var: None for node in nodes(formulas) if isinstance(node, Size)}
-        for axis in op.reduce_axis:
-            mentioned = axis.start.variables | axis.extent.variables
-            found |= dict.fromkeys(sorted(mentioned, key=lambda var: var.name))
     return list(found)
 
 
@@ -82,11 +81,26 @@ def solve_sizes(arrays: Sequence[tuple[str, Sequence[Index], Sequence[int]]]) ->
             if len(rest.variables) == 1 and (
                 step := rest.stride(var := next(iter(rest.variables)))
             ):
-                # A length that no size gives is reported by the check of that array's shape.
+                # A length that no size gives is reported below.
                 sizes[var] = max(0, (length - rest.constant) // step)
                 break
         else:
-            return sizes
+            break
+    for name, extents, shape in arrays:
+        if all(extent.variables <= sizes.keys() for extent in extents):
+            _check_shape(name, extents, tuple(shape), sizes)
+    return sizes
+
+
+def _check_shape(name: str, extents: Sequence[Index], shape: tuple[int, ...], sizes: Sizes) -> None:
+    if shape != (expected := concrete_shape(extents, sizes)):
+        used = {var: n for var, n in sizes.items() if any(var in x.variables for x in extents)}
+        why = f": that is {tuple(extents)} with {_listed(used)}" if used else ""
+        raise ArgumentError(f"'{name}' has shape {shape}, expected {expected}{why}")
+
+
+def _listed(sizes: Sizes) -> str:
+    return ", ".join(f"{var.name}={value}" for var, value in sizes.items())
 
 
 def check_sizes(sizes: Sizes, needed: Iterable[Var], extents: Iterable[tuple[str, Index]]) -> None:
@@ -98,8 +112,9 @@ def check_sizes(sizes: Sizes, needed: Iterable[Var], extents: Iterable[tuple[str
             )
     for name, extent in extents:
         if (length := extent.at(sizes)) < 0:
-            bound = ", ".join(f"{var.name}={value}" for var, value in sizes.items())
-            raise ArgumentError(f"with {bound}, extent {extent} of '{name}' would be {length}")
+            raise ArgumentError(
+                f"with {_listed(sizes)}, extent {extent} of '{name}' would be {length}"
+            )
 
 
 def doubtful_extents(ops: Iterable[Operation]) -> list[tuple[str, Index]]:

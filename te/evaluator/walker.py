@@ -39,8 +39,8 @@ def evaluate(
     tensors: Tensor | Sequence[Tensor], inputs: Mapping[Tensor, npt.ArrayLike] | None = None
 ) -> Array | list[Array]:
     """Compute a tensor, or a list of them, with NumPy. `inputs` holds each placeholder's array."""
-    wanted = [tensors] if isinstance(tensors, Tensor) else list(tensors)
-    walker = _Walker(wanted, inputs or {}, Exact())
+    wanted = list(tensors) if isinstance(tensors, Sequence) else [tensors]
+    walker = _Walker(wanted, {} if inputs is None else inputs, Exact())
     readers = Counter(x for op in walker.operations for x in op.input_tensors) + Counter(wanted)
     with np.errstate(all="ignore"):
         for op in walker.operations:
@@ -49,7 +49,7 @@ def evaluate(
                 readers[tensor] -= 1
                 if not readers[tensor]:
                     del walker.whole[tensor]
-    arrays = [np.require(walker.whole[tensor].value, requirements="W") for tensor in wanted]
+    arrays = [np.array(walker.whole[x].value, copy=not isinstance(x.op, ComputeOp)) for x in wanted]
     return arrays[0] if isinstance(tensors, Tensor) else arrays
 
 
@@ -82,6 +82,11 @@ class _Walker:
     def __init__(
         self, tensors: Sequence[Tensor], inputs: Mapping[Tensor, npt.ArrayLike], arithmetic: Exact
     ) -> None:
+        for tensor in tensors:
+            if not isinstance(tensor, Tensor):
+                raise ArgumentError(f"only tensors can be evaluated, got {tensor!r}")
+        if not isinstance(inputs, Mapping):
+            raise ArgumentError("the inputs must map each placeholder to its array, as in {A: a}")
         self.arithmetic = arithmetic
         self.operations = operations(tensor.op for tensor in tensors)
         self.whole: dict[Tensor, Sample] = {}

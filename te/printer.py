@@ -54,7 +54,7 @@ class Names:
     """Distinct Python identifiers for things that users may have named anything at all."""
 
     def __init__(self, reserved: Iterable[str] = ()) -> None:
-        self._taken = {*_RESERVED, *keyword.kwlist, *reserved}
+        self._taken = {*_RESERVED, *keyword.kwlist, "__debug__", *reserved}
         self._uses: Counter[str] = Counter()
         self._given: dict[Hashable, str] = {}
 
@@ -247,7 +247,9 @@ class _Printer:
                 return Code(f"{operands[0].text.removesuffix('[0]')}[{node.position}]")
         assert isinstance(node, Call)
         values = node.operands[-2:]
-        if len(values) == 2 and sum(isinstance(x, Const) for x in values) == 1:
+        # Python would turn `1 == x` into `x == 1`.
+        mirrored = node.op in (Op.EQ, Op.NE) and isinstance(values[0], Const)
+        if len(values) == 2 and sum(isinstance(x, Const) for x in values) == 1 and not mirrored:
             # A Python number takes its neighbour's dtype.
             operands[-2:] = [
                 _bare(x) if isinstance(x, Const) else code

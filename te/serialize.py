@@ -18,7 +18,7 @@ from te import dtypes
 from te.arith import Index, Var
 from te.declare import checked_compute, checked_shape
 from te.dtypes import Array
-from te.errors import DeclarationError
+from te.errors import ArgumentError, DeclarationError, TilewrightError
 from te.expr import (
     TRUE,
     Axis,
@@ -38,6 +38,7 @@ from te.expr import (
 )
 from te.functions import checked_reduce, checked_reducer, plain_reducer
 from te.indexing import as_extent, from_index
+from te.shapes import check_array, concrete_shape
 from te.tensor import (
     ComputeOp,
     ConstantOp,
@@ -80,7 +81,7 @@ def load(data: Json, constants: Sequence[Array] | None = None) -> list[Tensor]:
         for entry, names in zip(data["operations"], data["names"]["operations"], strict=True):
             reader.read(entry, [str(name) for name in names])
         return [reader.ops[op].output(position) for op, position in data["outputs"]]
-    except DeclarationError:
+    except TilewrightError:
         raise
     except (LookupError, TypeError, ValueError, AttributeError) as error:
         raise DeclarationError(f"the computation is malformed: {error!r}") from None
@@ -195,13 +196,20 @@ class _Reader:
             case "placeholder":
                 self.ops.append(PlaceholderOp(name, extents, dtypes.canonical(entry["dtype"])))
             case "constant":
-                zero = np.zeros((), dtypes.NUMPY[entry["dtype"]])
-                zeros = np.broadcast_to(zero, [extent.at({}) for extent in extents])
-                self.ops.append(ConstantOp(name, next(self.constants) if self.constants else zeros))
+                value = self._constant(name, entry["dtype"], concrete_shape(extents, {}))
+                self.ops.append(ConstantOp(name, value))
             case "compute":
                 self.ops.append(checked_compute(name, axes, [table[n] for n in entry["body"]]))
             case kind:
                 raise ValueError(f"unknown kind of operation {kind!r}")
+
+    def _constant(self, name: str, dtype: str, shape: tuple[int, ...]) -> Array:
+        if self.constants is None:
+            return np.broadcast_to(np.zeros((), dtypes.NUMPY[dtype]), shape)
+        if (value := next(self.constants, None)) is None:
+            raise ArgumentError(f"no array was given for constant '{name}'")
+        check_array(value, name, dtype, shape)
+        return value
 
     def _node(self, row: list[Any], table: list[Any], axes: list[Axis], names: list[str]) -> Any:
         match row:

@@ -14,6 +14,9 @@ from llvmlite.binding.newpassmanagers import NewPassManager
 
 LLVM_VERSION = ".".join(map(str, llvm.llvm_version_info))
 
+# An engine keeps some 9 KB of each library that it has unloaded, until it goes itself.
+_LIBRARIES_PER_ENGINE = 32
+
 
 @dataclass(frozen=True)
 class Machine:
@@ -58,7 +61,9 @@ class Library:
             linker.export_symbol(name)
         for name, address in (imports or {}).items():
             linker.import_symbol(name, address)
-        self._tracker = linker.link(_engine(), f"library{next(self._serial)}")
+        serial = next(self._serial)
+        # The tracker keeps its engine alive.
+        self._tracker = linker.link(_engine(serial // _LIBRARIES_PER_ENGINE), f"library{serial}")
 
     def address(self, name: str) -> int:
         return int(self._tracker[name])
@@ -73,8 +78,8 @@ def _target_machine(machine: Machine) -> Any:
     )
 
 
-@functools.cache
-def _engine() -> Any:
+@functools.lru_cache(maxsize=1)
+def _engine(generation: int) -> Any:
     return llvm.create_lljit_compiler(_target_machine(host_machine()), suppress_errors=True)
 
 
@@ -90,6 +95,7 @@ def _optimized(ir: str, machine: Machine) -> Iterator[Any]:
         # The schedule has decided what to vectorize and unroll.
         options.loop_vectorization = options.slp_vectorization = False
         options.loop_unrolling = options.loop_interleaving = False
+        # llvmlite leaks 1.5 KB with each builder, and has no call that frees it.
         with llvm.create_pass_builder(target, options) as builder:
             passes = builder.getModulePassManager()
             passes.run(module, builder)

@@ -11,7 +11,7 @@ from schedules.lower.build import all_of, block, choose, holds, rewrite_values, 
 from schedules.lower.hints import auto_unroll, prefetch
 from schedules.lower.ir import Assign, Buffer, Literal, Load, Program, Stmt, Value
 from schedules.lower.nests import Loop, Nest, wrap
-from schedules.lower.reductions import Reduction
+from schedules.lower.reductions import Reduction, first_reduction_loop
 from schedules.lower.translate import Translator
 from schedules.lower.windows import Access, Window, infer_window
 from schedules.state import Graph, LoopKind, StageState
@@ -250,7 +250,7 @@ class _Assembler:
                 finish=None if results == formula.totals else finish,
                 decorate=decorate,
             )
-            first = next((n for n, loop in enumerate(loops) if loop.reduces), len(loops))
+            first = first_reduction_loop(loops)
             body = reduction.statement(loops[first:], guards)
             inner = {loop.var for loop in loops[first:]}
             loops, guards = (

@@ -42,8 +42,14 @@ class Reduction:
     decorate: Callable[[Loop, Stmt], Stmt]
 
     def statement(self, loops: Sequence[Loop], guards: Sequence[Index]) -> Stmt:
-        """The whole of it, for the loops from the first reduction loop on."""
+        """The whole of it, for the loops from `first_reduction_loop` on."""
         return _Builder(self, loops, guards).build()
+
+
+def first_reduction_loop(loops: Sequence[Loop]) -> int:
+    """Where partial results begin to exist. Each lane needs its own, so never inside a vector."""
+    inside = (n for n, x in enumerate(loops) if x.reduces or x.kind is LoopKind.VECTORIZED)
+    return next(inside, len(loops))
 
 
 class _Builder:

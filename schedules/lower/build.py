@@ -68,6 +68,9 @@ def apply(op: Op, dtype: str, *operands: Value) -> Value:
 def choose(condition: Value, if_true: Value, if_false: Value) -> Value:
     if isinstance(condition, Literal):
         return if_true if condition.number else if_false
+    match if_true, if_false:
+        case Literal(dtype="bool", number=1), Literal(number=0):
+            return condition
     return Choose(condition, if_true, if_false)
 
 
@@ -92,8 +95,10 @@ def block(body: Iterable[Stmt], buffers: Sequence[Buffer] = ()) -> Stmt:
 
 
 def when(condition: Value, then: Stmt, otherwise: Stmt = NOTHING) -> Stmt:
-    if isinstance(condition, Literal) or then is otherwise:
-        return then if condition is not FALSE else otherwise
+    if isinstance(condition, Literal):
+        return then if condition.number else otherwise
+    if then is otherwise:
+        return then
     if otherwise is NOTHING and isinstance(then, If) and then.otherwise is NOTHING:
         return If(all_of([condition, then.condition]), then.then, NOTHING)
     return If(condition, then, otherwise)

@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass
 
+from schedules.lower.ir import DataVar
 from te.arith import ZERO, Div, Index, Mod, Span, Var, invert, product, prove, span, union
 from te.expr import Axis
 
@@ -90,9 +91,18 @@ def _spans(
         everything = span(coordinate, set(axes))
         assert everything is not None
         needed = union([span(point[n], running) for point in points])
-        is_smaller = needed and needed.width.low >= 0 and not prove(needed.width - everything.width)
-        spans.append(needed if needed and is_smaller else everything)
+        on_data = any(isinstance(x, DataVar) for point in points for x in point[n].variables)
+        spans.append(needed if needed and _is_smaller(needed, everything, on_data) else everything)
     return spans
+
+
+def _is_smaller(needed: Span, everything: Span, on_data: bool) -> bool:
+    """Where sizes leave it open, a span of loops is presumed to be, and one of data is not.
+
+    All that bounds an index from data may be its dtype, which no memory could cover.
+    """
+    saving = everything.width - needed.width
+    return needed.width.low >= 0 and (prove(saving - 1) if on_data else not prove(-saving))
 
 
 def _fuse(

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import reduce
 
 from te import dtypes
-from te.arith import Atom, Compound, Div, Index, Max, Min, Mod, Product, Var, maximum, minimum
+from te.arith import ZERO, Atom, Compound, Div, Index, Max, Min, Mod, Product, Var, maximum, minimum
 from te.errors import DeclarationError
 from te.expr import COMPARISONS, Axis, Call, Const, Expr, ExprLike, Op, Size, SizeVar, as_expr, call
 from te.walk import postorder
@@ -163,8 +163,10 @@ def _is_safe_divisor(dividend: Index, divisor: Index) -> bool:
     if divisor.low >= 1:
         return True
     extents = [var.last - var.first + 1 for var in dividend.loop_variables if var.last]
-    nonzero = {factor for extent in extents for factor in _size_factors(extent)}
-    return divisor in extents or (divisor.low >= 0 and set(_size_factors(divisor)) <= nonzero)
+    return divisor in extents or (
+        divisor.low >= 0
+        and all(any(x % factor == ZERO for x in extents) for factor in _size_factors(divisor))
+    )
 
 
 def _size_factors(size: Index) -> list[Index]:

@@ -341,10 +341,12 @@ def _join_digits(x: Index) -> Index:
     if len(x.terms) < 2:
         return x
     remainders = [atom for atom in x.terms if isinstance(atom, Mod)]
+    # Where `n` is a size, the upper digit is one factor of a product.
+    factors = [f.atom for atom in x.terms if isinstance(atom, Product) for f in atom.operands]
     for low in remainders:
         (f, n), scale = low.operands, x.terms[low]
         uppers: list[tuple[Index, Index | None]] = [(low.quotient, None)]
-        for high in remainders:
+        for high in (*remainders, *(atom for atom in factors if isinstance(atom, Mod))):
             m = high.operands[1]
             if high is not low and high.variables <= low.variables | m.variables:
                 uppers.append((low.quotient % m, m))

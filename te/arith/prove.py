@@ -18,7 +18,7 @@ def prove(claim: Index, facts: Sequence[Index] = ()) -> bool:
 
 class _Search:
     def __init__(self, facts: Sequence[Index]) -> None:
-        self.facts = facts
+        self.facts = list(map(_lowest_terms, facts))
         self.steps = 0
         self.tried: set[Index] = set()
         self.proved: set[Index] = set()

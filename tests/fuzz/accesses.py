@@ -1,0 +1,122 @@
+"""A check that a lowered program stays inside its scratch buffers too, which have no fences.
+
+It runs the loops and the conditions on indices, for all iterations at once, and computes no data.
+"""
+
+import math
+
+import numpy as np
+
+from schedules.lower import ir
+from te.arith import Div, Max, Min, Mod, Product, Var
+from te.expr import Op
+
+# Of a nest with more iterations than this, evenly spread ones are followed.
+MAX_POINTS = 50_000
+
+_FUNCTIONS = {
+    Div: np.floor_divide,
+    Mod: np.remainder,
+    Min: np.minimum,
+    Max: np.maximum,
+    Product: lambda *factors: math.prod(factors),
+}
+
+
+def check_accesses(program, sizes):
+    with np.errstate(divide="ignore"):
+        for stmt in (program.prepare, program.body):
+            _Points({var: np.array([size]) for var, size in sizes.items()}, 1).run(stmt)
+
+
+class _Points:
+    """The iterations that reach some code, as an array for each variable."""
+
+    def __init__(self, variables, count):
+        self.variables = variables
+        self.count = count
+        self.seen = set()
+
+    def run(self, stmt):
+        if not self.count:
+            return
+        if isinstance(stmt, ir.For):
+            self._inside(stmt).run(stmt.body)
+        elif isinstance(stmt, ir.If):
+            holds, fails = self._outcomes(stmt.condition)
+            self._where(holds).run(stmt.then)
+            self._where(fails).run(stmt.otherwise)
+        elif isinstance(stmt, ir.Block):
+            for inner in stmt.body:
+                self.run(inner)
+        elif isinstance(stmt, ir.Assign):
+            for value in ir.own_values(stmt):
+                self._check(value)
+
+    def _check(self, value):
+        if value in self.seen or not self.count:
+            return
+        self.seen.add(value)
+        if isinstance(value, ir.Choose):
+            condition, *branches = value.operands
+            self._check(condition)
+            for branch, taken in zip(branches, self._outcomes(condition), strict=True):
+                (self if branch.harmless else self._where(taken))._check(branch)
+        elif isinstance(value, ir.Load):
+            for index, extent in zip(value.indices, value.buffer.shape, strict=True):
+                if self._knows(index):
+                    at = self._at(index)
+                    outside = at[(at < 0) | (at >= self._at(extent))]
+                    assert not outside.size, f"{value.buffer.name}[{index}] reaches {outside[0]}"
+        else:
+            for operand in value.operands:
+                self._check(operand)
+
+    def _outcomes(self, condition):
+        """Where a condition is surely true, and where it is surely false."""
+        nowhere = np.zeros(self.count, bool)
+        match condition:
+            case ir.Holds(index=index) if self._knows(index):
+                return self._at(index) >= 0, self._at(index) < 0
+            case ir.Apply(op=Op.EQ, operands=(ir.Position(index=index), ir.Literal(number=k))):
+                if self._knows(index):
+                    return self._at(index) == k, self._at(index) != k
+            case ir.Apply(op=Op.NOT, operands=(operand,)):
+                return self._outcomes(operand)[::-1]
+            case ir.Apply(op=Op.AND | Op.OR, operands=operands):
+                (a, not_a), (b, not_b) = map(self._outcomes, operands)
+                return (a & b, not_a | not_b) if condition.op is Op.AND else (a | b, not_a & not_b)
+            case ir.Choose(operands=operands) | ir.Apply(op=Op.SELECT, operands=operands):
+                (a, not_a), (b, not_b), (c, not_c) = map(self._outcomes, operands)
+                return a & b | not_a & c, a & not_b | not_a & not_c
+            case ir.Literal(number=truth):
+                return nowhere | bool(truth), nowhere | (not truth)
+        return nowhere, nowhere
+
+    def _inside(self, loop):
+        start = self._at(loop.start)
+        lengths = np.maximum(self._at(loop.stop) - start, 0)
+        ends = np.cumsum(lengths)
+        chosen = np.linspace(0, ends[-1] - 1, min(ends[-1], MAX_POINTS)).round().astype(int)
+        outer = np.searchsorted(ends, chosen, side="right")
+        points = self._take(outer)
+        points.variables[loop.var] = chosen + (start + lengths - ends)[outer]
+        return points
+
+    def _where(self, mask):
+        return self._take(np.flatnonzero(mask))
+
+    def _take(self, positions):
+        return _Points({var: x[positions] for var, x in self.variables.items()}, len(positions))
+
+    def _knows(self, index):
+        return not any(isinstance(var, ir.DataVar) for var in index.variables)
+
+    def _at(self, index):
+        total = np.full(self.count, index.constant, np.int64)
+        for atom, k in index.terms.items():
+            if isinstance(atom, Var):
+                total += k * self.variables[atom]
+            else:
+                total += k * _FUNCTIONS[type(atom)](*map(self._at, atom.operands))
+        return total

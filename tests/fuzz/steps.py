@@ -1,0 +1,223 @@
+"""Random calls of the primitives. Most are plausible, and some are plainly illegal."""
+
+from schedules.schedule import graph_of
+from te.tensor import ComputeOp
+
+FACTORS = (1, 2, 2, 3, 3, 4, 4, 5, 7, 8, 8, 16, 33)
+FORMATS = ("LINEAR", "HWC", "HWC8", "CHW2", "CHW4", "DHWC")
+
+
+class Inapplicable(Exception):
+    """The schedule has nothing to apply a primitive to."""
+
+
+class Picker:
+    """Chooses the arguments of one step. If it is `careless`, it ignores what is legal."""
+
+    def __init__(self, rng, schedule):
+        self.rng = rng
+        self.s = schedule
+        self.graph = graph_of(schedule)
+        self.careless = rng.random() < 0.08
+
+    def one(self, items, suits=lambda _: True):
+        items = [item for item in items if self.careless or suits(item)]
+        if not items:
+            raise Inapplicable
+        return self.rng.choice(items)
+
+    def stage(self, suits=lambda _: True):
+        """The state of a stage that has loops, and the stage."""
+        state = self.one(self.graph.stages, lambda x: _has_loops(x) and suits(x))
+        return state, self.s[state.op]
+
+    def loop(self, state, suits=lambda _: True):
+        return self.one(state.axes if self.careless else state.loops, suits)
+
+    def free_loop(self, state, suits=lambda _: True):
+        return self.loop(state, lambda x: not state.use_of(x) and suits(x))
+
+    def factor(self):
+        return self.rng.choice((0, -1, 2.5, 2) if self.careless else FACTORS)
+
+    def scope(self):
+        return self.rng.choice(("global", "local", "shared", "texture")[: 3 + self.careless])
+
+    def readers(self, state):
+        return [x for x in self.graph.stages if state in self.graph.inputs(x)]
+
+
+def split(pick):
+    state, stage = pick.stage()
+    how = pick.rng.choice(("factor", "factor", "nparts"))
+    stage.split(pick.free_loop(state), **{how: pick.factor()})
+
+
+def tile(pick):
+    state, stage = pick.stage(lambda x: len(x.loops) > 1)
+    x = pick.free_loop(state)
+    stage.tile(x, pick.free_loop(state, lambda y: y is not x), pick.factor(), pick.factor())
+
+
+def fuse(pick):
+    state, stage = pick.stage(lambda x: len(x.loops) > 1)
+    count = pick.rng.choice((2, 2, 2, 3))
+    runs = [state.loops[n : n + count] for n in range(max(1, len(state.loops) - 1))]
+    stage.fuse(*pick.one(runs, lambda run: len({x.is_reduction for x in run}) == 1))
+
+
+def reorder(pick):
+    state, stage = pick.stage(lambda x: len(x.loops) > 1)
+    loops = state.axes if pick.careless else state.loops
+    stage.reorder(*pick.rng.sample(loops, pick.rng.randint(min(2, len(loops)), len(loops))))
+
+
+def vectorize(pick):
+    state, stage = pick.stage()
+    innermost = state.loops and pick.rng.random() < 0.6
+    stage.vectorize(state.loops[-1] if innermost else pick.free_loop(state))
+
+
+def unroll(pick):
+    state, stage = pick.stage()
+    stage.unroll(pick.free_loop(state))
+
+
+def parallel(pick):
+    state, stage = pick.stage()
+    stage.parallel(pick.free_loop(state, lambda x: not x.is_reduction))
+
+
+def compute_at(pick):
+    """At a reader, or at a stage that the reader is itself inside."""
+    state, stage = pick.stage(lambda x: not x.is_output)
+    hosts = pick.readers(state)
+    for host in hosts:
+        if host.attachment:
+            hosts.append(host.attachment.stage)
+        elif host.inlined or pick.careless:
+            hosts += pick.readers(host)
+    host = pick.one(hosts, _has_loops)
+    shared = list(host.guests.values())
+    axis = pick.one(shared) if shared and pick.rng.random() < 0.4 else pick.loop(host)
+    stage.compute_at(pick.s[host.op], axis)
+
+
+def compute_inline(pick):
+    _, stage = pick.stage(lambda x: not (x.is_output or x.op.reduce_axis or x.guests))
+    stage.compute_inline()
+
+
+def compute_root(pick):
+    pick.s[pick.one(pick.graph.stages, lambda x: x.inlined or x.attachment).op].compute_root()
+
+
+def cache_read(pick):
+    state = pick.one(pick.graph.stages, pick.readers)
+    tensor = pick.one(state.outputs)
+    readers = [x.op for x in pick.graph.stages if pick.careless or tensor in x.op.input_tensors]
+    chosen = pick.rng.sample(readers, pick.rng.randint(min(1, len(readers)), len(readers)))
+    pick.s.cache_read(tensor, pick.scope(), chosen)
+
+
+def cache_write(pick):
+    state, _ = pick.stage()
+    pick.s.cache_write(state.outputs[0], pick.scope())
+
+
+def rfactor(pick):
+    state, _ = pick.stage(lambda x: x.op.reduce_axis)
+    rank = len(state.op.axis) + pick.careless
+    axis = pick.loop(state, lambda x: x.is_reduction)
+    pick.s.rfactor(state.outputs[0], axis, pick.rng.randint(-rank - 1, rank))
+
+
+def transform_layout(pick):
+    state = pick.one(pick.graph.stages, lambda x: not (x.relations or x.inlined))
+    rank = len(state.stored_extents(state.outputs[0]))
+    draw = _layout_name if pick.rng.random() < 0.35 else _layout_map
+    pick.s[state.op].transform_layout(draw(pick, rank))
+
+
+def set_scope(pick):
+    _, stage = pick.stage(lambda x: not x.is_output)
+    stage.set_scope(pick.scope())
+
+
+def storage_align(pick):
+    state, stage = pick.stage(lambda x: not x.is_output)
+    stage.storage_align(pick.one(state.stored_axes), pick.factor(), pick.rng.randint(0, 3))
+
+
+def prefetch(pick):
+    state, stage = pick.stage()
+    stage.prefetch(pick.one(state.op.input_tensors), pick.loop(state), pick.rng.randint(0, 3))
+
+
+def pragma(pick):
+    state, stage = pick.stage()
+    key = "debug_skip_region" if pick.careless else "auto_unroll_max_step"
+    stage.pragma(pick.loop(state), key, pick.rng.choice((0, 4, 16, 64)))
+
+
+def _has_loops(state):
+    return isinstance(state.op, ComputeOp) and not state.inlined
+
+
+def _layout_name(pick, rank):
+    rng, letters = pick.rng, list("NCHWDEFGIJKL"[:rank])
+    if not letters or (rank > 2 and rng.random() < 0.4):
+        return rng.choice(FORMATS)
+    blocks = [f"{pick.factor()}{x.lower()}" for x in letters if rng.random() < 1 / (rank + 1)]
+    return f"{''.join(letters)}->{''.join(rng.sample(letters, rank) + blocks)}"
+
+
+def _layout_map(pick, rank):
+    """A few moves, each of which splits, fuses, shifts, spreads, reverses or skews indices."""
+    rng = pick.rng
+
+    def mapping(*axes):
+        indices = rng.sample(axes, rank)
+        for _ in range(rng.randint(0, 2) if rank else 0):
+            i, k = indices.pop(rng.randrange(len(indices))), rng.choice((2, 3, 4, 8))
+            moves = [[i // k, i % k], [i // k, i % k], [i + k], [i * k]]
+            if extent := getattr(i, "extent", None) and i.extent.value:
+                moves += [[extent - 1 - i]]
+                if indices and rng.random() < 0.5:
+                    moves = [[indices.pop() * extent + i]]
+            if pick.careless:
+                moves += [[i // k], [i - k], [i * i], [i, sum(indices, i)]]
+            for index in rng.choice(moves):
+                indices.insert(rng.randint(0, len(indices)), index)
+        return indices
+
+    return mapping
+
+
+# Each is named for its primitive, and has a weight early in a schedule and one late.
+STEPS = {
+    split: (8, 4),
+    tile: (3, 1),
+    fuse: (6, 2),
+    reorder: (4, 3),
+    vectorize: (1, 7),
+    unroll: (0.5, 3),
+    parallel: (0.5, 3),
+    compute_at: (3, 14),
+    compute_inline: (2, 2),
+    compute_root: (0.5, 1.5),
+    cache_read: (2.5, 0.5),
+    cache_write: (2.5, 0.5),
+    rfactor: (4, 1),
+    transform_layout: (4, 0.5),
+    set_scope: (0.3, 1),
+    storage_align: (0.3, 2),
+    prefetch: (0.3, 2),
+    pragma: (0.3, 2),
+}
+
+
+def draw_step(rng, progress):
+    """A primitive to try, `progress` of the way through a schedule."""
+    weights = [early + (late - early) * progress for early, late in STEPS.values()]
+    return rng.choices(list(STEPS), weights)[0]

@@ -1,0 +1,45 @@
+"""Small forms of the cases that random schedules once got wrong."""
+
+import numpy as np
+import pytest
+
+import schedules
+import targets
+import te
+
+
+@pytest.mark.parametrize("columns", [6, 37])
+def test_each_lane_has_its_own_result_when_rfactor_leaves_no_reduction_loop(columns):
+    A = te.placeholder((3, columns), "int32", "A")
+    r = te.reduce_axis((0, columns), "r")
+    B = te.compute((3,), lambda i: te.sum(A[i, r], axis=r), "B")
+    s = schedules.create_schedule(B.op)
+    partial = s.rfactor(B, r, -1)
+    s[partial].vectorize(partial.op.axis[-1])
+    a = np.arange(3 * columns, dtype="int32").reshape(3, columns)
+    np.testing.assert_array_equal(targets.build(s, [A, B])(a), a.sum(axis=1))
+
+
+@pytest.mark.parametrize("dtype", ["int32", "int64"])
+def test_producer_attached_under_a_gather_is_no_larger_than_its_symbolic_extent(dtype):
+    n = te.var("n")
+    A, I = te.placeholder((n,), "int32", "A"), te.placeholder((3,), dtype, "I")
+    B = te.compute((n,), lambda i: A[i] + 1, "B")
+    C = te.compute((3,), lambda i: B[I[i]], "C")
+    s = schedules.create_schedule(C.op)
+    s[B].compute_at(s[C], C.op.axis[0])
+    assert "int32[n])" in str(schedules.lower(s, [A, I, C]))
+    got = targets.build(s, [A, I, C])(np.arange(5, dtype="int32"), np.array([4, 0, 2], dtype))
+    np.testing.assert_array_equal(got, [5, 1, 3])
+
+
+def test_flattening_a_padded_symbolic_shape_reads_contiguously():
+    n, m = te.var("n"), te.var("m")
+    A = te.placeholder((m + 4, n), "int32", "A")
+    B = te.compute(((m + 4) * n,), lambda i: A[i // n, i % n], "B")
+    s = schedules.create_schedule(B.op)
+    assert "B[i] = A[i]" in str(schedules.lower(s, [A, B], until="flatten_buffers"))
+    kernel = targets.build(s, [A, B])
+    for shape in ((5, 3), (4, 0)):
+        a = np.arange(np.prod(shape), dtype="int32").reshape(shape)
+        np.testing.assert_array_equal(kernel(a), a.ravel())

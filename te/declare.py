@@ -14,6 +14,7 @@ from te.arith import ZERO, Index, maximum, product
 from te.bounds import with_proved_reads
 from te.dlpack import from_dlpack, is_foreign_tensor
 from te.errors import DeclarationError
+from te.evaluator.arithmetic import cast
 from te.expr import Axis, Const, Expr, ExprLike, Parameter, Reduce, Size, as_expr, nodes
 from te.indexing import as_extent
 from te.tensor import ComputeOp, ConstantOp, PlaceholderOp, Tensor, spatial_axes
@@ -41,7 +42,7 @@ def const(value: float, dtype: npt.DTypeLike | None = None) -> Expr:
         return as_expr(value)
     if not isinstance(value, int | float | np.generic):
         return as_expr(value).astype(dtype)
-    return Const(value, dtypes.canonical(dtype))
+    return Const(value.item() if isinstance(value, np.generic) else value, dtypes.canonical(dtype))
 
 
 def placeholder(
@@ -56,12 +57,16 @@ def constant(
     value: npt.ArrayLike, dtype: npt.DTypeLike | None = None, name: str = "constant"
 ) -> Tensor:
     """A copy of an array, built into the kernel. Whatever depends only on it is computed once."""
+    wanted = None if dtype is None else dtypes.NUMPY[dtypes.canonical(dtype)]
     try:
-        array = from_dlpack(value) if is_foreign_tensor(value) else np.asarray(value)
-    except (BufferError, RuntimeError, ValueError) as error:
-        raise DeclarationError(f"the value of '{name}' is not an array: {error}") from None
-    native = dtypes.NUMPY[dtypes.canonical(array.dtype if dtype is None else dtype)]
-    array = np.array(array, dtype=native, order="C")
+        if is_foreign_tensor(value):
+            array = from_dlpack(value)
+        else:
+            array = np.asarray(value, None if hasattr(value, "dtype") else wanted)
+    except (BufferError, RuntimeError, TypeError, ValueError, OverflowError) as error:
+        raise DeclarationError(f"cannot make an array of the value of '{name}': {error}") from None
+    native = dtypes.NUMPY[dtypes.canonical(array.dtype)]
+    array = np.array(cast(array, native if wanted is None else wanted), order="C", copy=None)
     array.flags.writeable = False
     checked_shape(array.shape, name)
     return ConstantOp(str(name), array).output(0)
@@ -69,7 +74,7 @@ def constant(
 
 def reduce_axis(dom: Sequence[ExprLike], name: str = "rv") -> Axis:
     """An axis to reduce over, from `dom[0]` up to but not including `dom[1]`."""
-    if not isinstance(dom, Sequence) or len(dom) != 2:
+    if not isinstance(dom, list | tuple) or len(dom) != 2:
         raise DeclarationError(f"reduce axis '{name}' needs (start, stop), got {dom!r}")
     role = f"a bound of reduce axis '{name}' (use where= for bounds that vary)"
     start, stop = (as_extent(bound, role) for bound in dom)

@@ -35,7 +35,7 @@ def apply(op: Op, dtype: np.dtype[Any], operands: Sequence[Array]) -> Array:
     """One operation on arrays, giving `dtype`."""
     x = operands[0]
     if op is Op.CAST:
-        return _cast(x, dtype)
+        return cast(x, dtype)
     if op is Op.ERF:
         return np.asarray(np.frompyfunc(math.erf, 1, 1)(x.astype(np.float64))).astype(dtype)
     if op is Op.SIGMOID:
@@ -44,7 +44,8 @@ def apply(op: Op, dtype: np.dtype[Any], operands: Sequence[Array]) -> Array:
     return np.asarray(getattr(np, op.value)(*operands))
 
 
-def _cast(x: Array, dtype: np.dtype[Any]) -> Array:
+def cast(x: Array, dtype: np.dtype[Any]) -> Array:
+    """A copy in another dtype."""
     if dtype.kind not in "iu" or x.dtype.kind in "iub":
         return x.astype(dtype)
     # NumPy leaves floats that do not fit undefined; here they saturate.
@@ -141,7 +142,7 @@ def _ends(sample: Sample) -> list[Array]:
     if value.dtype == np.bool_:
         return [value, value ^ (error > 0)]
     if value.dtype.kind in "iu":
-        step = _cast(np.ceil(error), value.dtype)
+        step = cast(np.ceil(error), value.dtype)
         return [value - step, value + step]
     return [value - error, value + error]
 

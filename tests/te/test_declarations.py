@@ -56,7 +56,10 @@ REFUSALS = {
     "300 does not fit int8": lambda: I[0] + 300,
     "expected an expression or a number, got None": over(lambda i: None),
     "expected an expression or a number, got 'one'": lambda: te.const("one", "float32"),
-    "the value of 'W' is not an array": lambda: te.constant([[1], [2, 3]], name="W"),
+    "cannot make an array of the value of 'W'": lambda: te.constant([[1], [2, 3]], name="W"),
+    "300 out of bounds for int8": lambda: te.constant([300], "int8"),
+    "400 does not fit int8": lambda: te.const(np.int64(400), "int8"),
+    "needs (start, stop), got range(0, 2)": lambda: te.reduce_axis(range(2)),
     "give it all its indices": over(lambda i: A),
     "an integer can only be raised to a literal power": lambda: I[0] ** I[1],
     "bitwise_and is not defined for float32 and int": lambda: A[0] & 1,
@@ -106,3 +109,8 @@ def test_a_constant_is_a_copy():
     W = te.constant(values)
     values[:] = 9
     assert te.evaluate(te.compute((3,), lambda i: W[i])).tolist() == [0, 1, 2]
+
+
+def test_a_constant_is_converted_as_a_formula_would_convert_it():
+    W = te.constant(np.array([[np.nan, 1e20], [-1e20, 2.7]]).T, "int8")
+    assert te.evaluate(W).tolist() == [[0, -128], [127, 2]]

@@ -87,7 +87,7 @@ class Kernel:
 
     def __call__(self, *arrays: Any) -> Any:
         plan = self._static_plan or self._plans.get(
-            tuple([getattr(x, "shape", ()) for x in arrays])
+            tuple([tuple(getattr(x, "shape", ())) for x in arrays])
         )
         if plan is not None:
             run, shapes, outputs = plan
@@ -121,6 +121,10 @@ class Kernel:
         return "\n  ".join(
             [f"Kernel {self.name!r} for {self.target} ({self.origin})", *map(repr, self.parameters)]
         )
+
+    def __deepcopy__(self, memo: object) -> Kernel:
+        """Like a function, a kernel is its own copy: its code must be unloaded only once."""
+        return self
 
     def _convert_and_call(self, arrays: Sequence[Any]) -> Any:
         plan, ready = self._prepare(arrays)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
@@ -28,17 +29,20 @@ def as_array(value: Any, name: str, dtype: str) -> Array:
     try:
         if is_foreign_tensor(value):
             return from_dlpack(value)
-        if not isinstance(value, int | float | list | tuple):
-            array = np.asarray(value)
-        elif np.can_cast(
-            (array := np.asarray(value)).dtype, "float64" if dtype in dtypes.FLOATS else "int64"
-        ):
-            array = np.asarray(value, dtypes.NUMPY[dtype]) if dtype != "bool" else array
+        array = np.asarray(value, dtypes.NUMPY[dtype] if _is_literal_of(dtype, value) else None)
     except (BufferError, RuntimeError, ValueError, OverflowError) as error:
         raise ArgumentError(f"'{name}' cannot be read as an array on the CPU: {error}") from None
     if array.dtype == object:
         raise ArgumentError(f"'{name}' must be an array, got {type(value).__name__}")
     return array
+
+
+def _is_literal_of(dtype: str, value: object) -> bool:
+    """Whether it is Python numbers, or lists of them, of a kind that `dtype` holds."""
+    kind = bool if dtype == "bool" else Real if dtype in dtypes.FLOATS else Integral
+    return isinstance(value, int | float | list | tuple) and all(
+        isinstance(x, kind) for x in np.array(value, object).flat
+    )
 
 
 def check_array(array: Array, name: str, dtype: str, shape: tuple[int, ...]) -> None:

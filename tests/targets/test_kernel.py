@@ -1,5 +1,6 @@
 """Building for a target, and calling the result."""
 
+import copy
 import platform
 import re
 
@@ -29,9 +30,9 @@ def torch():
 
 
 def unaligned(x):
-    copy = np.empty(x.nbytes + 1, "uint8")[1:].view(x.dtype).reshape(x.shape)
-    copy[...] = x
-    return copy
+    moved = np.empty(x.nbytes + 1, "uint8")[1:].view(x.dtype).reshape(x.shape)
+    moved[...] = x
+    return moved
 
 
 AWKWARD = {
@@ -119,6 +120,37 @@ def test_torch_tensors_that_are_not_plain_memory_are_refused(torch, symmetrize):
         symmetrize(torch.ones(4, 4, device="meta"))
     with pytest.raises(te.ArgumentError, match=r"'A' cannot be read .*resolve_neg"):
         symmetrize(torch.ones(4, 4, dtype=torch.complex64).conj().imag)
+
+
+def identity(dtype):
+    X = te.placeholder((te.var(),), dtype)
+    return build([X], te.compute(X.shape, lambda i: X[i]))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "fits", "does_not"),
+    [("uint64", [2**64 - 1, 0], [-1]), ("int8", [], [1.5]), ("bool", [True], [2])],
+)
+def test_python_lists_are_taken_if_they_fit(dtype, fits, does_not):
+    kernel = identity(dtype)
+    assert_same(kernel(fits), np.array(fits, dtype))
+    with pytest.raises(te.ArgumentError, match=dtype):
+        kernel(does_not)
+
+
+def test_any_dlpack_producer_will_do():
+    class Foreign:
+        def __init__(self, array):
+            self.array, self.shape = array, list(array.shape)
+
+        def __dlpack__(self, stream=None):
+            return self.array.__dlpack__()
+
+    assert_same(identity("float32")(Foreign(a[0])), a[0])
+
+
+def test_a_deep_copy_outlives_its_kernel():
+    assert_same(copy.deepcopy(build([A], B))(a), a + a.T)
 
 
 def test_one_compilation_serves_every_size(monkeypatch):

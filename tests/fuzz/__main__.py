@@ -23,6 +23,8 @@ def main():
         outcomes.append(outcome)
         if outcome.failure:
             print(outcome.failure, flush=True)
+        if len(outcomes) % 200 == 0:
+            print(f"{len(outcomes)} of {options.cases} cases", file=sys.stderr)
     print(summary(outcomes))
     return int(any(x.failure for x in outcomes))
 

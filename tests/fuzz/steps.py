@@ -48,9 +48,11 @@ class Picker:
 
 
 def split(pick):
-    state, stage = pick.stage()
+    reducing = pick.rng.random() < 0.3
+    state, stage = pick.stage(lambda x: x.op.reduce_axis or not reducing)
     how = pick.rng.choice(("factor", "factor", "nparts"))
-    stage.split(pick.free_loop(state), **{how: pick.factor()})
+    axis = pick.free_loop(state, lambda x: x.is_reduction or not reducing)
+    stage.split(axis, **{how: pick.factor()})
 
 
 def tile(pick):
@@ -67,6 +69,15 @@ def fuse(pick):
 
 
 def reorder(pick):
+    """At random, or as matrix products are blocked: reduction, rows, reduction, small tile."""
+    blockable = [x for x in pick.graph.stages if sum(y.is_reduction for y in x.loops) > 1]
+    if blockable and pick.rng.random() < 0.7:
+        state = pick.one(blockable)
+        first, *others = (x for x in state.loops if x.is_reduction)
+        spatial = [x for x in state.loops if not x.is_reduction]
+        cut = pick.rng.randint(min(1, len(spatial)), len(spatial))
+        pick.s[state.op].reorder(first, *spatial[:cut], *others, *spatial[cut:])
+        return
     state, stage = pick.stage(lambda x: len(x.loops) > 1)
     loops = state.axes if pick.careless else state.loops
     stage.reorder(*pick.rng.sample(loops, pick.rng.randint(min(2, len(loops)), len(loops))))
@@ -196,10 +207,10 @@ def _layout_map(pick, rank):
 
 # Each is named for its primitive, and has a weight early in a schedule and one late.
 STEPS = {
-    split: (8, 4),
+    split: (11, 4),
     tile: (3, 1),
     fuse: (6, 2),
-    reorder: (4, 3),
+    reorder: (4, 6),
     vectorize: (1, 7),
     unroll: (0.5, 3),
     parallel: (0.5, 3),

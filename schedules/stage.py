@@ -232,15 +232,9 @@ class Stage:
         passed in the new layout; a constant is repacked once, at build.
         """
         state, action = self._state, "change the layout of"
-        for axis in state.stored_axes:
-            if (
-                not any(axis is loop for loop in state.loops)
-                or state.use_of(axis)
-                or state.alignments
-            ):
-                self._refuse(
-                    action, None, "its loops are scheduled already. Change the layout first"
-                )
+        loops = {axis for axis in state.loops if not state.use_of(axis)}
+        if state.alignments or (state.loops and not loops.issuperset(state.stored_axes)):
+            self._refuse(action, None, "its loops are scheduled already. Change the layout first")
         extents = state.outputs[0].extents
         axes = state.stored_axes or spatial_axes((f"i{n}" for n in range(len(extents))), extents)
         try:

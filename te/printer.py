@@ -11,7 +11,21 @@ from typing import NamedTuple, TypeVar
 
 from te import dtypes
 from te.arith import Index
-from te.expr import TRUE, Axis, Call, Const, Expr, Op, Parameter, Pick, Read, Reduce, Reducer, Size
+from te.expr import (
+    TRUE,
+    Axis,
+    Call,
+    Const,
+    Expr,
+    Op,
+    Parameter,
+    Pick,
+    Read,
+    Reduce,
+    Reducer,
+    Size,
+    nodes,
+)
 from te.shapes import size_variables
 from te.tensor import ComputeOp, ConstantOp, Operation, Tensor, operations
 from te.walk import postorder
@@ -173,11 +187,14 @@ class _Printer:
         ]
 
     def formulas(self, roots: Sequence[Expr], assign: Callable[[Code], Code]) -> list[Code]:
+        uses = Counter([*roots, *(operand for node in nodes(roots) for operand in node.operands)])
+
         def node_code(node: Expr, operands: list[Code]) -> Code:
             code = self._node(node, operands)
             if isinstance(node, Reduce) and len(node.sources) > 1:
                 return Code(f"{assign(code).text}[0]")
-            return code
+            # Written twice, it would be two reductions.
+            return assign(code) if isinstance(node, Reduce) and uses[node] > 1 else code
 
         return format_graph(roots, lambda node: node.operands, node_code, assign)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import reduce
@@ -29,7 +28,7 @@ from schedules.lower.ir import (
     parts,
 )
 from te import dtypes
-from te.arith import Index, Var
+from te.arith import Index, Var, simplest_test
 from te.expr import Op
 
 Replace = Callable[[Value], Value]
@@ -38,7 +37,7 @@ Replace = Callable[[Value], Value]
 def holds(index: Index) -> Value:
     if index.low >= 0 or index.high < 0:
         return TRUE if index.low >= 0 else FALSE
-    return Holds(index // math.gcd(*index.terms.values()))
+    return Holds(simplest_test(index))
 
 
 def is_zero(index: Index) -> Value:

@@ -10,7 +10,7 @@ from schedules.lower.build import all_of, block, holds, when
 from schedules.lower.ir import NOTHING, For, Stmt
 from schedules.lower.windows import Window
 from schedules.state import LoopKind, StageState, axis_offsets, loop_extents
-from te.arith import ZERO, Index, Var, lowest, prove
+from te.arith import ZERO, Index, Var, lowest, prove, simplest_test
 from te.expr import Axis
 
 
@@ -73,7 +73,7 @@ def _loop(stage: StageState, axis: Axis, extent: Index) -> Loop:
 def necessary(guards: Iterable[Index]) -> list[Index]:
     """The guards that can fail, without those that another one implies."""
     kept: list[Index] = []
-    for guard in guards:
+    for guard in map(simplest_test, guards):
         # Ranges alone are exact for a sum of loop variables.
         subtle = any(not isinstance(atom, Var) or atom.is_size for atom in guard.terms)
         if any((guard - other).low >= 0 for other in (ZERO, *kept)) or (subtle and prove(guard)):

@@ -17,6 +17,7 @@ from te.arith.index import (
     minimum,
     product,
     row_major,
+    simplest_test,
     unravel,
 )
 from te.arith.invert import invert
@@ -44,6 +45,7 @@ __all__ = [
     "product",
     "prove",
     "row_major",
+    "simplest_test",
     "span",
     "union",
     "unravel",

@@ -288,6 +288,20 @@ def maximum(a: Index, b: Index) -> Index:
     return b if _at_most(a, b) else a if _at_most(b, a) else Max(a, b).index
 
 
+def simplest_test(x: Index) -> Index:
+    """An index that is negative exactly where `x` is, without terms too small to matter.
+
+    With `j < 4`, `11 - 4*i - j >= 0` is `2 - i >= 0`.
+    """
+    for unit in sorted(
+        {abs(k) for k in x.terms.values()} | {math.gcd(*x.terms.values())}, reverse=True
+    ):
+        quotient, remainder = _split(x, unit or 1)
+        if remainder.low >= 0 and remainder.high < unit:
+            return quotient
+    return x
+
+
 def ceil_div(x: Index, divisor: Index | int) -> Index:
     return (x + divisor - 1) // divisor
 

@@ -17,6 +17,7 @@ def blocked(x, width):
 
 # Each layout's steps, and the same rearrangement in NumPy.
 LAYOUTS = {
+    "blocked twice": (["NCHW->NCHW4c", "NCHW4c->NCHW2c"], lambda x: blocked(padded(x, 4), 2)),
     "linear": (["LINEAR"], lambda x: x),
     "named": (["NCHW->NHWC"], lambda x: np.moveaxis(x, 1, -1)),
     "named blocks": (["NCHW->NCHW4c"], lambda x: blocked(x, 4)),

@@ -1,0 +1,40 @@
+"""Small workloads, and ways to look at what tuning left behind."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+
+import te
+from tuner.database import Database
+
+TUNE = str(Path(sys.executable).with_name("tune"))
+
+
+def matmul(m=24, n=40, k=32, dtype="float32", names="ABC"):
+    a, b = te.placeholder((m, k), dtype, names[0]), te.placeholder((k, n), dtype, names[1])
+    r = te.reduce_axis((0, k), name="r")
+    return [a, b, te.compute((m, n), lambda i, j: te.sum(a[i, r] * b[r, j], axis=r), name=names[2])]
+
+
+def assert_multiplies(kernel, m=24, n=40, k=32):
+    random = np.random.default_rng(1)
+    a, b = random.standard_normal((m, k), "float32"), random.standard_normal((k, n), "float32")
+    np.testing.assert_allclose(kernel(a, b), a.astype(float) @ b, atol=1e-4)
+
+
+def recorded(path):
+    with Database(path) as database:
+        return [trial for task in database.tasks() for trial in database.trials(task)]
+
+
+def tune_command(*words, **options):
+    command = [TUNE, *map(str, words)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=300, **options)
+
+
+def python(source, **options):
+    command = [sys.executable, "-c", source]
+    root = Path(__file__).parents[2]
+    return subprocess.run(command, capture_output=True, text=True, timeout=300, cwd=root, **options)

@@ -1,0 +1,247 @@
+"""The `tune` command, and the files that it reads and writes."""
+
+import json
+import os
+import pty
+import shutil
+import sqlite3
+import subprocess
+import sys
+
+import pytest
+
+import tuner
+from tests.tuner.common import TUNE, assert_multiplies, matmul, recorded, tune_command
+from tuner.cli import main
+from tuner.cli.builtin import BUILT_IN
+from tuner.records import ranked
+
+SIZES = ["m=24", "n=40", "k=32"]
+
+
+@pytest.fixture
+def tune(monkeypatch, capsys):
+    """Runs the command in this process, and gives its status, stdout and stderr."""
+
+    def run(*words):
+        monkeypatch.setattr(sys, "argv", ["tune", *map(str, words)])
+        with pytest.raises(SystemExit) as exit:
+            main()
+        return exit.value.code, *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def first_run(tmp_path_factory):
+    path = tmp_path_factory.mktemp("tuned") / "my récords.db"
+    return path, tune_command("run", "matmul", *SIZES, "--trials", 5, "--db", path)
+
+
+@pytest.fixture
+def tuned(first_run, db):
+    shutil.copy(first_run[0], db)
+    return first_run[1].stdout.split("record")[1].split()[0]
+
+
+def test_run_reports_progress_and_a_summary(first_run):
+    path, result = first_run
+    assert result.returncode == 0
+    assert all(word in result.stderr for word in ("best", "GFLOP/s", "trials", "s left"))
+    assert all(
+        x in result.stdout for x in ("× as fast", "measured float32 peak", "5 in", str(path))
+    )
+
+
+def test_progress_redraws_one_line_on_a_terminal():
+    ours, theirs = pty.openpty()
+    command = [TUNE, "run", "softmax", "m=8", "n=16", "--trials", "3"]
+    subprocess.run(
+        command, stdout=subprocess.PIPE, stderr=theirs, env=os.environ | {"TERM": "xterm"}
+    )
+    screen = os.read(ours, 1 << 16).decode()
+    os.close(ours), os.close(theirs)
+    assert "\r\x1b[2K" in screen and "3 trials" in screen
+
+
+def test_run_gives_json_for_a_users_function_and_passes_its_settings(tune, tmp_path, db):
+    (tmp_path / "neighbour.py").write_text("FACTOR = 3")
+    (tmp_path / "my ops.py").write_text(
+        "import te, neighbour\nprint('noise')\ndef scale(n, dtype='float32'):\n"
+        "    A = te.placeholder((n,), dtype)\n"
+        "    return te.compute((n,), lambda i: A[i] * neighbour.FACTOR)\n"
+    )
+    status, out, _ = tune(
+        "run", f"{tmp_path}/my ops.py:scale", "n=50", "dtype=int32", "--trials", 2, "--json"
+    )
+    summary = json.loads(out)
+    assert status == 0 and summary["signature"] == "int32[50] -> int32[50]"
+    assert summary["trials"] == 2 and summary["seconds"] == ranked(recorded(db))[0].time
+
+
+@pytest.mark.parametrize("name", BUILT_IN)
+def test_each_built_in_has_default_sizes_and_a_default_kernel(name, tune):
+    status, out, err = tune("run", name, "--seconds", 0)
+    assert status == 0 and "the default schedule" in out and "too short" in err
+
+
+def test_list_shows_each_record(tuned, tune):
+    header, row = tune("list")[1].splitlines()
+    assert header.startswith("ID") and row.startswith(tuned) and "matmul m=24" in row
+    assert [x["trials"] for x in json.loads(tune("list", "--json")[1])] == [5]
+
+
+def test_show_prints_python_that_runs_and_the_loops_and_the_assembly(tuned, tune, db):
+    scope = {}
+    exec(tune("show", tuned[:5])[1], scope)
+    assert_multiplies(scope["kernel"])
+    assert scope["kernel"].trace == ranked(recorded(db))[0].trace
+    assert tune("show", tuned, "--loops")[1].startswith("def kernel(A: float32[24, 32]")
+    assert tune("show", tuned, "--asm")[1].strip() == scope["kernel"].source("asm").strip()
+
+
+def test_export_and_import_lose_nothing(tuned, tune, db, tmp_path):
+    lines, copy = tmp_path / "all.jsonl", tmp_path / "new folder" / "copy.db"
+    assert tune("db", "export", lines)[0] == 0 and len(lines.read_text().splitlines()) == 5
+    assert "added 5" in tune("db", "import", lines, "--db", copy)[1]
+    assert "added 0" in tune("db", "import", lines, "--db", copy)[1]
+    assert recorded(copy) == recorded(db)
+    assert tune("list", "--db", copy)[1] == tune("list")[1]
+
+
+def test_import_takes_windows_line_ends_a_byte_order_mark_and_blank_lines(
+    tuned, tune, db, tmp_path
+):
+    lines = tmp_path / "all.jsonl"
+    tune("db", "export", lines)
+    lines.write_bytes(b"\xef\xbb\xbf" + lines.read_bytes().replace(b"\n", b"\r\n\r\n"))
+    assert tune("db", "import", lines, "--db", tmp_path / "copy.db")[0] == 0
+    assert recorded(tmp_path / "copy.db") == recorded(db)
+
+
+def changed(**fields):
+    return lambda line: json.dumps(json.loads(line) | fields)
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda line: line[: len(line) // 2], "not a whole JSON record"),
+        (lambda line: "[1, 2]", "not a JSON object"),
+        (lambda line: "\udcff" + line, "not UTF-8"),
+        (lambda line: line.replace('"status"', '"state"'), "'status' is missing"),
+        (changed(format=99), "format 99"),
+        (changed(seconds=-1), "-1 is not a valid seconds"),
+        (changed(name="x\nimport os"), "not a valid name"),
+        (changed(trace={"format": 1, "steps": [{"do": "__class__", "args": []}]}), "no primitive"),
+        (changed(workload={"computation": {"format": 1}}), "malformed"),
+    ],
+)
+def test_import_keeps_the_good_lines_and_names_the_bad_one(damage, message, tuned, tune, tmp_path):
+    path = tmp_path / "all.jsonl"
+    tune("db", "export", path)
+    lines = path.read_text().splitlines()
+    lines[2] = damage(lines[2])
+    path.write_text("\n".join(lines), errors="surrogateescape")
+    status, _, err = tune("db", "import", path, "--db", tmp_path / "copy.db")
+    assert status == 2 and "line 3: " in err and message in err
+    assert len(recorded(tmp_path / "copy.db")) == 4
+
+
+def test_merge_adds_another_databases_records_and_remove_takes_one_away(tuned, tune, db, tmp_path):
+    other = tmp_path / "other.db"
+    tuner.tune(matmul(m=3), trials=2, db=other)
+    assert "added 2" in tune("db", "merge", other)[1]
+    assert "added 0" in tune("db", "merge", other)[1]
+    assert "5 trials" in tune("db", "remove", tuned)[1]
+    assert recorded(db) == recorded(other)
+
+
+def sqlite_file(path, statement):
+    connection = sqlite3.connect(path)
+    connection.execute(statement)
+    connection.commit()
+    connection.close()
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda path: path.write_text("my notes\n" * 100), "is not a tuning database"),
+        (lambda path: path.write_text("x"), "is not a tuning database"),
+        (lambda path: sqlite_file(path, "PRAGMA user_version = 99"), "schema version 99"),
+        (lambda path: (path.unlink(), sqlite_file(path, "CREATE TABLE t (x)")), "not a tuning"),
+    ],
+)
+def test_a_foreign_or_newer_file_is_refused_by_name_and_left_untouched(
+    spoil, message, tuned, tune, db, tmp_path
+):
+    spoil(db)
+    before = db.read_bytes()
+    for words in (
+        ["list"],
+        ["run", "matmul", *SIZES],
+        ["db", "merge", db, "--db", tmp_path / "x.db"],
+    ):
+        status, _, err = tune(*words)
+        assert status == 2 and str(db) in err and message in err
+    with pytest.raises(tuner.DatabaseError, match=message):
+        tuner.build(matmul())
+    assert db.read_bytes() == before and list(tmp_path.iterdir()) == [db]
+
+
+def test_an_export_never_overwrites_a_database(tuned, tune, db):
+    assert tune("db", "export", db)[0] == 2
+    assert len(recorded(db)) == 5
+
+
+@pytest.mark.parametrize(
+    ("source", "shown"),
+    [
+        (
+            "import te\ndef op():\n    return 1 / 0\n",
+            ["line 3", "return 1 / 0", "ZeroDivisionError"],
+        ),
+        ("import te\ndef op(:\n", ["line 2", "def op(:", "SyntaxError"]),
+        ("import missing_module\n", ["line 1", "missing_module"]),
+        (
+            "import te\ndef op():\n    A = te.placeholder((4,), name='A')\n"
+            "    return te.compute((4,), lambda i: A[i + 1])\n",
+            ["line 4", "A[i + 1]", "reads 'A' out of bounds"],
+        ),
+        ("def op():\n    pass\n", ["must return its tensors"]),
+        ("def other():\n    pass\n", ["has no function 'op'"]),
+        ("def op(n):\n    pass\n", ["missing a required argument: 'n'"]),
+    ],
+)
+def test_an_error_in_the_users_file_shows_their_line(source, shown, tune, tmp_path):
+    (tmp_path / "mine.py").write_text(source)
+    status, out, err = tune("run", f"{tmp_path}/mine.py:op")
+    assert (status, out) == (2, "") and "Traceback" not in err
+    assert all(text in err for text in ["mine.py", *shown])
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("run matmull", "unknown workload 'matmull'"),
+        ("run absent.py:f", "no file absent.py"),
+        ("run matmul q=3", "it takes m, n, k"),
+        ("run matmul m=big", "m of matmul must be a positive whole number"),
+        ("run matmul 512", "expected NAME=VALUE"),
+        ("run matmul m=1 m=2", "m is given twice"),
+        ("run matmul dtype=complex64", "not supported"),
+        ("run matmul --seconds -3", "seconds must be"),
+        ("run matmul --trials many", "--trials"),
+        ("run matmul --target tpu", "unknown target 'tpu'"),
+        ("run matmul --db /", "cannot use the database /"),
+        ("show 123", "has no record '123'"),
+        ("db remove 123", "has no record '123'"),
+        ("db import absent.jsonl", "no file absent.jsonl"),
+        ("db merge absent.db", "no file absent.db"),
+    ],
+)
+def test_a_mistake_gives_a_short_message_and_status_2(words, message, tune, db):
+    status, out, err = tune(*words.split())
+    assert (status, out) == (2, "") and message in err and len(err.splitlines()) <= 4
+    assert not db.exists()

@@ -1,0 +1,200 @@
+"""Whatever the rules derive is legal and right, and the rules find the usual good moves."""
+
+import numpy as np
+import pytest
+
+import schedules
+import targets
+import te
+from targets.target import parse_target
+from te.evaluator import Reference
+from te.evaluator.arithmetic import distance
+from tests.tuner.common import matmul
+from tuner.cli import builtin
+from tuner.measure.inputs import random_inputs
+from tuner.space import DerivedSpace
+from tuner.workload import Workload
+
+TARGET = "llvm -threads=2"
+
+
+def min_plus():
+    a, b, r = te.placeholder((19, 45)), te.placeholder((37, 45)), te.reduce_axis((0, 45))
+    return [a, b, te.compute((19, 37), lambda i, j: te.min(a[i, r] + b[j, r], axis=r))]
+
+
+def attention():
+    q, k, v = (te.placeholder((2, 21, 16)) for _ in range(3))
+    d, t = te.reduce_axis((0, 16)), te.reduce_axis((0, 21))
+    scores = te.compute((2, 21, 21), lambda h, i, j: te.sum(q[h, i, d] * k[h, j, d], axis=d))
+    top = te.compute((2, 21), lambda h, i: te.max(scores[h, i, t], axis=t))
+    weights = te.compute(scores.shape, lambda h, i, j: te.exp(scores[h, i, j] - top[h, i]))
+    total = te.compute((2, 21), lambda h, i: te.sum(weights[h, i, t], axis=t))
+    mixed = te.compute(q.shape, lambda h, i, c: te.sum(weights[h, i, t] * v[h, t, c], axis=t))
+    return [q, k, v, te.compute(q.shape, lambda h, i, c: mixed[h, i, c] / total[h, i])]
+
+
+def blur():
+    x = te.placeholder((35, 70))
+    across = te.compute((35, 68), lambda i, j: x[i, j] + 2 * x[i, j + 1] + x[i, j + 2])
+    return [
+        x,
+        te.compute((33, 68), lambda i, j: across[i, j] + across[i + 1, j] + across[i + 2, j]),
+    ]
+
+
+def total():
+    x, r = te.placeholder((700001,), "int32"), te.reduce_axis((0, 700001))
+    return [x, te.compute((), lambda: te.sum(x[r], axis=r))]
+
+
+def argmax():
+    def merge(x, y):
+        return te.if_then_else(x[1] >= y[1], x[0], y[0]), te.max(x[1], y[1])
+
+    reducer = te.comm_reducer(merge, lambda *_: (-1, -np.inf))
+    x, r = te.placeholder((13, 50)), te.reduce_axis((0, 50))
+    return [x, *te.compute((13,), lambda i: reducer((r, x[i, r]), axis=r))]
+
+
+def embedding():
+    table, rows = te.placeholder((50, 20), "float16"), te.placeholder((7, 3), "int32")
+    r = te.reduce_axis((0, 3))
+    return [table, rows, te.compute((7, 20), lambda i, j: te.sum(table[rows[i, r], j], axis=r))]
+
+
+def two_outputs():
+    a, b, c = matmul(9, 17, 5, "float64")
+    return [a, b, c, te.compute((17, 9), lambda j, i: te.tanh(c[i, j]) > 0.5)]
+
+
+def empty():
+    return matmul(0, 3, 0)
+
+
+WORKLOADS = {
+    "matmul": lambda: matmul(37, 53, 130),
+    "dense": lambda: builtin.dense(5, 70, 96),
+    "conv2d": lambda: builtin.conv2d(2, 9, 11, 5, 20, 3, 2),
+    "depthwise": lambda: builtin.depthwise_conv2d(1, 10, 13, 12),
+    "softmax": lambda: builtin.softmax(21, 77),
+    "int8": lambda: matmul(9, 70, 11, "int8"),
+} | {
+    f.__name__: f for f in (min_plus, attention, blur, total, argmax, embedding, two_outputs, empty)
+}
+
+
+def space_of(workload, start=None, target=TARGET):
+    return DerivedSpace(
+        workload.outputs, start or workload.boundary, parse_target(target), workload.sizes
+    )
+
+
+def assert_right(schedule, workload, inputs):
+    kernel = targets.build(schedule, workload.args, TARGET)
+    results = kernel(*(x.pack(inputs[x.tensor]) for x in kernel.parameters if not x.is_output))
+    outputs = kernel.parameters[len(inputs) :]
+    for parameter, got in zip(outputs, results if outputs[1:] else [results], strict=True):
+        got = parameter.unpack(got)
+        want, tolerance = Reference(workload.outputs, inputs).at(
+            parameter.tensor, np.arange(got.size)
+        )
+        assert (distance(got.ravel(), want) <= tolerance).all(), schedule
+
+
+@pytest.mark.parametrize("name", WORKLOADS)
+def test_the_default_and_random_points_are_legal_and_right(name):
+    workload = Workload.of(WORKLOADS[name]())
+    space, inputs = space_of(workload), random_inputs(workload)
+    points = space.sample(200, np.random.default_rng(0))
+    estimate = space.estimate(points)
+    assert np.isfinite(estimate.features).all() and (estimate.seconds > 0).all()
+    for point in points[:40]:
+        schedules.lower(space.schedule(point), workload.args)
+    for point in [space.promising[0], *points[:5]]:
+        assert_right(space.schedule(point), workload, inputs)
+
+
+def test_schedules_for_assumed_sizes_are_right_at_any_size():
+    m, k = te.var("m"), te.var("k")
+    args = matmul(m, 40, k)
+    workload = Workload.of(args)
+    space, random = space_of(workload), np.random.default_rng(0)
+    for point in [space.promising[0], *space.sample(6, random)]:
+        kernel = targets.build(space.schedule(point), args, TARGET)
+        for rows, depth in [(0, 3), (1, 0), (7, 9), (600, 700)]:
+            a, b = (
+                random.integers(-4, 5, x).astype("float32") for x in [(rows, depth), (depth, 40)]
+            )
+            np.testing.assert_array_equal(kernel(a, b), a @ b)
+
+
+def partial_schedules():
+    def parallel_rows(s, a, b, c):
+        s[c].parallel(s[c].split(c.op.axis[0], 8)[0])
+
+    def vector_width(s, a, b, c):
+        s[c].vectorize(s[c].split(c.op.axis[1], 16)[1])
+
+    def blocked_arguments(s, a, b, c):
+        s[b].transform_layout(lambda k, j: [j // 8, k, j % 8])
+        s[c].transform_layout(lambda i, j: [j // 8, i, j % 8])
+
+    def attached_copy(s, a, b, c):
+        s[s.cache_read(a, "local", [c])].compute_at(s[c], c.op.axis[0])
+
+    return [parallel_rows, vector_width, blocked_arguments, attached_copy]
+
+
+@pytest.mark.parametrize("steps", partial_schedules())
+def test_the_space_finishes_a_partial_schedule(steps):
+    args = matmul(37, 53, 70)
+    s = schedules.create_schedule(args[-1])
+    steps(s, *args)
+    workload = Workload.of(args, s)
+    space, inputs = space_of(workload, s.to_json()), random_inputs(workload)
+    assert space.default(args)[0] is not None
+    finished = [space.schedule(point) for point in space.promising[[0, 20, 100, 300]]]
+    assert len({x.to_json() for x in finished}) > 1
+    for schedule in finished:
+        assert schedule.to_python().startswith(s.to_python())
+        assert_right(schedule, workload, inputs)
+
+
+def default_loops(args, target="llvm -mcpu=haswell -threads=4"):
+    workload = Workload.of(args)
+    _, trace = space_of(workload, target=target).default(args)
+    return str(schedules.lower(workload.replay(trace), args))
+
+
+def test_the_default_product_packs_an_input_and_keeps_a_tile_in_registers():
+    loops = default_loops(matmul(1024, 1024, 1024))
+    assert all(
+        word in loops for word in ("parallel(", "vectorized(", "register_buffer(", "B_local")
+    )
+
+
+def test_the_default_repacks_constants_at_build_and_fuses_the_epilogue():
+    prepare, kernel = default_loops(builtin.dense()).split("def kernel")
+    assert "W_local" in prepare and " W[" not in kernel
+    assert "S = global_buffer(float32[128, 3072])" not in kernel
+
+
+def test_the_default_softmax_stores_no_whole_intermediate():
+    assert "buffer(float32[1536" not in default_loops(builtin.softmax())
+
+
+def test_a_sum_to_one_element_is_shared_among_threads():
+    assert "parallel(" in default_loops(total())
+
+
+def test_names_play_no_part():
+    first, second = (Workload.of(matmul(64, 64, 64, names=x)) for x in ("ABC", "xyz"))
+    assert space_of(first).default(first.args)[1] == space_of(second).default(second.args)[1]
+
+
+def test_a_point_survives_being_recorded():
+    space = space_of(Workload.of(matmul()))
+    for point in space.sample(20, np.random.default_rng(0)):
+        np.testing.assert_array_equal(space.point(space.choices(point)), point)
+    assert space.point({"another": 1}) is None

@@ -1,0 +1,176 @@
+"""Tuning from Python: budgets, records, and hand schedules."""
+
+import numpy as np
+import pytest
+
+import schedules
+import targets
+import te
+import tuner
+from tests.tuner.common import assert_multiplies, matmul, python, recorded
+from tuner.cli import builtin
+from tuner.records import ranked
+from tuner.space import DerivedSpace
+from tuner.space.base import Knob
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+
+def test_tuning_measures_as_many_candidates_as_asked_and_returns_the_best(db):
+    kernel = tuner.tune(matmul(), trials=10, seed=0)
+    assert_multiplies(kernel)
+    trials = recorded(db)
+    assert [trial.status for trial in trials] == ["ok"] * 10
+    assert kernel.trace == min((x for x in trials if x.retimed), key=lambda x: x.retimed).trace
+
+
+def test_the_printed_schedule_rebuilds_the_kernel():
+    x, y = builtin.conv2d(1, 8, 8, 4, 16)
+    kernel = tuner.tune([x, y], trials=3)
+    scope = {"schedules": schedules, "Y": y}
+    exec(kernel.schedule, scope)
+    assert targets.build(scope["s"], [x, y]).source("asm") == kernel.source("asm")
+
+
+def test_a_second_run_repeats_no_trial(db):
+    tuner.tune(matmul(), trials=5, seed=0)
+    first = recorded(db)
+    tuner.tune(matmul(), trials=5, seed=0)
+    assert len({trial.trace for trial in recorded(db)}) == 10
+    assert [x.seconds for x in recorded(db)[:5]] == [x.seconds for x in first]
+
+
+def test_a_space_of_three_points_takes_three_trials(db, monkeypatch):
+    class ThreePoints(DerivedSpace):
+        def __init__(self, *arguments):
+            super().__init__(*arguments)
+            [group] = self._groups
+            keep = {"register tile": [[1, 1], [2, 1], [3, 1]], "vector axis": [1]}
+            knobs = [
+                Knob(x.name, keep.get(x.name.split(": ")[1], x.options[:1])) for x in self.knobs
+            ]
+            for owner in (self, group):
+                owner.knobs, owner.size = knobs, 3
+                owner.counts = np.array([len(knob.options) for knob in knobs])
+
+    monkeypatch.setattr("tuner.api.DerivedSpace", ThreePoints)
+    assert_multiplies(tuner.tune(matmul(), trials=100))
+    assert len(recorded(db)) == 3
+
+
+@pytest.mark.parametrize("budget", [{"seconds": 0.001}, {"seconds": 0}, {"trials": 0}])
+def test_a_budget_too_short_for_a_trial_gives_the_default_and_says_so(budget, db):
+    with pytest.warns(tuner.TuningWarning, match="default schedule.*too short"):
+        kernel = tuner.tune(matmul(), **budget)
+    assert kernel.trace == tuner.build(matmul()).trace
+    assert_multiplies(kernel)
+    assert not recorded(db)
+
+
+def test_building_needs_no_database_and_makes_none(db):
+    kernel = tuner.build(matmul())
+    assert_multiplies(kernel)
+    assert "default" in kernel.origin and "no record" in kernel.origin
+    assert not db.exists()
+
+
+def test_a_record_serves_renamed_tensors_in_another_process_and_misses_say_why(db):
+    tuner.tune(matmul(), trials=6)
+    result = python(
+        "import tuner; from tests.tuner.common import matmul\n"
+        "kernel = tuner.build(matmul(names='xyz')); print(kernel.origin, kernel.trace, sep='\\n')"
+    )
+    origin, trace = result.stdout.splitlines()
+    assert origin.startswith("tuned") and trace == ranked(recorded(db))[0].trace
+    with pytest.warns(tuner.TuningWarning, match=r"only as float32\[24, 32\].*not float64"):
+        tuner.build(matmul(dtype="float64"))
+    with pytest.warns(tuner.TuningWarning, match=r"only for .*, not .*\(x86-64|generic"):
+        tuner.build(matmul(), "llvm -mtriple=aarch64-linux-gnu")
+    with pytest.warns(tuner.TuningWarning, match="threads, not .* with 77"):
+        tuner.build(matmul(), "llvm -threads=77")
+    assert "other shapes" in tuner.build(matmul(m=25)).origin
+
+
+def test_a_record_serves_other_weights():
+    def layer(weights):
+        x, w, r = te.placeholder((8, 16)), te.constant(weights), te.reduce_axis((0, 16))
+        return [x, te.compute((8, 24), lambda i, j: te.sum(x[i, r] * w[r, j], axis=r))]
+
+    tuner.tune(layer(np.ones((16, 24), "float32")), trials=3)
+    weights = np.arange(16 * 24, dtype="float32").reshape(16, 24)
+    kernel = tuner.build(layer(weights))
+    assert kernel.origin.startswith("tuned")
+    np.testing.assert_array_equal(kernel(np.eye(8, 16, dtype="float32")), weights[:8])
+
+
+def test_arguments_keep_the_callers_order():
+    a, b, c = matmul()
+    unused = te.placeholder((2,))
+    kernel = tuner.tune([c, b, unused, a], trials=2)
+    assert_multiplies(lambda x, y: kernel(y, np.zeros(2, "float32"), x))
+
+
+def test_a_hand_schedule_is_tried_and_raced(db):
+    a, b, c = matmul()
+    s = schedules.create_schedule(c)
+    s[c].vectorize(c.op.axis[1])
+    assert_multiplies(tuner.tune([a, b, c], trials=4, start=s))
+    [by_hand] = [trial for trial in recorded(db) if trial.trace == s.to_json()]
+    assert by_hand.retimed
+
+
+def test_a_fixed_schedule_begins_every_candidate_and_sets_the_layouts(db):
+    a, b, c = matmul()
+    tuner.tune([a, b, c], trials=2)
+    s = schedules.create_schedule(c)
+    s[b].transform_layout(lambda k, j: [j, k])
+    s[c].parallel(s[c].split(c.op.axis[0], 12)[0])
+    kernel = tuner.tune([a, b, c], trials=6, fixed=s)
+    assert_multiplies(lambda x, y: kernel(x, y.T))
+    assert all(x.trace.startswith(s.to_json()[:-2]) for x in recorded(db)[2:])
+    assert tuner.build([a, b, c], fixed=s).trace == kernel.trace
+    assert_multiplies(tuner.build([a, b, c]))
+
+
+def test_symbolic_sizes_come_from_example_inputs():
+    a, b, _ = args = matmul(m=te.var("m"))
+    with pytest.raises(tuner.TuningError, match=r"sizes \[m\].*inputs="):
+        tuner.tune(args, trials=2)
+    inputs = {a: np.ones((50, 32), "float32"), b: np.ones((32, 40), "float32")}
+    assert_multiplies(tuner.tune(args, trials=4, inputs=inputs), m=7)
+    assert tuner.build(args).origin.startswith("tuned")
+
+
+def test_indices_that_random_data_cannot_give_are_asked_for():
+    x, starts = te.placeholder((10,)), te.placeholder((200,), "int32")
+    picked = te.compute((200,), lambda i: x[starts[i] + 5])
+    with pytest.raises(tuner.TuningError, match=r"out of bounds.*inputs="):
+        tuner.tune([x, starts, picked], trials=2)
+    inputs = {x: np.arange(10, dtype="float32"), starts: np.full(200, -2, "int32")}
+    assert (tuner.tune([x, starts, picked], trials=2, inputs=inputs)(*inputs.values()) == 3).all()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "options", "message"),
+    [
+        (lambda a, b, c: c, {}, "list of the input and output tensors"),
+        (lambda a, b, c: [a, b], {}, "nothing to compute"),
+        (lambda a, b, c: [a, c], {}, "input 'B' is missing"),
+        (lambda *args: args, {"seconds": -1}, "seconds must be"),
+        (lambda *args: args, {"seconds": float("nan")}, "seconds must be"),
+        (lambda *args: args, {"trials": 2.5}, "trials must be"),
+        (lambda *args: args, {"seed": -1}, "seed must be"),
+        (lambda *args: args, {"inputs": {}}, "lacks 'A'"),
+        (lambda *args: args, {"target": "gpu"}, "unknown target"),
+    ],
+)
+def test_a_bad_request_is_refused_before_anything_is_written(arguments, options, message, db):
+    with pytest.raises(te.TilewrightError, match=message):
+        tuner.tune(arguments(*matmul()), **options)
+    assert not db.exists()
+
+
+def test_importing_the_packages_loads_nothing_heavy():
+    heavy = "{'xgboost', 'scipy', 'typer', 'rich'}"
+    result = python(f"import sys, te, schedules, targets, tuner; print({heavy} & set(sys.modules))")
+    assert result.stdout == "set()\n"

@@ -1,0 +1,86 @@
+"""`tune db`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tuner import exchange
+from tuner.cli.options import DatabaseOption, IdArgument, UsageError, find_task
+from tuner.database import Database
+
+app = typer.Typer(help="Move records between databases, or remove them.", no_args_is_help=True)
+
+_PROBLEMS_SHOWN = 10
+_SQLITE_HEADER = b"SQLite format 3\0"
+
+Lines = Annotated[Path, typer.Argument(metavar="FILE.jsonl")]
+
+
+@app.command("export")
+def export_trials(file: Lines, db: DatabaseOption = None) -> None:
+    """Write every trial as one line of JSON."""
+    if _is_database(file):
+        raise UsageError(
+            f"{file} is a database, which the export would overwrite; name a .jsonl file"
+        )
+    with Database(db) as database:
+        _check_exists(database.path)
+        print(f"wrote {exchange.export_lines(database, file)} trials to {file}")
+
+
+@app.command("import")
+def import_trials(file: Lines, db: DatabaseOption = None) -> None:
+    """Add the trials of an export. Bad lines are named, and the good ones kept."""
+    _check_exists(file)
+    if _is_database(file):
+        raise UsageError(f"{file} is a database, not an export; use `tune db merge`")
+    with Database(db, create=True) as database:
+        result = exchange.import_lines(database, file)
+    _report(result, database)
+    if result.problems:
+        shown, more = result.problems[:_PROBLEMS_SHOWN], len(result.problems) - _PROBLEMS_SHOWN
+        raise UsageError(
+            "\n  ".join(
+                [f"skipped in {file}:", *shown, *([f"and {more} more"] if more > 0 else [])]
+            )
+        )
+
+
+@app.command("merge")
+def merge(
+    other: Annotated[Path, typer.Argument(metavar="OTHER.db")], db: DatabaseOption = None
+) -> None:
+    """Add the trials of another database."""
+    _check_exists(other)
+    with Database(other) as source, Database(db, create=True) as database:
+        _report(exchange.merge(database, source), database)
+
+
+@app.command("remove")
+def remove(wanted: IdArgument, db: DatabaseOption = None) -> None:
+    """Delete a record and all its trials."""
+    with Database(db) as database:
+        task = find_task(database, wanted)
+        count = len(database.trials(task))
+        database.remove(task)
+    print(f"removed {task.id} ({task.name}) and its {count} trials")
+
+
+def _check_exists(file: Path) -> None:
+    if not file.exists():
+        raise UsageError(f"there is no file {file}")
+
+
+def _is_database(file: Path) -> bool:
+    if not file.is_file():
+        return False
+    with file.open("rb") as stream:
+        return stream.read(len(_SQLITE_HEADER)) == _SQLITE_HEADER
+
+
+def _report(result: exchange.Imported, database: Database) -> None:
+    known = result.read - result.added
+    print(f"added {result.added} trials to {database.path}; {known} were there already")

@@ -1,0 +1,113 @@
+"""From the words after `tune run` to tensors."""
+
+from __future__ import annotations
+
+import ast
+import inspect
+import runpy
+import sys
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
+from typing import Any
+
+from te.tensor import ConstantOp, PlaceholderOp, Tensor, operations
+from tuner.cli.builtin import BUILT_IN
+from tuner.cli.options import UsageError
+
+
+def load_workload(workload: str, settings: Sequence[str]) -> list[Tensor]:
+    """The arguments of a built-in workload, or of `file.py:function`."""
+    values = _parsed(settings)
+    if workload in BUILT_IN:
+        function = BUILT_IN[workload]
+        for name, value in _bound(function, workload, values).items():
+            default = inspect.signature(function).parameters[name].default
+            if type(default) is int and not (type(value) is int and value > 0):
+                raise UsageError(
+                    f"{name} of {workload} must be a positive whole number, not {value!r}"
+                )
+        return function(**values)
+    file, _, name = workload.rpartition(":")
+    if not file.endswith(".py"):
+        raise UsageError(
+            f"unknown workload {workload!r}; give file.py:function, or one of {', '.join(BUILT_IN)}"
+        )
+    if not Path(file).is_file():
+        raise UsageError(f"there is no file {file}")
+    with _as_users_code(Path(file)):
+        found = runpy.run_path(file, run_name="__tune__").get(name)
+        if not callable(found):
+            raise UsageError(f"{file} has no function {name!r}")
+        result = found(**_bound(found, workload, values))
+    tensors = list(result) if isinstance(result, list | tuple) else [result]
+    if not tensors or not all(isinstance(tensor, Tensor) for tensor in tensors):
+        raise UsageError(
+            f"{workload} must return its tensors, as in `return [A, B, C]`, not {result!r}"
+        )
+    inputs = [
+        op.output(0) for op in operations(x.op for x in tensors) if isinstance(op, PlaceholderOp)
+    ]
+    return [
+        *(x for x in inputs if x not in tensors),
+        *(x for x in tensors if not isinstance(x.op, ConstantOp)),
+    ]
+
+
+def _parsed(settings: Sequence[str]) -> dict[str, Any]:
+    """Values are Python literals, or else text."""
+    values = {}
+    for setting in settings:
+        name, equals, text = setting.partition("=")
+        if not equals or not name.isidentifier():
+            raise UsageError(f"expected NAME=VALUE, got {setting!r}")
+        if name in values:
+            raise UsageError(f"{name} is given twice")
+        try:
+            values[name] = ast.literal_eval(text)
+        except (ValueError, SyntaxError):
+            values[name] = text
+    return values
+
+
+def _bound(function: Callable[..., Any], workload: str, values: dict[str, Any]) -> dict[str, Any]:
+    signature = inspect.signature(function)
+    try:
+        signature.bind(**values)
+    except TypeError as error:
+        raise UsageError(
+            f"{workload}: {error}; it takes {', '.join(signature.parameters) or 'nothing'}"
+        ) from None
+    return values
+
+
+@contextmanager
+def _as_users_code(file: Path) -> Iterator[None]:
+    """It can import its neighbours, it prints to stderr, and its errors show its own line."""
+    folder = file.resolve().parent
+    sys.path.insert(0, str(folder))
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    except UsageError:
+        raise
+    except SyntaxError as error:
+        raise UsageError(
+            _at(error.filename, error.lineno, error.text, f"SyntaxError: {error.msg}")
+        ) from None
+    except (Exception, SystemExit) as error:
+        frames = traceback.extract_tb(error.__traceback__)
+        theirs = [x for x in frames if Path(x.filename).resolve().parent == folder and x.line]
+        message = f"{type(error).__name__}: {error}"
+        raise UsageError(
+            _at(theirs[-1].filename, theirs[-1].lineno, theirs[-1].line, message)
+            if theirs
+            else message
+        ) from None
+    finally:
+        sys.path.remove(str(folder))
+
+
+def _at(file: str | None, line: int | None, text: str | None, message: str) -> str:
+    return f"{file}, line {line}: {message}\n    {(text or '').strip()}"

@@ -1,0 +1,130 @@
+"""Whether a kernel's outputs are right.
+
+The evaluator is too slow for whole outputs, so it checks one kernel at some thousands of points.
+Every output after that is compared whole with that kernel's, and where the two differ by more than
+is usual, the evaluator decides.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+
+import numpy as np
+
+from te import dtypes
+from te.dtypes import Array
+from te.evaluator import Reference
+from te.evaluator.arithmetic import distance
+from te.tensor import Tensor
+from tuner.workload import Workload
+
+_POINTS, _FEWEST_POINTS, _MOST_TERMS = 2048, 64, 1 << 23
+_DISPUTED_POINTS = 128
+_CHUNK = 1 << 16
+
+
+class WrongAnswer(Exception):
+    pass
+
+
+class Judge:
+    def __init__(self, workload: Workload, inputs: Mapping[Tensor, Array]) -> None:
+        self._workload = workload
+        self._inputs = inputs
+        self._parameters = workload.parameters[len(workload.inputs) :]
+        self._trusted: list[Array] = []
+        self._samples = []
+        for tensor in workload.outputs:
+            offsets = self._sample(tensor)
+            self._samples.append((offsets, *self._reference().at(tensor, offsets)))
+
+    @property
+    def is_mostly_nan(self) -> bool:
+        """Inputs outside a function's domain leave little to compare."""
+        return any(2 * np.isnan(values).sum() > values.size for _, values, _ in self._samples)
+
+    def trust(self, outputs: Sequence[Array]) -> None:
+        """Take these as the outputs to compare with. They still have to pass `check`."""
+        self._trusted = [output.copy() for output in outputs]
+
+    def poison(self, outputs: Sequence[Array]) -> None:
+        """With every bit inverted, an element that is never written is far from right."""
+        for output, trusted in zip(outputs, self._trusted, strict=True):
+            if output.dtype == np.bool_:
+                np.logical_not(trusted, out=output)
+            else:
+                np.invert(_bits(trusted), out=_bits(output))
+
+    def check(self, outputs: Sequence[Array]) -> None:
+        for n, parameter in enumerate(self._parameters):
+            tensor, (offsets, values, tolerances) = parameter.tensor, self._samples[n]
+            shape = self._workload.shape(tensor)
+            got, trusted = (parameter.unpack(x[n], shape) for x in (outputs, self._trusted))
+            if got.size < outputs[n].size and not np.array_equal(
+                _bits(parameter.pack(got)), _bits(outputs[n])
+            ):
+                raise WrongAnswer(f"the padding of '{tensor.name}' is not zero")
+            _compare(tensor, got, offsets, values, tolerances)
+            inexact = tolerances[(tolerances > 0) & np.isfinite(tolerances)]
+            usual = (
+                float(np.median(inexact)) if inexact.size and tensor.dtype in dtypes.FLOATS else 0
+            )
+            disputed = _most_different(got.reshape(-1), trusted.reshape(-1), usual)
+            if disputed.size:
+                _compare(tensor, got, disputed, *self._reference().at(tensor, disputed))
+
+    def _reference(self) -> Reference:
+        return Reference(self._workload.outputs, self._inputs)
+
+    @cached_property
+    def _points(self) -> int:
+        ops, sizes = self._workload.operations, self._workload.sizes
+        terms = max(math.prod(axis.extent.at(sizes) for axis in op.reduce_axis) for op in ops)
+        return min(_POINTS, max(_FEWEST_POINTS, _MOST_TERMS // max(terms, 1)))
+
+    def _sample(self, tensor: Tensor) -> Array:
+        """Offsets at random, but with each index at one of its ends half of the time."""
+        shape, random = self._workload.shape(tensor), np.random.default_rng(0)
+        if math.prod(shape) <= self._points:
+            return np.arange(math.prod(shape))
+        indices = random.integers(shape, size=(self._points, len(shape)))
+        ends = random.integers(2, size=indices.shape) * (np.array(shape) - 1)
+        chosen = np.where(
+            random.random(indices.shape) < np.linspace(0, 1, self._points)[:, None], ends, indices
+        )
+        return np.unique(np.ravel_multi_index(tuple(chosen.T), shape))
+
+
+def _bits(array: Array) -> Array:
+    return array.view(f"u{array.itemsize}")
+
+
+def _compare(tensor: Tensor, got: Array, offsets: Array, values: Array, tolerances: Array) -> None:
+    found = got.reshape(-1)[offsets]
+    for n in np.flatnonzero(distance(found, values) > tolerances)[:1]:
+        index = ", ".join(map(str, np.unravel_index(offsets[n], got.shape)))
+        raise WrongAnswer(
+            f"{tensor.name}[{index}] is {found[n]}, expected {values[n]} ± {tolerances[n]:.2g}"
+        )
+
+
+def _most_different(got: Array, trusted: Array, usual: float) -> Array:
+    """The offsets of the largest differences beyond the usual."""
+    offsets, gaps = np.zeros(0, np.int64), np.zeros(0)
+    for first in range(0, got.size, _CHUNK):
+        a, b = got[first : first + _CHUNK], trusted[first : first + _CHUNK]
+        with np.errstate(all="ignore"):
+            close = np.abs(a - b) <= usual if usual else a == b
+        if not close.all():
+            where = np.flatnonzero(~close)
+            gap = distance(a[where], b[where])
+            offsets, gaps = (
+                np.append(offsets, first + where[gap > 0]),
+                np.append(gaps, gap[gap > 0]),
+            )
+            if gaps.size > _DISPUTED_POINTS:
+                largest = np.argpartition(gaps, -_DISPUTED_POINTS)[-_DISPUTED_POINTS:]
+                offsets, gaps = offsets[largest], gaps[largest]
+    return offsets

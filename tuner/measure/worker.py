@@ -1,0 +1,178 @@
+"""What runs in a worker process: it compiles candidates, and one worker checks and times them."""
+
+from __future__ import annotations
+
+import functools
+import os
+import statistics
+import sys
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from multiprocessing.connection import Connection
+from typing import Any, NamedTuple
+
+from schedules.schedule import graph_of
+from targets.llvm import runtime
+from targets.llvm.executable import Binary, Executable, aligned_empty, compile_schedule
+from targets.parameter import Parameter, stored_extents
+from targets.target import parse_target
+from targets.timing import time_calls
+from te.arith import Index
+from te.dtypes import Array
+from te.errors import TilewrightError
+from te.shapes import concrete_shape
+from te.tensor import Tensor
+from tuner.measure.inputs import random_inputs
+from tuner.measure.judge import Judge, WrongAnswer
+from tuner.workload import Workload
+
+_TRIAL_SECONDS = 0.025
+# A candidate whose first call is this many times the best, and some more to wake up, is not timed.
+_FAR_BEHIND, _WAKING_SECONDS = 2.0, 1e-3
+_ROUNDS = 7
+# After a few rounds of a race, whoever is this far behind gives up its time to the others.
+_ROUNDS_FOR_ALL, _OUT_OF_THE_RACE = 3, 1.1
+
+
+class Candidate(NamedTuple):
+    trace: str
+    binary: Binary
+
+
+class Worker:
+    """The methods that the tuner calls from its own process."""
+
+    def start(self, description: Mapping[str, Any], target: str) -> None:
+        self._description = description
+        self._workload = Workload.from_description(description)
+        self._cpu = parse_target(target)
+
+    def compile(self, trace: str) -> Candidate:
+        workload = self._workload
+        *_, binary = compile_schedule(workload.replay(trace), workload.args, self._cpu)
+        return Candidate(
+            trace, replace(binary, workspace=Index.of(binary.workspace.at(workload.sizes)))
+        )
+
+    def calibrate(
+        self, default: Candidate, constants: Sequence[Array], inputs: Sequence[Array] | None
+    ) -> None:
+        """Make the arrays, and take the default kernel's outputs as those to compare with."""
+        workload = self._workload = Workload.from_description(self._description, constants)
+        self._constants = constants
+        given = (
+            random_inputs(workload)
+            if inputs is None
+            else dict(zip(workload.inputs, inputs, strict=True))
+        )
+        self._use(given)
+        if inputs is None and self._judge.is_mostly_nan:
+            self._use(random_inputs(workload, positive=True))
+        self._load(default)()
+        self._judge.trust(self._outputs)
+
+    def measure(self, candidate: Candidate, best: float) -> float:
+        """The seconds that a candidate takes, if it is right."""
+        run = self._load(candidate)
+        first = self._check(run)
+        if first > _FAR_BEHIND * best + _WAKING_SECONDS:
+            return first
+        # Noise only ever adds time, so the least of a few samples ranks best. A race follows.
+        return time_calls(run, _TRIAL_SECONDS, samples=1).best
+
+    def race(self, candidates: Sequence[Candidate], seconds: float) -> list[float | str]:
+        """Time finalists in turns, so all meet the same drift. A wrong one gives its fault."""
+        results: dict[int, float | str] = {}
+        running: dict[int, Callable[[], None]] = {}
+        stop = time.monotonic() + seconds
+        for n, candidate in enumerate(candidates):
+            try:
+                self._check(run := self._load(candidate))
+                running[n] = run
+            except WrongAnswer as fault:
+                results[n] = str(fault)
+        times: dict[int, list[float]] = {n: [] for n in running}
+        for turn in range(_ROUNDS):
+            share = (stop - time.monotonic()) / (_ROUNDS - turn) / max(len(running), 1)
+            if turn >= _ROUNDS_FOR_ALL and share <= 0:
+                break
+            for n, run in running.items():
+                times[n].append(time_calls(run, share, samples=1).median)
+            if running and turn + 1 >= _ROUNDS_FOR_ALL:
+                lead = min(statistics.median(times[n]) for n in running)
+                running = {
+                    n: run
+                    for n, run in running.items()
+                    if statistics.median(times[n]) <= _OUT_OF_THE_RACE * lead
+                }
+        return [results.get(n) or statistics.median(times[n]) for n in range(len(candidates))]
+
+    def _use(self, inputs: Mapping[Tensor, Array]) -> None:
+        workload = self._workload
+        self._arguments = [
+            runtime.Argument(
+                x.dtype, concrete_shape(stored_extents(x), workload.sizes), x.is_output
+            )
+            for x in workload.parameters
+        ]
+        self._arrays = [aligned_empty(x.shape, x.dtype) for x in self._arguments]
+        self._outputs = self._arrays[len(inputs) :]
+        logical = {}
+        for parameter, array in zip(workload.parameters[: len(inputs)], self._arrays, strict=False):
+            array[...] = parameter.pack(inputs[parameter.tensor])
+            logical[parameter.tensor] = parameter.unpack(array, workload.shape(parameter.tensor))
+        self._judge = Judge(workload, logical)
+
+    def _load(self, candidate: Candidate) -> Callable[[], None]:
+        workload, constants = self._workload, self._constants
+        if constants:
+            graph = graph_of(workload.replay(candidate.trace))
+            pairs = zip(workload.constants, constants, strict=True)
+            constants = [Parameter(x, graph.producer(x).layout).pack(value) for x, value in pairs]
+        executable = Executable(candidate.binary, constants, len(self._arrays))
+        entry = executable.entry_point(
+            self._arguments, workload.size_values, int(candidate.binary.workspace)
+        )
+        call = functools.partial(entry, *self._arrays)
+        return lambda: executable.check(call())
+
+    def _check(self, run: Callable[[], None]) -> float:
+        """Run once, on poisoned memory, and return the time that it took."""
+        self._judge.poison(self._outputs)
+        runtime.poison_workspace()
+        start = time.perf_counter()
+        run()
+        seconds = time.perf_counter() - start
+        self._judge.check(self._outputs)
+        return seconds
+
+
+def serve(descriptor: int) -> None:
+    """Answer each `(method, arguments)` with `(None, result)`, or with `(status, cause)`."""
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    connection, worker = Connection(descriptor), Worker()
+    try:
+        while True:
+            method, arguments = connection.recv()
+            connection.send(_answer(getattr(worker, method), arguments))
+    except (EOFError, OSError):
+        os._exit(0)
+
+
+def _answer(method: Callable[..., Any], arguments: Sequence[Any]) -> tuple[str | None, Any]:
+    try:
+        return None, method(*arguments)
+    except WrongAnswer as error:
+        return "wrong", str(error)
+    except (TilewrightError, MemoryError) as error:
+        return "error", str(error)
+    except Exception as error:  # a bug that one candidate meets should not end the run
+        return "error", f"{type(error).__name__}: {error}"
+
+
+def _exit_with_parent() -> None:
+    """The pipe closes however the parent ends, and a hung kernel does not hold the GIL."""
+    sys.stdin.buffer.read()
+    os._exit(0)

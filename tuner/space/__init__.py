@@ -1,0 +1,82 @@
+"""The search space that rules derive from any expression."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+
+import numpy as np
+
+import schedules
+from schedules.schedule import graph_of
+from targets.llvm.cpu import Cpu
+from te.dtypes import Array
+from te.shapes import Sizes
+from te.tensor import Tensor
+from tuner.space.base import Estimate, Space
+from tuner.space.emit import emit
+from tuner.space.estimate import estimate
+from tuner.space.groups import form_groups, inline_and_factor
+from tuner.space.tiling import GroupKnobs
+
+_SAMPLES, _CLIMBERS, _MAX_CLIMBS, _PROMISING = 3000, 12, 8, 512
+
+
+class DerivedSpace(Space):
+    """All the ways to finish the schedule that `start` is the trace of. Groups are independent."""
+
+    def __init__(self, outputs: Sequence[Tensor], start: str, cpu: Cpu, sizes: Sizes) -> None:
+        self._outputs = outputs
+        self._given = start
+        schedule = schedules.replay(outputs, start)
+        inline_and_factor(schedule, sizes, cpu.threads)
+        self._start = schedule.to_json()
+        self._groups = [GroupKnobs(group, cpu) for group in form_groups(graph_of(schedule), sizes)]
+        super().__init__([knob for group in self._groups for knob in group.knobs])
+
+    def estimate(self, points: Array) -> Estimate:
+        """Times add up, and each group's features count by its share of the time."""
+        parts = [estimate(group, group.decode(part)) for group, part in self._split(points)]
+        seconds = np.sum([part.seconds for part in parts], axis=0)
+        shares = [part.features * (part.seconds / seconds)[:, None] for part in parts]
+        return Estimate(seconds, np.sum(shares, axis=0))
+
+    def schedule(self, point: Array) -> schedules.Schedule:
+        schedule = schedules.replay(self._outputs, self._start)
+        for group, part in self._split(point[None]):
+            emit(schedule, group, group.decode(part))
+        return schedule
+
+    def fallback(self, refusal: schedules.ScheduleError) -> schedules.Schedule:
+        return schedules.replay(self._outputs, self._given)
+
+    @cached_property
+    def promising(self) -> Array:
+        ranked = [_best_by_analysis(group) for group in self._groups]
+        count = max(map(len, ranked))
+        return np.hstack([points[np.arange(count) % len(points)] for points in ranked])
+
+    def _split(self, points: Array) -> Iterator[tuple[GroupKnobs, Array]]:
+        first = 0
+        for group in self._groups:
+            yield group, points[:, first : first + len(group.knobs)]
+            first += len(group.knobs)
+
+
+def _best_by_analysis(group: GroupKnobs) -> Array:
+    """Climb from the best of a random sample, one knob at a time."""
+    points = group.sample(_SAMPLES, np.random.default_rng(0))
+    seconds = estimate(group, group.decode(points)).seconds
+    climbed: set[float] = set()
+    for _ in range(_MAX_CLIMBS):
+        # Points that mean the same have the same time, so this also keeps the climbers apart.
+        seconds, firsts = (x[:_PROMISING] for x in np.unique(seconds, return_index=True))
+        points = points[firsts]
+        climbers = [n for n, time in enumerate(seconds[:_CLIMBERS]) if time not in climbed]
+        if not climbers:
+            break
+        climbed.update(seconds[climbers])
+        nearby = group.neighbours(points[climbers])
+        points = np.concatenate([points, nearby])
+        seconds = np.concatenate([seconds, estimate(group, group.decode(nearby)).seconds])
+    return np.asarray(points[np.unique(seconds, return_index=True)[1][:_PROMISING]])

@@ -1,0 +1,232 @@
+"""What the rules know of a stage: how much it computes, and how its reads move with its loops."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from schedules.lower import ir
+from schedules.lower.translate import Translator
+from schedules.state import Graph, StageState, axis_offsets
+from te import dtypes
+from te.arith import Compound, Div, Index, Var, row_major
+from te.dtypes import Array
+from te.expr import Axis, Expr, Op, Pick, nodes
+from te.shapes import Sizes
+from te.tensor import Tensor
+
+# In vector instructions; any other operation is one.
+_COSTS = {
+    Op.MAX: 3,
+    Op.MIN: 3,
+    Op.DIV: 7,
+    Op.SQRT: 10,
+    Op.EXP: 15,
+    Op.LOG: 22,
+    Op.SIGMOID: 24,
+    Op.TANH: 28,
+    Op.ERF: 28,
+    Op.FLOORDIV: 40,
+    Op.MOD: 40,
+    Op.SIN: 300,
+    Op.COS: 300,
+    Op.POW: 400,
+}
+IRREGULAR = math.inf
+
+
+@dataclass(frozen=True, eq=False)
+class Access:
+    """Reads of one tensor that differ only by constant offsets, against some list of axes."""
+
+    tensor: Tensor
+    shape: Array  # per dimension
+    slopes: Array  # per dimension and axis: elements moved per step
+    spread: Array  # per dimension: elements covered while the axes stand still, less one
+    strides: Array  # per axis: the step in memory, in elements, or IRREGULAR
+    exact: tuple[int | None, ...]  # per dimension: the axis that is its whole index, if any
+    count: int
+
+    @property
+    def item_bytes(self) -> int:
+        return dtypes.size_of(self.tensor.dtype)
+
+    @property
+    def depends(self) -> Array:
+        """Per axis: whether it moves the access."""
+        return np.asarray(self.slopes.any(axis=0))
+
+    @property
+    def is_exact(self) -> Array:
+        """Per axis: whether it is the whole index of a dimension."""
+        return np.array([axis in self.exact for axis in range(len(self.strides))], bool)
+
+    def extents(self, boxes: Array) -> Array:
+        """The elements covered in each dimension while the axes run through each box."""
+        return np.asarray(
+            np.minimum(np.ceil((boxes - 1) @ self.slopes.T) + self.spread + 1, self.shape)
+        )
+
+
+@dataclass(frozen=True, eq=False)
+class Work:
+    """One evaluation of a formula."""
+
+    instructions: float
+    accesses: list[Access]
+    tested: Array  # per axis: whether a condition on indices, such as padding, depends on it
+
+
+@dataclass(frozen=True, eq=False)
+class Summary:
+    """A stage over its `axes`, spatial ones first: the loops that no hand schedule has claimed.
+
+    `step` is one term of its reduction, or its whole formula if it has none; `finish` follows the
+    reduction. The claimed loops repeat all that `repeats` times.
+    """
+
+    stage: StageState
+    axes: tuple[Axis, ...]
+    extents: Array
+    spatial: int
+    repeats: int
+    step: Work
+    finish: Work
+    store: Access
+    widest_bytes: int
+
+    @property
+    def reduces(self) -> bool:
+        return self.stage.formula.reduction is not None
+
+    @property
+    def has_plain_reducer(self) -> bool:
+        reduction = self.stage.formula.reduction
+        return reduction is not None and reduction.reducer.op is not None
+
+    @property
+    def accesses(self) -> list[Access]:
+        return self.step.accesses + self.finish.accesses
+
+
+def summarize(graph: Graph, stage: StageState, sizes: Sizes) -> Summary:
+    op, known = stage.formula, {var: Index.of(size) for var, size in sizes.items()}
+    axes = sorted(
+        (x for x in stage.loops if not stage.use_of(x)), key=lambda axis: axis.is_reduction
+    )
+    loops = {axis: Var(axis.name, 0, axis.extent.at(sizes) - 1) for axis in stage.loops}
+    extents = {axis: Index.of(axis.extent.at(sizes)) for axis in stage.axes}
+    offsets, _ = axis_offsets(
+        stage.relations, extents, {axis: var.index for axis, var in loops.items()}
+    )
+    element = [offsets[axis] for axis in stage.stored_axes]
+    logical = (
+        [x.substitute(known) for x in stage.layout.logical(element)[0]] if stage.layout else element
+    )
+    values = known | dict(zip((axis.var for axis in op.axis), logical, strict=True))
+    values |= {axis.var: offsets[axis] + axis.start.at(sizes) for axis in op.reduce_axis}
+
+    translator = Translator(graph)
+    reader = _Reader(translator, [loops[axis] for axis in axes], set(loops.values()), known)
+    step, finish = op.body, op.body[:0]
+    given: dict[Expr, ir.Value] = {}
+    if op.reduction is not None:
+        totals = [x for x in nodes(op.body) if x is op.reduction or isinstance(x, Pick)]
+        given = {total: ir.Literal(0, total.dtype) for total in totals}
+        step, finish = op.reduction.operands, op.body
+    terms = translator.translate(op.name, step, values)
+    results = translator.translate(op.name, finish, values, given)
+    if op.reduction is not None:
+        reducer = op.reduction.reducer
+        merged: list[ir.Value] = [*(ir.Literal(0, x.dtype) for x in reducer.left), *terms]
+        given = dict(zip(reducer.left + reducer.right, merged, strict=False))
+        terms = [*translator.translate(op.name, reducer.combined, {}, given), terms[-1]]
+    data = [x.dtype for x in ir.parts([*terms, *results]) if isinstance(x, ir.Load | ir.Apply)]
+    return Summary(
+        stage,
+        tuple(axes),
+        np.array([max(axis.extent.at(sizes), 1) for axis in axes], np.float64),
+        spatial=sum(not axis.is_reduction for axis in axes),
+        repeats=math.prod(axis.extent.at(sizes) for axis in stage.loops if stage.use_of(axis)),
+        step=reader.work(terms),
+        finish=reader.work(results),
+        store=reader.access(translator.whole(stage.outputs[0]), [element]),
+        widest_bytes=max(map(_register_bytes, [*data, stage.outputs[0].dtype])),
+    )
+
+
+def _register_bytes(dtype: str) -> int:
+    return max(dtypes.size_of(dtype), 4 if dtype in dtypes.FLOATS else 1)
+
+
+class _Reader:
+    def __init__(
+        self, translator: Translator, axes: Sequence[Var], loops: set[Var], sizes: dict[Var, Index]
+    ) -> None:
+        self.translator = translator
+        self.axes = axes
+        self.loops = loops
+        self.sizes = sizes
+
+    def work(self, roots: Sequence[ir.Value]) -> Work:
+        instructions, tested = 0.0, set[Var]()
+        groups: dict[tuple[ir.Buffer, tuple[Index, ...]], list[Sequence[Index]]] = defaultdict(list)
+        for value in ir.parts(roots):
+            if isinstance(value, ir.Load):
+                indices = [index.substitute(self.sizes) for index in value.indices]
+                groups[value.buffer, tuple(x - x.constant for x in indices)].append(indices)
+            elif isinstance(value, ir.Holds):
+                tested |= value.index.variables
+            elif isinstance(value, ir.Apply) and not all(_is_index_test(x) for x in value.operands):
+                fused = value.op in (Op.ADD, Op.SUB) and any(
+                    getattr(x, "op", None) is Op.MUL for x in value.operands
+                )
+                instructions += 0 if fused else _COSTS.get(value.op, 1)
+        accesses = [self.access(buffer, reads) for (buffer, _), reads in groups.items()]
+        return Work(instructions, accesses, np.array([axis in tested for axis in self.axes], bool))
+
+    def access(self, buffer: ir.Buffer, reads: Sequence[Sequence[Index]]) -> Access:
+        first, shape = reads[0], [extent.substitute(self.sizes) for extent in buffer.shape]
+        offsets = np.array([[index.constant for index in read] for read in reads], np.float64)
+        from_data = np.array([bool(index.variables - self.loops) for index in first], bool)
+        lengths = np.array([max(int(extent), 1) for extent in shape], np.float64)
+        strides = [row_major(first, shape).stride(axis) for axis in self.axes]
+        if from_data.any():  # the data may differ along any axis that is not seen to be elsewhere
+            strides = [stride or None for stride in strides]
+        return Access(
+            self.translator.tensors[buffer],
+            lengths,
+            np.array([[_slope(index, axis) for axis in self.axes] for index in first]).reshape(
+                len(first), len(self.axes)
+            ),
+            np.where(from_data, lengths - 1, np.ptp(offsets, axis=0)),
+            np.array(
+                [IRREGULAR if stride is None else abs(stride) for stride in strides], np.float64
+            ),
+            tuple(
+                next((n for n, axis in enumerate(self.axes) if index.atom is axis), None)
+                for index in first
+            ),
+            len(reads),
+        )
+
+
+def _is_index_test(value: ir.Value) -> bool:
+    return isinstance(value, ir.Holds) or (
+        isinstance(value, ir.Apply) and value.op is Op.AND and _is_index_test(value.operands[-1])
+    )
+
+
+def _slope(index: Index, axis: Var) -> float:
+    slope = 0.0
+    for atom, k in index.terms.items():
+        if atom is axis:
+            slope += abs(k)
+        elif isinstance(atom, Compound) and axis in atom.variables:
+            inner = max(_slope(operand, axis) for operand in atom.operands)
+            slope += abs(k) * inner / (atom.operands[1].high if isinstance(atom, Div) else 1)
+    return slope

@@ -107,6 +107,10 @@ def rfactor(graph: Graph, stage: StageState, axis: Axis, factor_axis: int) -> St
 def _formula(stage: StageState, action: str) -> ComputeOp:
     if not isinstance(stage.op, ComputeOp):
         raise ScheduleError(f"cannot {action} '{stage.name}': it has no formula.")
+    if stage.intrinsic:
+        raise ScheduleError(
+            f"cannot {action} '{stage.name}': it is tensorized. Do that afterwards."
+        )
     return stage.op
 
 

@@ -24,6 +24,7 @@ from schedules.state import (
 from schedules.trace import AxisRef, IndexMap, Step
 from te.arith import ZERO, Index, product
 from te.expr import Axis, Const, Expr, as_expr
+from te.intrinsic import TensorIntrin
 from te.tensor import ComputeOp, Operation, Tensor, spatial_axes
 
 _PRAGMAS = ("auto_unroll_max_step", "unroll_explicit")
@@ -151,6 +152,8 @@ class Stage:
         """
         self._check_unmarked(LoopKind.VECTORIZED, var)
         state = self._state
+        if state.intrinsic:
+            self._refuse("vectorize", var, "its innermost loops are tensorized")
         for other, kind in state.kinds.items():
             if kind is LoopKind.VECTORIZED:
                 why = f"'{other.name}' is vectorized already. Fuse the two, or unroll one of them"
@@ -232,6 +235,7 @@ class Stage:
         passed in the new layout; a constant is repacked once, at build.
         """
         state, action = self._state, "change the layout of"
+        self._check_not_pinned(action)
         loops = {axis for axis in state.loops if not state.use_of(axis)}
         if state.alignments or (state.loops and not loops.issuperset(state.stored_axes)):
             self._refuse(action, None, "its loops are scheduled already. Change the layout first")
@@ -272,6 +276,27 @@ class Stage:
         tensor = source.outputs[tensor.value_index]
         self._state.prefetches.append(Prefetch(tensor, var, offset))
         self._record("prefetch", tensor, var, offset)
+
+    def tensorize(self, var: Axis, tensor_intrin: TensorIntrin) -> None:
+        """Replace a loop, and those inside it, with an intrinsic from `te.decl_tensor_intrin`.
+
+        The loops must have the pattern's extents and compute its formula. That is checked at
+        lowering, since inlining and layouts can change it. Edge tiles keep their loops.
+        """
+        self._check_loop("tensorize", var)
+        state = self._state
+        if not isinstance(tensor_intrin, TensorIntrin):
+            self._refuse("tensorize", var, f"{tensor_intrin!r} is not from te.decl_tensor_intrin")
+        if LoopKind.VECTORIZED in state.kinds.values():
+            self._refuse(
+                "tensorize", var, "the stage has a vectorized loop, which must be innermost too"
+            )
+        for loop in state.loops[self._position(var) :]:
+            self._check_untouched("tensorize", loop)
+        if (state.formula.reduction is None) != (tensor_intrin.op.reduction is None):
+            self._refuse("tensorize", var, "only one of the stage and the pattern is a reduction")
+        state.intrinsic = var, tensor_intrin
+        self._record("tensorize", var, tensor_intrin)
 
     def pragma(self, var: Axis, pragma_type: str, pragma_value: int | None = None) -> None:
         """With "auto_unroll_max_step", unroll the loops at and inside `var`, from the innermost
@@ -336,9 +361,18 @@ class Stage:
     def _check_movable(self, action: str) -> None:
         if not isinstance(self.op, ComputeOp):
             self._refuse(action, None, "it has no formula. Use s.cache_read for a copy that has")
+        self._check_not_pinned(action)
         if self._state.is_output:
             self._refuse(
                 action, None, "it is an output. Use s.cache_write for a copy that can move"
+            )
+
+    def _check_not_pinned(self, action: str) -> None:
+        if user := self._state.stored_for:
+            self._refuse(
+                action,
+                None,
+                f"'{user.name}' needs it whole and row-major. Add a stage that copies it",
             )
 
     def _check_loop(self, action: str, axis: Axis) -> None:
@@ -347,6 +381,8 @@ class Stage:
             once = isinstance(axis, Axis) and axis in set(self._state.axes)
             fate = "was replaced by an earlier step" if once else "is not one of its axes"
             self._refuse(action, axis, f"it {fate}; its loops are {self._state.loops}")
+        if axis in self._state.tensorized_loops:
+            self._refuse(action, axis, "it is tensorized, so it is no longer a loop")
 
     def _check_untouched(self, action: str, axis: Axis) -> None:
         self._check_loop(action, axis)

@@ -3,14 +3,24 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from schedules.layout import Layout
 from te.arith import ZERO, Index, ceil_div, product, unravel
 from te.expr import Axis
-from te.tensor import ComputeOp, Operation, Tensor, operations
+from te.intrinsic import TensorIntrin
+from te.shapes import size_variables
+from te.tensor import (
+    ComputeOp,
+    ConstantOp,
+    ExternOp,
+    Operation,
+    ScanOp,
+    Tensor,
+    whole_program,
+)
 from te.walk import postorder
 
 SCOPES = ("global", "shared", "local")
@@ -63,6 +73,8 @@ class StageState:
     op: Operation
     outputs: tuple[Tensor, ...]
     is_output: bool = False
+    is_update: bool = False  # of a scan
+    stored_for: Operation | None = None  # the scan or extern that needs it whole and row-major
     axes: list[Axis] = field(default_factory=list)  # all it has ever had; traces index this
     loops: list[Axis] = field(default_factory=list)  # the current ones, outermost first
     relations: list[Split | Fuse] = field(default_factory=list)
@@ -75,6 +87,7 @@ class StageState:
     alignments: dict[Axis, tuple[int, int]] = field(default_factory=dict)
     prefetches: list[Prefetch] = field(default_factory=list)
     unroll_limits: dict[Axis, int] = field(default_factory=dict)
+    intrinsic: tuple[Axis, TensorIntrin] | None = None  # in place of that loop and those inside
 
     @property
     def name(self) -> str:
@@ -91,11 +104,20 @@ class StageState:
         """The spatial axes that the loops derive from."""
         return self.layout.stored_axes if self.layout else self.op.axis
 
+    @property
+    def tensorized_loops(self) -> dict[Axis, None]:
+        if not self.intrinsic:
+            return {}
+        first = next(n for n, loop in enumerate(self.loops) if loop is self.intrinsic[0])
+        return dict.fromkeys(self.loops[first:])
+
     def stored_extents(self, tensor: Tensor) -> tuple[Index, ...]:
         return tuple(x.extent for x in self.layout.stored_axes) if self.layout else tensor.extents
 
     def use_of(self, axis: Axis) -> str | None:
         """What depends on this loop staying as it is, in words."""
+        if axis in self.tensorized_loops:
+            return "it is tensorized"
         if axis in self.kinds:
             return f"it is already {self.kinds[axis].value}"
         for guest, loop in self.guests.items():
@@ -112,12 +134,18 @@ class Graph:
     def __init__(self, outputs: Sequence[Operation]) -> None:
         self.stages: list[StageState] = []
         self._by_op: dict[Operation, StageState] = {}
-        self.declared = operations(outputs)
+        self.declared = whole_program(outputs)
         for op in self.declared:
             self.add(op)
         self.outputs = [self._by_op[op] for op in dict.fromkeys(outputs)]
         for stage in self.outputs:
             stage.is_output = True
+        for op in self.declared:
+            if isinstance(op, ScanOp | ExternOp):
+                for tensor in (*op.input_tensors, *op.outputs):
+                    self.producer(tensor).stored_for = op
+            for tensor in op.update if isinstance(op, ScanOp) else ():
+                self.producer(tensor).is_update = True
 
     def add(self, op: Operation) -> StageState:
         axes = [*op.axis, *op.reduce_axis]
@@ -142,6 +170,30 @@ class Graph:
     def in_order(self) -> list[StageState]:
         """Producers first."""
         return postorder(self.outputs, self.inputs)
+
+    def cell(self, scan: ScanOp) -> list[StageState]:
+        """The stages that run once for each row of a scan, as they now stand; producers first."""
+        recurrent = {self.producer(tensor) for tensor in (*scan.state_placeholder, *scan.update)}
+        order = postorder([self.producer(tensor) for tensor in scan.update], self.inputs)
+        for stage in order:
+            if recurrent.intersection(self.inputs(stage)):
+                recurrent.add(stage)
+        return [stage for stage in order if stage in recurrent and isinstance(stage.op, ComputeOp)]
+
+    def constant_stages(self, passed: Collection[Tensor]) -> set[StageState]:
+        """The stages that are the same at every call of a kernel whose arguments are `passed`."""
+        found: set[StageState] = set()
+        for stage in self.in_order():
+            if not isinstance(stage.op, ComputeOp | ConstantOp) or any(
+                x in passed for x in stage.outputs
+            ):
+                continue
+            symbolic = any(extent.terms for extent in stage.stored_extents(stage.outputs[0]))
+            if found.issuperset(self.inputs(stage)) and not (
+                symbolic or stage.is_update or size_variables([stage.op])
+            ):
+                found.add(stage)
+        return found
 
     def feeds(self, producer: StageState, consumer: StageState) -> bool:
         """Whether `consumer` reads `producer`, directly or through other stages."""

@@ -2,7 +2,7 @@
 
 In JSON a step is `{"do": primitive, "stage": n, "args": [...], keyword: value}`. Stages are
 numbered as in `Schedule.stages`, and a stage's axes in the order in which it got them, so a trace
-holds no names and no code.
+holds no code, and no names but those of intrinsics.
 """
 
 from __future__ import annotations
@@ -13,9 +13,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from schedules.errors import ScheduleError
 from schedules.state import Graph, StageState
+from te import serialize
 from te.expr import Axis, Call, Const, Expr, Op, Size, as_expr, call
 from te.indexing import from_index
-from te.printer import Code, Names, format_call, format_number
+from te.intrinsic import TensorIntrin, checked_intrinsic
+from te.printer import Code, Names, declaration_source, format_call, format_number
 from te.shapes import size_variables
 from te.tensor import Operation, Tensor
 
@@ -40,6 +42,7 @@ _STAGE_PRIMITIVES = frozenset(
         "transform_layout",
         "storage_align",
         "prefetch",
+        "tensorize",
         "pragma",
     ]
 )
@@ -83,6 +86,12 @@ def dump(steps: Sequence[Step], graph: Graph) -> dict[str, Any]:
                 return {"stage": value.position}
             case Tensor():
                 return {"tensor": [graph.producer(value).position, value.value_index]}
+            case TensorIntrin():
+                pattern = serialize.dump(value.op.outputs)
+                pattern["names"]["operations"] = [
+                    ["x"] * len(x) for x in pattern["names"]["operations"]
+                ]
+                return {"intrinsic": value.name, "pattern": pattern}
             case list():
                 return list(map(encode, value))
         return value
@@ -123,6 +132,8 @@ def replay(text: str, graph: Graph, schedule: Schedule) -> None:
                 return schedule[graph.stages[stage].op]
             case {"tensor": [stage, n]}:
                 return graph.stages[stage].outputs[n]
+            case {"intrinsic": str(name), "pattern": pattern}:
+                return checked_intrinsic(name, serialize.load(pattern)[0].op)
             case list():
                 return list(map(decode, value))
         return value
@@ -216,6 +227,9 @@ class _PythonWriter:
                         f"{source}.op.output({value.value_index})" if value.value_index else source,
                     )
                 return self.names.of(value, value.name)
+            case TensorIntrin(name, op):
+                self.lines.append(declaration_source(op.outputs, self.names))
+                return f"te.decl_tensor_intrin({self._value(op.output(0))}.op, name={name!r})"
             case list():
                 return _list(list(map(self._value, value)))
         return json.dumps(value)

@@ -30,7 +30,7 @@ from te.shapes import (
     doubtful_extents,
     solve_sizes,
 )
-from te.tensor import ConstantOp, Tensor
+from te.tensor import Tensor
 
 # Below this size, aligning an output costs more than it saves.
 _ALIGNED_FROM_BYTES = 16 << 10
@@ -73,15 +73,10 @@ class Kernel:
         self._inputs = [x for x in self.parameters if not x.is_output]
         self._sizes = program.sizes
         self._doubtful_extents = doubtful_extents(graph.declared)
-        self._constants = [
-            parameter(tensor).pack(tensor.op.value)
-            for _, tensor in program.constants
-            if isinstance(tensor.op, ConstantOp)
-        ]
         self._plans: dict[Shapes, _Plan] = {}
         self._static_plan = None
         if self._cpu.runs_here:
-            self._executable = Executable(self._binary, self._constants, len(args))
+            self._executable = Executable(self._binary, graph, len(args))
             if not self._sizes:
                 self._static_plan = self._plan([], ())
 

@@ -7,6 +7,7 @@ from te.declare import compute, const, constant, placeholder, reduce_axis, var
 from te.errors import ArgumentError, DeclarationError, OutOfBoundsError, TilewrightError
 from te.evaluator import evaluate
 from te.expr import Axis, Expr
+from te.external import extern
 from te.functions import (
     abs,
     all,
@@ -31,6 +32,8 @@ from te.functions import (
     sum,
     tanh,
 )
+from te.intrinsic import TensorIntrin, decl_tensor_intrin
+from te.recurrence import scan
 from te.tensor import Operation, Tensor
 from te.version import __version__
 
@@ -42,6 +45,7 @@ __all__ = [
     "Operation",
     "OutOfBoundsError",
     "Tensor",
+    "TensorIntrin",
     "TilewrightError",
     "__version__",
     "abs",
@@ -53,9 +57,11 @@ __all__ = [
     "const",
     "constant",
     "cos",
+    "decl_tensor_intrin",
     "erf",
     "evaluate",
     "exp",
+    "extern",
     "floor",
     "if_then_else",
     "isnan",
@@ -67,6 +73,7 @@ __all__ = [
     "reduce_axis",
     "round",
     "rsqrt",
+    "scan",
     "sigmoid",
     "sin",
     "sqrt",

@@ -15,6 +15,7 @@ from te.errors import DeclarationError
 from te.evaluator import formula_at
 from te.expr import Axis, Call, Expr, Op, Read, Reduce, Safety, Size, nodes, rewrite
 from te.indexing import as_index, exact_index, implied_facts
+from te.tensor import ComputeOp, PlaceholderOp, Tensor
 
 # Where algebra fails, this many points are simply tried.
 _MAX_POINTS = 1 << 20
@@ -41,19 +42,65 @@ def with_proved_reads(name: str, axes: Sequence[Axis], body: Sequence[Expr]) -> 
         if isinstance(node, Read) and not _is_proved(node, [], all_axes)
     }
     unproved: set[Expr] = set()
+    recurrent: set[Expr] = set()
     for read, guard in _guarded_reads(body, doubtful, unproved):
         guards = list(_chain(guard))
-        if not _is_proved(read, guards, all_axes) and not _holds_at_every_point(name, read, guards):
+        if _is_proved(read, guards, all_axes):
+            continue
+        if _may_be_recurrence(read, guards, all_axes, body):
+            recurrent.add(read)
+        elif not _holds_at_every_point(name, read, guards):
             _refuse_at_corners(name, read, guards, all_axes)
             unproved.add(read)
 
     def mark(node: Expr, operands: list[Expr]) -> Expr | None:
         if not isinstance(node, Read):
             return None
-        doubt = Safety.CHECKED if node in unproved else Safety.GUARDED
-        return Read(node.tensor, operands, doubt if node in doubtful else Safety.PROVED)
+        if node in unproved or node in recurrent:
+            return Read(
+                node.tensor, operands, Safety.CHECKED if node in unproved else Safety.RECURRENT
+            )
+        return Read(node.tensor, operands, Safety.GUARDED if node in doubtful else Safety.PROVED)
 
     return rewrite(body, mark)
+
+
+def reads_only_the_past(op: ComputeOp, states: Sequence[Tensor], start: Index) -> bool:
+    """Whether, from row `start` on, each row of `op` reads only earlier rows of the states."""
+    now = op.axis[0].var.index
+    wanted = {read for read in op.reads if read.tensor in states}
+    given_up: set[Expr] = set()
+    return all(
+        prove(
+            now - 1 - as_index(read.operands[0]),
+            [now - start, *(x for g in _chain(guard) for x in g.facts)],
+        )
+        for read, guard in _guarded_reads(op.body, wanted, given_up)
+    ) and given_up.isdisjoint(wanted)
+
+
+def _may_be_recurrence(
+    read: Read, guards: Sequence[_Guard], axes: Sequence[Axis], body: Sequence[Expr]
+) -> bool:
+    """Whether a read that starts too early is shaped like `state[t - 1]` in the update of a scan.
+
+    A scan is declared after its update, so the verdict on such a read has to wait. A formula that
+    only shifts a tensor, reads its current row too, or tests `t`, is taken to be no update.
+    """
+    tensor = read.tensor
+    if not (isinstance(tensor.op, PlaceholderOp) and tensor.ndim and axes) or body[0] is read:
+        return False
+    time = axes[0]
+    if (
+        time.is_reduction
+        or time.extent != tensor.extents[0]
+        or time in set(nodes(x.condition for x in guards))
+    ):
+        return False
+    reads = [node for node in nodes(body) if isinstance(node, Read) and node.tensor is tensor]
+    lags = [(time.var.index - as_index(x.operands[0])).value for x in reads]
+    late_enough = _Guard(time, True, [as_index(read.operands[0])], None)
+    return all(lag and lag > 0 for lag in lags) and _is_proved(read, [*guards, late_enough], axes)
 
 
 def _guarded_reads(

@@ -231,6 +231,7 @@ class Safety(enum.Enum):
     PROVED = enum.auto()
     GUARDED = enum.auto()  # proved, given the conditions around it
     CHECKED = enum.auto()  # tested when the kernel runs
+    RECURRENT = enum.auto()  # an earlier row of what must turn out to be the state of a scan
 
 
 class Read(Expr):

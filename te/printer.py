@@ -27,7 +27,7 @@ from te.expr import (
     nodes,
 )
 from te.shapes import size_variables
-from te.tensor import ComputeOp, ConstantOp, Operation, Tensor, operations
+from te.tensor import ComputeOp, ConstantOp, ExternOp, Operation, ScanOp, Tensor, operations
 from te.walk import postorder
 
 Node = TypeVar("Node")
@@ -167,6 +167,19 @@ class _Printer:
         if isinstance(op, ConstantOp):
             value = f"np.zeros({shape}), {first.dtype!r}"
             return [f"{variables} = te.constant({value}, name={op.name!r})  # put your values here"]
+        if isinstance(op, ScanOp):
+            parts = ", ".join(map(self._tensors, (op.init, op.update, op.state_placeholder)))
+            return [f"{variables} = te.scan({parts}, name={op.name!r})"]
+        if isinstance(op, ExternOp):
+            shapes = ", ".join(tuple_source(map(self._index, x.extents)) for x in op.outputs)
+            function = self.name(op, getattr(op.function, "__name__", "function"))
+            inputs = self._tensors(op.inputs)
+            options = f"name={op.name!r}, dtype={[x.dtype for x in op.outputs]}"
+            return [
+                f"def {function}(ins, outs):",
+                "    raise NotImplementedError  # put your function here",
+                f"{variables} = te.extern([{shapes}], {inputs}, {function}, {options})",
+            ]
         if not isinstance(op, ComputeOp):
             return [f"{variables} = te.placeholder({shape}, {first.dtype!r}, name={op.name!r})"]
         lines = [
@@ -228,6 +241,9 @@ class _Printer:
         neutral, identity = inner._function(["*_"], reducer.identity, names, several)
         call = f"te.comm_reducer({combine}, {identity}, name={reducer.name!r})"
         return [*combining, *neutral, f"{self.name(reducer, reducer.name)} = {call}"]
+
+    def _tensors(self, tensors: Sequence[Tensor]) -> str:
+        return f"[{', '.join(self.name(tensor, tensor.name) for tensor in tensors)}]"
 
     def _index(self, index: Index) -> str:
         text = index.format(lambda var: self.name(var, var.name))

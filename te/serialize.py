@@ -1,15 +1,15 @@
 """A computation as JSON data: its structure, and apart from that its names.
 
 Each operation is a table of nodes that refer to earlier rows, with equal rows merged, so that equal
-formulas give equal tables however they were written. Constants' values are left out. Loading goes
-through the same checks as declaring, and runs nothing.
+formulas give equal tables however they were written. Constants' values and externs' code are left
+out. Loading goes through the same checks as declaring, and runs nothing.
 """
 
 from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -38,12 +38,15 @@ from te.expr import (
 )
 from te.functions import checked_reduce, checked_reducer, plain_reducer
 from te.indexing import as_extent, from_index
+from te.recurrence import checked_scan
 from te.shapes import check_array, concrete_shape
 from te.tensor import (
     ComputeOp,
     ConstantOp,
+    ExternOp,
     Operation,
     PlaceholderOp,
+    ScanOp,
     Tensor,
     operations,
     spatial_axes,
@@ -70,14 +73,21 @@ def dump(outputs: Sequence[Tensor]) -> Json:
     }
 
 
-def load(data: Json, constants: Sequence[Array] | None = None) -> list[Tensor]:
-    """The output tensors. Constants take the given values, in order, or else zeros."""
+def load(
+    data: Json, constants: Sequence[Array] | None = None, functions: Sequence[Any] = ()
+) -> list[Tensor]:
+    """The output tensors. Constants and externs take the given values and functions, in order.
+
+    Without them, constants are zeros and externs cannot be called.
+    """
     try:
         if data["format"] > FORMAT:
             raise DeclarationError(
                 f"the computation has format {data['format']}; this release reads up to {FORMAT}"
             )
-        reader = _Reader(data["names"]["sizes"], None if constants is None else iter(constants))
+        reader = _Reader(
+            data["names"]["sizes"], None if constants is None else iter(constants), iter(functions)
+        )
         for entry, names in zip(data["operations"], data["names"]["operations"], strict=True):
             reader.read(entry, [str(name) for name in names])
         return [reader.ops[op].output(position) for op, position in data["outputs"]]
@@ -105,6 +115,16 @@ def family_key(data: Json) -> str:
     return _digest([kinds, data["outputs"]])
 
 
+def _absent(name: str) -> Callable[..., None]:
+    def function(*_: object) -> None:
+        raise DeclarationError(
+            f"a record holds no code, so the extern function {name!r} is missing"
+        )
+
+    function.__name__ = name
+    return function
+
+
 def _digest(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
 
@@ -124,10 +144,27 @@ class _Writer:
     def entry(self) -> Json:
         op, first = self.op, self.op.output(0)
         entry: Json = {"shape": self._extents(first.extents), "nodes": self.rows}
+        if isinstance(op, ScanOp):
+            parts = op.init, op.update, op.state_placeholder
+            return {"kind": "scan", "parts": list(map(self._tensors, parts)), **entry}
+        if isinstance(op, ExternOp):
+            results = [[x.dtype, self._extents(x.extents)] for x in op.outputs]
+            function = getattr(op.function, "__name__", "")
+            inputs = self._tensors(op.inputs)
+            return {
+                "kind": "extern",
+                "function": function,
+                "inputs": inputs,
+                "results": results,
+                **entry,
+            }
         if not isinstance(op, ComputeOp):
             kind = "constant" if isinstance(op, ConstantOp) else "placeholder"
             return {"kind": kind, "dtype": first.dtype, **entry}
         return {"kind": "compute", "body": self._formulas(op.body), **entry}
+
+    def _tensors(self, tensors: Sequence[Tensor]) -> list[list[int]]:
+        return [[self.positions[tensor.op], tensor.value_index] for tensor in tensors]
 
     def _extents(self, extents: Sequence[Index]) -> list[int]:
         return self._formulas([from_index(extent) for extent in extents])
@@ -175,9 +212,12 @@ class _Writer:
 
 
 class _Reader:
-    def __init__(self, size_names: Sequence[str], constants: Iterator[Array] | None) -> None:
+    def __init__(
+        self, size_names: Sequence[str], constants: Iterator[Array] | None, functions: Iterator[Any]
+    ) -> None:
         self.sizes = [Size(str(name)) for name in size_names]
         self.constants = constants
+        self.functions = functions
         self.ops: list[Operation] = []
 
     def read(self, entry: Json, names: list[str]) -> None:
@@ -200,8 +240,22 @@ class _Reader:
                 self.ops.append(ConstantOp(name, value))
             case "compute":
                 self.ops.append(checked_compute(name, axes, [table[n] for n in entry["body"]]))
+            case "scan":
+                self.ops.append(checked_scan(name, *map(self._tensors, entry["parts"])))
+            case "extern":
+                shapes = [
+                    checked_shape([table[n] for n in shape], name) for _, shape in entry["results"]
+                ]
+                types = [dtypes.canonical(dtype) for dtype, _ in entry["results"]]
+                function = next(self.functions, None) or _absent(str(entry["function"]))
+                self.ops.append(
+                    ExternOp(name, self._tensors(entry["inputs"]), shapes, types, function)
+                )
             case kind:
                 raise ValueError(f"unknown kind of operation {kind!r}")
+
+    def _tensors(self, places: Sequence[Sequence[int]]) -> list[Tensor]:
+        return [self.ops[op].output(position) for op, position in places]
 
     def _constant(self, name: str, dtype: str, shape: tuple[int, ...]) -> Array:
         if self.constants is None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from typing import Any, NoReturn
 
@@ -10,7 +10,7 @@ from te import dtypes
 from te.arith import ZERO, Index
 from te.dtypes import Array
 from te.errors import DeclarationError
-from te.expr import Axis, Expr, Read, Reduce, as_expr, nodes
+from te.expr import Axis, Expr, Read, Reduce, Safety, as_expr, nodes
 from te.indexing import from_index
 from te.walk import postorder
 
@@ -160,6 +160,57 @@ class ComputeOp(Operation):
         self._name_outputs([[axis.extent for axis in axes]] * len(body), [x.dtype for x in body])
 
 
+class ScanOp(Operation):
+    """A recurrence. Its `cell` is the operations that run for each row after the first ones."""
+
+    def __init__(
+        self,
+        name: str,
+        inits: Sequence[Tensor],
+        updates: Sequence[Tensor],
+        states: Sequence[Tensor],
+    ) -> None:
+        self.name = name
+        self.init, self.update, self.state_placeholder = tuple(inits), tuple(updates), tuple(states)
+        self.input_tensors = (*inits, *states, *updates)
+        self.start, self.length = inits[0].extents[0], states[0].extents[0]
+        recurrent = {tensor.op for tensor in (*states, *updates)}
+        self.cell: list[Operation] = []
+        for op in operations(tensor.op for tensor in self.input_tensors):
+            if any(tensor.op in recurrent for tensor in op.input_tensors):
+                recurrent.add(op)
+            if op in recurrent and not isinstance(op, PlaceholderOp):
+                self.cell.append(op)
+        self._name_outputs([x.extents for x in states], [x.dtype for x in states])
+
+
+class ExternOp(Operation):
+    """A call of the user's function. `arguments` are its inputs, then its outputs."""
+
+    def __init__(
+        self,
+        name: str,
+        inputs: Sequence[Tensor],
+        shapes: Sequence[Sequence[Index]],
+        types: Sequence[str],
+        function: Callable[..., Any],
+    ) -> None:
+        self.name = name
+        self.inputs = tuple(inputs)
+        self.input_tensors = tuple(dict.fromkeys(inputs))
+        self.function = function
+        self._name_outputs(shapes, types)
+        self.arguments = (*self.inputs, *self.outputs)
+
+
+def listed_tensors(tensors: Tensor | Sequence[Tensor], user: str) -> list[Tensor]:
+    listed: list[Any] = list(tensors) if isinstance(tensors, list | tuple) else [tensors]
+    for tensor in listed:
+        if not isinstance(tensor, Tensor):
+            raise DeclarationError(f"{user} takes tensors, got {tensor!r}")
+    return listed
+
+
 def spatial_axes(names: Iterable[str], extents: Iterable[Index]) -> list[Axis]:
     pairs = zip(names, extents, strict=True)
     return [Axis(name, ZERO, extent, is_reduction=False) for name, extent in pairs]
@@ -171,3 +222,37 @@ def operations(outputs: Iterable[Operation]) -> list[Operation]:
     The order follows from the structure alone, so positions in it identify stages across runs.
     """
     return postorder(outputs, lambda op: [tensor.op for tensor in op.input_tensors])
+
+
+def whole_program(outputs: Sequence[Operation]) -> list[Operation]:
+    """`operations`, with the checks that had to wait until all the scans were known."""
+    ops = operations(outputs)
+    owners: dict[Operation, ScanOp] = {}
+    for scan in (op for op in ops if isinstance(op, ScanOp)):
+        for op in (*scan.cell, *(state.op for state in scan.state_placeholder)):
+            if owners.setdefault(op, scan) is not scan or op in outputs:
+                raise DeclarationError(_belongs_to(op, owners[op]))
+    for op in ops:
+        for tensor in op.input_tensors:
+            if (owner := owners.get(tensor.op)) and owner not in (op, owners.get(op)):
+                raise DeclarationError(_belongs_to(tensor.op, owner))
+        for read in op.reads if isinstance(op, ComputeOp) else ():
+            if read.safety is Safety.RECURRENT and read.tensor.op not in owners:
+                raise DeclarationError(
+                    f"'{op.name}' reads '{read.tensor.name}' out of bounds: index "
+                    f"`{read.operands[0]}` starts below 0, which only the update of a te.scan may "
+                    "do. Change the shape, or guard the read with te.if_then_else."
+                )
+    return ops
+
+
+def input_placeholders(ops: Sequence[Operation]) -> list[Tensor]:
+    """The placeholders among these operations, other than the states of scans."""
+    states = {x for op in ops if isinstance(op, ScanOp) for x in op.state_placeholder}
+    return [
+        op.output(0) for op in ops if isinstance(op, PlaceholderOp) and op.output(0) not in states
+    ]
+
+
+def _belongs_to(op: Operation, scan: ScanOp) -> str:
+    return f"'{op.name}' exists only inside scan '{scan.name}'; read the scan's result instead"

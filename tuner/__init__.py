@@ -5,5 +5,6 @@ The names in `__all__` are the public interface; the submodules are private.
 
 from tuner.api import build, tune
 from tuner.errors import DatabaseError, TuningError, TuningWarning
+from tuner.space.template import Config
 
-__all__ = ["DatabaseError", "TuningError", "TuningWarning", "build", "tune"]
+__all__ = ["Config", "DatabaseError", "TuningError", "TuningWarning", "build", "tune"]

@@ -6,7 +6,6 @@ import math
 import numbers
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -28,6 +27,7 @@ from tuner.errors import TuningError, TuningWarning
 from tuner.records import Task, ranked
 from tuner.run import Budget, Job, Progress, extends, run
 from tuner.space import DerivedSpace
+from tuner.space.template import Template, TemplateSpace
 from tuner.workload import Workload
 
 DEFAULT_SECONDS = 30.0
@@ -50,6 +50,7 @@ def tune(
     inputs: Mapping[Tensor, npt.ArrayLike] | None = None,
     start: Schedule | None = None,
     fixed: Schedule | None = None,
+    template: Template | None = None,
     name: str | None = None,
 ) -> Kernel:
     """Search for a fast schedule of the outputs among `args`, and return its checked kernel.
@@ -59,11 +60,21 @@ def tune(
 
     `inputs` replaces the random arrays that candidates are checked and timed on, and gives symbolic
     sizes their values. `start` is a hand schedule to try first and to beat. `fixed` is one whose
-    steps every candidate begins with.
+    steps every candidate begins with. `template` is a search space of your own: a function that
+    defines knobs on a `Config`, and returns the schedule that its choices make.
     """
     budget = checked_budget(seconds, trials)
     outcome = search(
-        args, target, budget, db, seed, inputs=inputs, start=start, fixed=fixed, name=name
+        args,
+        target,
+        budget,
+        db,
+        seed,
+        inputs=inputs,
+        start=start,
+        fixed=fixed,
+        template=template,
+        name=name,
     )
     if outcome.progress.stopped_because:
         warnings.warn(outcome.kernel.origin, TuningWarning, stacklevel=2)
@@ -134,6 +145,7 @@ def search(
     inputs: Mapping[Tensor, npt.ArrayLike] | None = None,
     start: Schedule | None = None,
     fixed: Schedule | None = None,
+    template: Template | None = None,
     name: str | None = None,
     report: Callable[[Progress], None] = lambda progress: None,
 ) -> Outcome:
@@ -143,7 +155,12 @@ def search(
     cpu.check_runs_here()
     if seed is not None and not (isinstance(seed, numbers.Integral) and seed >= 0):
         raise TuningError(f"seed must be a whole number, 0 or more, not {seed!r}")
-    workload, arrays = _with_inputs(Workload.of(args, fixed or start), inputs)
+    if template and (fixed or start):
+        raise TuningError("a template makes whole schedules, so it cannot go with start= or fixed=")
+    space = TemplateSpace(template, args) if template else None
+    workload, arrays = _with_inputs(
+        space.workload if space else Workload.of(args, fixed or start), inputs
+    )
     prefix = fixed.to_json() if fixed else workload.boundary
     first = [start.to_json()] if start else []
     if (
@@ -158,10 +175,9 @@ def search(
     task = Task.of(
         workload, _printable(name or workload.outputs[-1].name), target, cpu.device, cpu.threads
     )
-    make_space = partial(DerivedSpace, workload.outputs, prefix, cpu, workload.sizes)
     with Database(db, create=True) as database:
         trace = run(
-            Job(workload, task, cpu, prefix, make_space, first, arrays, seed),
+            Job(workload, task, cpu, prefix, space, first, arrays, seed),
             database,
             progress,
             report,

@@ -55,8 +55,9 @@ class Task:
 class Trial:
     """One candidate's fate.
 
-    `seconds` is its first, short measurement. `retimed` is its time in the latest race of
-    finalists, if it was in that. `choices` are its knobs, if a search made it.
+    `seconds` is the default schedule's time, scaled by how the two compared in a short run.
+    `retimed` is its own time in the latest race of finalists, if it was in that.
+    `choices` are its knobs, if a search made it.
     """
 
     trace: str

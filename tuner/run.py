@@ -15,6 +15,7 @@ import numpy as np
 from targets.llvm.cpu import Cpu
 from te.dtypes import Array
 from te.errors import TilewrightError
+from te.intrinsic import FUNCTIONS
 from tuner.database import Database
 from tuner.errors import TuningError
 from tuner.measure.bench import Bench, OutOfTime
@@ -70,13 +71,16 @@ class Progress:
 
 @dataclass(frozen=True)
 class Job:
-    """Every candidate extends the trace `start`. `first` are traces to try before any other."""
+    """Every candidate extends the trace `start`. `first` are traces to try before any other.
+
+    Without a `template`, the space is the derived one. The default schedule always is.
+    """
 
     workload: Workload
     task: Task
     cpu: Cpu
     start: str
-    make_space: Callable[[], Space]
+    template: Space | None = None
     first: Sequence[str] = ()
     inputs: Sequence[Array] | None = None
     seed: int | None = None
@@ -86,9 +90,11 @@ def run(
     job: Job, database: Database, progress: Progress, report: Callable[[Progress], None]
 ) -> str:
     """The trace of the best schedule."""
-    with Bench(
-        job.workload, job.task.target, job.inputs, progress.started + progress.budget.seconds
-    ) as bench:
+    deadline = progress.started + progress.budget.seconds
+    # Those of the user's intrinsics that a candidate may call.
+    text = "".join([job.start, *job.first, *(trial.trace for trial in database.trials(job.task))])
+    intrinsics = [name for name in FUNCTIONS if job.template or json.dumps(name) in text]
+    with Bench(job.workload, job.task.target, job.inputs, deadline, intrinsics) as bench:
         return _Run(job, database, bench, progress, report).run()
 
 
@@ -115,11 +121,14 @@ class _Run:
         )
         self.trials = {trial.trace: trial for trial in database.trials(job.task)}
         self.compiled: dict[str, Candidate] = {}  # of this run's best few
-        self.space = job.make_space()
-        self.default_point, self.default = self.space.default(job.workload.args)
+        derived = DerivedSpace(job.workload.outputs, job.start, job.cpu, job.workload.sizes)
+        point, self.default = derived.default(job.workload.args)
+        self.space: Space = job.template or derived
+        self.default_point = None if job.template else point
         random = np.random.default_rng(job.seed)
         self.search = Search(self.space, CostModel(int(random.integers(2**31))), random)
         self.search.known |= {self.default, *job.first, *self.trials}
+        self.unit = math.inf
         self.failures_in_a_row: list[str] = []
 
     def run(self) -> str:
@@ -151,9 +160,9 @@ class _Run:
         """Teach the model what this device has measured before."""
         for point, seconds in zip(*_examples(self.space, list(self.trials.values())), strict=True):
             self.search.observe(point, seconds)
-        if not isinstance(self.space, DerivedSpace):
-            return
         job = self.job
+        if job.template:
+            return
         others = [
             task
             for task in self.database.tasks()
@@ -182,10 +191,12 @@ class _Run:
             raise TuningError(
                 f"the default schedule failed, and the rest depend on it: {failure}{hint}"
             ) from None
-        self.progress.default = self.progress.best = seconds
         self.compiled[self.default] = default
         if self.default not in self.trials:
             self._record(Trial(self.default, "ok", seconds), self.default_point)
+        # Other times are in proportion to the default's first, in whichever run that was taken.
+        self.unit = self.progress.default = self.trials[self.default].seconds or seconds
+        self.progress.best = min([self.unit, *(x.seconds or math.inf for x in self._eligible())])
 
     def _search(self, until: float) -> None:
         progress, started, before = self.progress, time.monotonic(), self.progress.trials
@@ -211,11 +222,11 @@ class _Run:
         try:
             if isinstance(candidate, Failure):
                 raise candidate
-            seconds = self.bench.measure(candidate, self.progress.best or math.inf)
+            ratio = self.bench.measure(candidate, (self.progress.best or self.unit) / self.unit)
         except Failure as failure:
             return Trial(trace, failure.status, error=str(failure))
         self.compiled[trace] = candidate
-        return Trial(trace, "ok", seconds)
+        return Trial(trace, "ok", ratio * self.unit)
 
     def _record(self, trial: Trial, point: Array | None) -> None:
         progress = self.progress
@@ -224,7 +235,7 @@ class _Run:
             self.search.observe(point, trial.time)
         self.database.add(self.job.task, [trial])
         self.trials[trial.trace] = trial
-        progress.trials += 1
+        progress.trials += trial.trace != self.default or not self.job.template
         if trial.status == "ok":
             progress.best = min(progress.best or math.inf, trial.time)
             self.failures_in_a_row.clear()

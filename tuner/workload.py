@@ -17,7 +17,7 @@ from te import serialize
 from te.dtypes import Array
 from te.expr import Call, Op, nodes
 from te.shapes import Sizes, size_variables
-from te.tensor import ComputeOp, ConstantOp, PlaceholderOp, Tensor, operations
+from te.tensor import ComputeOp, ConstantOp, PlaceholderOp, Tensor, input_placeholders, operations
 from tuner.errors import TuningError
 
 # The extent that schedules are made for when nothing says how long a symbolic one will be.
@@ -35,7 +35,7 @@ class Workload:
     ) -> None:
         self.outputs = list(outputs)
         self.operations = operations(tensor.op for tensor in outputs)
-        self.inputs = [op.output(0) for op in self.operations if isinstance(op, PlaceholderOp)]
+        self.inputs = input_placeholders(self.operations)
         self.boundary = boundary or schedules.create_schedule(self.outputs).to_json()
         self.size_variables = size_variables(self.operations)
         self.size_values = list(sizes) or [_ASSUMED_SIZE] * len(self.size_variables)
@@ -67,9 +67,11 @@ class Workload:
 
     @staticmethod
     def from_description(
-        description: Mapping[str, Any], constants: Sequence[Array] | None = None
+        description: Mapping[str, Any],
+        constants: Sequence[Array] | None = None,
+        functions: Sequence[Any] = (),
     ) -> Workload:
-        outputs = serialize.load(description["computation"], constants)
+        outputs = serialize.load(description["computation"], constants, functions)
         boundary = schedules.replay(outputs, json.dumps(description["boundary"])).to_json()
         sizes = description["sizes"]
         workload = Workload(outputs, boundary, sizes)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from schedules.errors import ScheduleError
 from schedules.state import Graph
-from te.tensor import ConstantOp, PlaceholderOp, Tensor
+from te.tensor import ConstantOp, PlaceholderOp, ScanOp, Tensor, input_placeholders
 
 
 def checked_arguments(graph: Graph, arguments: Sequence[Tensor]) -> list[Tensor]:
@@ -18,8 +18,9 @@ def checked_arguments(graph: Graph, arguments: Sequence[Tensor]) -> list[Tensor]
         if problem := "is listed twice" if tensor in seen else _problem(graph, tensor):
             raise ScheduleError(f"argument '{tensor.name}' {problem}.")
         seen.add(tensor)
+    inputs = set(input_placeholders(graph.declared))
     for stage in graph.stages:
-        is_input = isinstance(stage.op, PlaceholderOp)
+        is_input = stage.outputs[0] in inputs
         if (is_input or stage.is_output) and seen.isdisjoint(stage.outputs):
             role = "input" if is_input else "output"
             raise ScheduleError(f"{role} '{stage.name}' is missing from the arguments.")
@@ -32,6 +33,9 @@ def _problem(graph: Graph, tensor: Tensor) -> str | None:
         return "is a constant, which is built into the kernel; leave it out"
     if stage is None:
         return None if isinstance(tensor.op, PlaceholderOp) else "is not computed by this schedule"
+    for scan in (op for op in graph.declared if isinstance(op, ScanOp)):
+        if tensor in scan.state_placeholder or stage in graph.cell(scan):
+            return f"exists only inside scan '{scan.name}'; pass the scan's result"
     if tensor not in stage.outputs:
         return "is a stage's working copy; pass the tensor that was declared"
     if stage.inlined or stage.attachment or stage.alignments:

@@ -19,6 +19,7 @@ from schedules.lower.ir import (
     Hint,
     Holds,
     If,
+    Invoke,
     Let,
     Literal,
     Load,
@@ -133,6 +134,8 @@ def rewrite(
             load = replace_leaf(element)
             assert isinstance(load, Load)
             return Hint(load)
+        case Invoke():
+            return replace(stmt, arguments=tuple(map(replace_leaf, stmt.arguments)))
         case If(condition, then, otherwise):
             [condition] = rewrite_values([condition], replace_leaf)
             if isinstance(condition, Literal):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence, Set
+from collections.abc import Sequence, Set
 from dataclasses import replace
 
 from schedules.lower.build import map_children
@@ -37,15 +37,14 @@ def prefetch(
     return body
 
 
-def auto_unroll(stmt: Stmt, scope: Collection[Var], steps: int, inside: bool = False) -> Stmt:
-    """Unroll loops at or inside those of `scope`, up to `steps` statements each."""
-    inside = inside or (isinstance(stmt, For) and stmt.var in scope)
-    stmt = map_children(stmt, lambda child: auto_unroll(child, scope, steps, inside))
-    if inside and isinstance(stmt, For) and stmt.kind is LoopKind.SERIAL and stmt.count:
-        rolled = any(
-            isinstance(x, For) and x.kind in (LoopKind.SERIAL, LoopKind.PARALLEL)
-            for x in statements(stmt.body)
-        )
-        if not rolled and stmt.count * unrolled_size(stmt.body) <= steps:
+def auto_unroll(stmt: Stmt, steps: int) -> Stmt:
+    """Unroll loops from the innermost out, while each comes to at most `steps` statements."""
+    stmt = map_children(stmt, lambda child: auto_unroll(child, steps))
+    if isinstance(stmt, For) and stmt.kind is LoopKind.SERIAL and stmt.count:
+        kinds = {inner.kind for inner in statements(stmt.body) if isinstance(inner, For)}
+        if (
+            kinds <= {LoopKind.UNROLLED, LoopKind.VECTORIZED}
+            and stmt.count * unrolled_size(stmt.body) <= steps
+        ):
             return replace(stmt, kind=LoopKind.UNROLLED)
     return stmt

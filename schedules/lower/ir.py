@@ -1,7 +1,7 @@
 """The loop IR. Nodes are immutable, and every index is in canonical form.
 
     stmt  := For(var, start, stop, kind, stmt) | If(value, stmt, stmt) | Block(buffers, stmt, ...)
-           | Assign(Load, ... = value, ...) | Hint(Load)
+           | Assign(Load, ... = value, ...) | Hint(Load) | Invoke(callee, value, ...)
     value := Literal | Position(index) | Holds(index >= 0) | Load(buffer, index, ...)
            | Apply(op, value, ...) | Choose(value, value, value) | Let(var = value, value) | Fail
 
@@ -10,14 +10,15 @@ A vectorized loop is still a loop, whose variable is the lane.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from schedules.state import LoopKind
 from te import dtypes
 from te.arith import ONE, Index, Var
 from te.expr import Op
-from te.tensor import Tensor
+from te.intrinsic import TensorIntrin
+from te.tensor import ExternOp, Tensor
 from te.walk import postorder
 
 REGISTER = "register"
@@ -166,7 +167,16 @@ class Hint:
     element: Load
 
 
-Stmt = For | If | Block | Assign | Hint
+@dataclass(frozen=True, eq=False)
+class Invoke:
+    """A call of the function of stage number `stage`. A `Load` passes its address."""
+
+    stage: int
+    callee: ExternOp | TensorIntrin
+    arguments: tuple[Value, ...]
+
+
+Stmt = For | If | Block | Assign | Hint | Invoke
 
 NOTHING = Block(())
 TRUE, FALSE = Literal(True, "bool"), Literal(False, "bool")
@@ -220,6 +230,8 @@ def own_values(stmt: Stmt) -> Sequence[Value]:
             return [*stmt.values, *stmt.targets]
         case Hint():
             return [stmt.element]
+        case Invoke():
+            return stmt.arguments
     return ()
 
 
@@ -232,13 +244,12 @@ def parts(roots: Sequence[Value]) -> list[Value]:
     return postorder(roots, lambda value: value.operands)
 
 
-def indices(root: Stmt) -> Iterator[Index]:
-    """Every index in a statement and those inside it."""
-    for stmt in statements(root):
-        if isinstance(stmt, For):
-            yield from (stmt.start, stmt.stop)
-    for value in values(root):
-        if isinstance(value, Load):
-            yield from value.indices
-        elif isinstance(value, Position | Holds):
-            yield value.index
+def own_indices(node: Stmt | Value) -> Sequence[Index]:
+    match node:
+        case For():
+            return [node.start, node.stop]
+        case Load():
+            return node.indices
+        case Position() | Holds():
+            return [node.index]
+    return ()

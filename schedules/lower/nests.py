@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from schedules.errors import ScheduleError
@@ -20,6 +20,7 @@ class Loop:
     var: Var
     extent: Index
     kind: LoopKind
+    tensorized: bool = False
 
     @property
     def reduces(self) -> bool:
@@ -67,7 +68,7 @@ def _loop(stage: StageState, axis: Axis, extent: Index) -> Loop:
             f"cannot unroll axis '{axis.name}' of '{stage.name}': its extent, {extent}, is not a "
             "constant. Split it, and unroll the inner half."
         )
-    return Loop(axis, Var(axis.name, 0, extent - 1), extent, kind)
+    return Loop(axis, Var(axis.name, 0, extent - 1), extent, kind, axis in stage.tensorized_loops)
 
 
 def necessary(guards: Iterable[Index]) -> list[Index]:
@@ -82,25 +83,33 @@ def necessary(guards: Iterable[Index]) -> list[Index]:
     return kept
 
 
-def wrap(
-    loops: Sequence[Loop],
-    guards: Sequence[Index],
-    body: Stmt,
-    decorate: Callable[[Loop, Stmt], Stmt] = lambda _, body: body,
-) -> Stmt:
-    """`body` inside `loops`, with each guard right inside the last loop that it depends on.
+class Decorator:
+    """What a stage adds to its loops. This one adds nothing."""
 
-    `decorate` may add to the body of each loop.
-    """
+    def inside(self, loop: Loop, body: Stmt) -> Stmt:
+        return body
+
+    def around(self, loop: Loop, stmt: Stmt) -> Stmt:
+        return stmt
+
+
+_PLAIN = Decorator()
+
+
+def wrap(
+    loops: Sequence[Loop], guards: Sequence[Index], body: Stmt, decorator: Decorator = _PLAIN
+) -> Stmt:
+    """`body` inside `loops`, with each guard right inside the last loop that it depends on."""
     guards = list(guards)
     for loop in reversed(loops):
         here = [guard for guard in guards if loop.var in guard.variables]
         # Outer loops get the guard at its best, so that they skip tiles that are wholly outside.
         weaker = [-x for guard in here if (x := lowest(-guard, {loop.var})) and x.loop_variables]
         guards = necessary([*(guard for guard in guards if guard not in here), *weaker])
-        body = when(all_of(map(holds, here)), decorate(loop, body))
+        body = when(all_of(map(holds, here)), decorator.inside(loop, body))
         if body is NOTHING or loop.extent.high <= 0:
             body = NOTHING
         elif loop.extent.value != 1:
             body = For(loop.var, ZERO, loop.extent, loop.kind, body, loop.reduces)
+        body = decorator.around(loop, body)
     return when(all_of(map(holds, guards)), block([body]))

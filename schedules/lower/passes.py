@@ -22,6 +22,7 @@ from schedules.lower.build import (
 from schedules.lower.ir import (
     NOTHING,
     REGISTER,
+    Apply,
     Assign,
     Block,
     Buffer,
@@ -36,6 +37,7 @@ from schedules.lower.ir import (
 from schedules.state import LoopKind
 from te import dtypes
 from te.arith import ONE, ZERO, Div, Index, Var, ceil_div, maximum, minimum
+from te.expr import TRANSCENDENTALS
 
 # A longer vectorized loop stays a loop, over vectors.
 _MAX_UNROLLED_VECTORS = 8
@@ -110,7 +112,8 @@ def flatten_buffers(program: Program) -> Program:
 def split_vectors(stmt: Stmt, vector_bytes: int) -> Stmt:
     """A vectorized loop has a constant extent, of at most one register of 32-bit lanes.
 
-    Narrower integers get more lanes, if the loop holds nothing wider.
+    Narrower integers get more lanes, if the loop holds nothing wider. A long loop of maths
+    functions gets two registers, whose long chains of instructions then overlap.
     """
     if not isinstance(stmt, For) or stmt.kind is not LoopKind.VECTORIZED:
         return map_children(stmt, lambda child: split_vectors(child, vector_bytes))
@@ -118,6 +121,9 @@ def split_vectors(stmt: Stmt, vector_bytes: int) -> Stmt:
     widths = [4 if x.dtype in dtypes.FLOATS else dtypes.size_of(x.dtype) for x in values]
     lanes = vector_bytes // min(4, max(widths))
     extent = stmt.stop - stmt.start
+    is_long = extent.high > 2 * _MAX_UNROLLED_VECTORS * lanes
+    if is_long and any(isinstance(x, Apply) and x.op in TRANSCENDENTALS for x in values):
+        lanes *= 2
     if not extent.terms and extent.constant <= lanes:
         return stmt
     count = ceil_div(extent, lanes)
@@ -146,7 +152,9 @@ def unrolled_size(stmt: Stmt) -> int:
     """How many statements this will be."""
     if isinstance(stmt, For) and stmt.kind is LoopKind.UNROLLED:
         return (stmt.count or 0) * unrolled_size(stmt.body)
-    return sum(map(unrolled_size, ir.children(stmt))) + isinstance(stmt, Assign | ir.Hint)
+    return sum(map(unrolled_size, ir.children(stmt))) + isinstance(
+        stmt, Assign | ir.Hint | ir.Invoke
+    )
 
 
 def check_unrolling(stmt: Stmt) -> Stmt:

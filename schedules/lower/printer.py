@@ -100,6 +100,10 @@ class _Printer:
                 self._line(
                     f"{', '.join(texts[: len(targets)])} = {', '.join(texts[len(targets) :])}"
                 )
+            case ir.Invoke(_, callee, arguments):
+                codes = zip(arguments, self._values(arguments), strict=True)
+                listed = ", ".join("&" * isinstance(x, Load) + code.text for x, code in codes)
+                self._line(f"{self.names.of(callee, callee.name)}({listed})")
             case Hint(element):
                 self._line(f"prefetch({self._values([element])[0].text})")
 

@@ -15,7 +15,7 @@ from dataclasses import dataclass, replace
 
 from schedules.lower.build import block, choose, is_zero, when
 from schedules.lower.ir import REGISTER, Assign, Buffer, Load, Stmt, Value
-from schedules.lower.nests import Loop, wrap
+from schedules.lower.nests import Decorator, Loop, wrap
 from schedules.state import LoopKind
 from te import dtypes
 from te.arith import ZERO, Index
@@ -39,7 +39,7 @@ class Reduction:
     where: Value
     combine: Callable[[Sequence[Value], Sequence[Value]], Sequence[Value]]
     finish: Callable[[Sequence[Value]], Sequence[Value]] | None
-    decorate: Callable[[Loop, Stmt], Stmt]
+    decorator: Decorator
 
     def statement(self, loops: Sequence[Loop], guards: Sequence[Index]) -> Stmt:
         """The whole of it, for the loops from `first_reduction_loop` on."""
@@ -47,8 +47,10 @@ class Reduction:
 
 
 def first_reduction_loop(loops: Sequence[Loop]) -> int:
-    """Where partial results begin to exist. Each lane needs its own, so never inside a vector."""
-    inside = (n for n, x in enumerate(loops) if x.reduces or x.kind is LoopKind.VECTORIZED)
+    """Where partial results begin to exist. That is never inside a vector or an intrinsic."""
+    inside = (
+        n for n, x in enumerate(loops) if x.reduces or x.tensorized or x.kind is LoopKind.VECTORIZED
+    )
     return next(inside, len(loops))
 
 
@@ -99,27 +101,27 @@ class _Builder:
         body = block(
             [load, self._accumulate(inner, tile), self._each(inner, totals, tile)], buffers
         )
-        return block([*before, wrap(outer, self._guards(outer, inner), body, r.decorate)])
+        return block([*before, wrap(outer, self._guards(outer, inner), body, r.decorator)])
 
     def _accumulate(self, loops: Sequence[Loop], totals: Elements) -> Stmt:
         r = self.r
         if not (loops and loops[-1].reduces and loops[-1].kind is LoopKind.VECTORIZED):
             merged = zip(r.combine(totals, r.sources), totals, strict=True)
             update = Assign(tuple(totals), tuple(choose(r.where, new, old) for new, old in merged))
-            return wrap(loops, self._guards(loops), update, r.decorate)
+            return wrap(loops, self._guards(loops), update, r.decorator)
         terms = [
             choose(r.where, x, neutral) for x, neutral in zip(r.sources, r.identity, strict=True)
         ]
         every_lane = [*_spatial(loops), loops[-1]]
         if sum(loop.reduces for loop in loops) == 1 or not self._fits(every_lane):
             update = Assign(tuple(totals), tuple(r.combine(totals, terms)))
-            return wrap(loops, self._guards(loops), update, r.decorate)
+            return wrap(loops, self._guards(loops), update, r.decorator)
         lanes, buffers = self._scratch("lanes", every_lane, REGISTER)
         guards = self._guards(_spatial(loops), [loop for loop in loops if loop.reduces])
         update = Assign(tuple(lanes), tuple(r.combine(lanes, terms)))
         body = [
             wrap(every_lane, guards, Assign(tuple(lanes), tuple(r.identity))),
-            wrap(loops, self._guards(loops), update, r.decorate),
+            wrap(loops, self._guards(loops), update, r.decorator),
             wrap(every_lane, guards, Assign(tuple(totals), tuple(r.combine(totals, lanes)))),
         ]
         return block(body, buffers)
@@ -147,7 +149,7 @@ class _Builder:
     def _is_tile(self, loops: Sequence[Loop]) -> bool:
         unrolled = [x for x in loops if x.kind is LoopKind.UNROLLED or _is_serial_spatial(x)]
         return (
-            (not loops or loops[0].reduces)
+            (not loops or (loops[0].reduces and not loops[0].tensorized))
             and self._fits(_spatial(loops))
             and math.prod(loop.extent.high for loop in unrolled) <= _MAX_UNROLLED_ROWS
         )

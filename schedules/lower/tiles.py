@@ -2,12 +2,13 @@
 
 A tile is a statement whose loops are all unrolled, vectorized or reductions. One test per tile
 chooses between a body from which its index conditions are gone, padding tests included, and the
-body as it was.
+body as it was. Where that second body could only be the last tile along an axis, it is made for
+that tile's shape instead.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import replace
 
 from schedules.lower import ir
@@ -25,11 +26,12 @@ from schedules.lower.ir import FALSE, NOTHING, TRUE, DataVar, For, Holds, If, St
 from schedules.lower.nests import necessary
 from schedules.lower.passes import solve, unrolled_size
 from schedules.state import LoopKind
-from te.arith import Index, Var, lowest, maximum, minimum
+from te.arith import Index, Var, lowest, maximum, minimum, simplest_test
 
 # A larger tile takes too long to compile twice.
 _MAX_TILE_STATEMENTS = 1024
 _MAX_CONDITIONS = 64
+_MAX_RAGGED_AXES = 2
 
 
 def specialize_tiles(stmt: Stmt) -> Stmt:
@@ -54,17 +56,67 @@ def _specialize(tile: Stmt, loops: Sequence[For], retest: bool) -> Stmt:
         if worst is not None and worst.high >= 0:
             enough[index] = worst
 
-    def settle(leaf: Value) -> Value:
-        if isinstance(leaf, Holds) and leaf.index in enough:
-            return TRUE if expected[leaf.index] else FALSE
-        return leaf
-
-    interior = rewrite(tile, settle) if enough else tile
+    settled = {index: TRUE if expected[index] else FALSE for index in enough}
+    tests = necessary(enough.values())
+    if (
+        len(enough) == len(expected)
+        and enough
+        and (ragged := _ragged(tile, enough, tests, running))
+    ):
+        return ragged
+    interior = _replace(tile, settled)
     if retest and len(enough) < len(expected):
         interior = _retest_innermost(interior)
-    if not enough:
-        return interior
-    return when(all_of(map(holds, necessary(enough.values()))), interior, tile)
+    return when(all_of(map(holds, tests)), interior, tile)
+
+
+def _ragged(
+    tile: Stmt, enough: Mapping[Index, Index], tests: Sequence[Index], running: Set[Var]
+) -> Stmt | None:
+    """If the only edges are the last tiles along one or two axes, each has a constant shape."""
+    guards = _guards(tile)
+    if len(tests) > _MAX_RAGGED_AXES or not guards.issuperset(enough):
+        return None
+    if not tests:
+        return _replace(tile, dict.fromkeys(enough, TRUE))
+    test, *others = tests
+    mine = [index for index, worst in enough.items() if simplest_test(worst).terms == test.terms]
+    parts = [index.partition(lambda atom, _: atom.variables.isdisjoint(running)) for index in mine]
+    lead, step = next(iter(test.terms.items()))
+    scales = [outer.terms.get(lead, 0) // step for outer, _ in parts]
+    if any(
+        outer != (test - test.constant) * k for (outer, _), k in zip(parts, scales, strict=True)
+    ):
+        return None
+
+    def where_test_is(value: int) -> Stmt:
+        inside = (
+            inner + (value - test.constant) * k for (_, inner), k in zip(parts, scales, strict=True)
+        )
+        return _replace(tile, dict(zip(mine, map(holds, inside), strict=True)))
+
+    if test.low < -1 and where_test_is(-2) is not NOTHING:
+        return None
+    rest = {index: worst for index, worst in enough.items() if index not in mine}
+    whole, last = _replace(tile, dict.fromkeys(mine, TRUE)), where_test_is(-1)
+    bodies = [_ragged(body, rest, others, running) for body in (whole, last)]
+    if bodies[0] is None or bodies[1] is None:
+        return None
+    return when(holds(test), bodies[0], when(holds(test + 1), bodies[1]))
+
+
+def _replace(tile: Stmt, conditions: Mapping[Index, Value]) -> Stmt:
+    if not conditions:
+        return tile
+    return rewrite(tile, lambda x: conditions.get(x.index, x) if isinstance(x, Holds) else x)
+
+
+def _guards(tile: Stmt) -> set[Index]:
+    """The conditions of `if` statements that have no other branch."""
+    tests = [
+        x.condition for x in ir.statements(tile) if isinstance(x, If) and x.otherwise is NOTHING
+    ]
+    return {x.index for test in tests for x in conjuncts(test) if isinstance(x, Holds)}
 
 
 def _retest_innermost(stmt: Stmt) -> Stmt:
@@ -84,10 +136,7 @@ def _expectations(tile: Stmt) -> dict[Index, bool]:
         if isinstance(value, Holds)
         and not any(isinstance(x, DataVar) for x in value.index.variables)
     }
-    for stmt in ir.statements(tile):
-        if isinstance(stmt, If):
-            guards = [x.index for x in conjuncts(stmt.condition) if isinstance(x, Holds)]
-            expected |= dict.fromkeys(guards, True)
+    expected |= dict.fromkeys(_guards(tile) & expected.keys(), True)
     return expected if len(expected) <= _MAX_CONDITIONS else {}
 
 

@@ -95,6 +95,9 @@ class Translator:
             inside = all_of(holds(x) for index, n in pairs for x in (index, n - 1 - index))
             failure = Fail(f"'{frame.name}' read '{tensor.name}' out of bounds", tensor.dtype)
             value = choose(inside, value, failure)
+        if read.safety is Safety.RECURRENT:
+            # A stage of a scan may be asked for more rows than are needed. Those are never used.
+            value = choose(holds(indices[0]), value, Literal(0, tensor.dtype))
         for var, new in data.items():
             bound = yield self._value(var.expr, frame)
             if bound.dtype != dtypes.INDEX:

@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 from schedules.lower import ir
 from schedules.state import LoopKind
+from targets.llvm import intrinsics
 from targets.llvm.builder import I32, I64, PTR, VOID, Function, Module, Type, Value
 from targets.llvm.cpu import Cpu
 from targets.llvm.operations import Operations
@@ -22,6 +23,9 @@ from targets.llvm.values import Lanes, ValueWriter
 from targets.llvm.workspace import Workspace
 from te import dtypes
 from te.arith import ZERO, Index, Var, maximum
+from te.foreign import is_c_function
+from te.intrinsic import TensorIntrin
+from te.tensor import ExternOp
 
 KERNEL, PREPARE = "tilewright_kernel", "tilewright_prepare"
 PARALLEL_FOR = "tilewright_parallel_for"
@@ -53,6 +57,7 @@ class _Unit:
         self.module = Module()
         self.operations = Operations(cpu.converts_float16)
         self.failures: dict[str, int] = {}
+        self.uses = _Uses(ir.NOTHING)  # of the top-level statement that is being written
         self._count = 0
 
     def define(
@@ -107,18 +112,18 @@ class _StatementWriter:
         A buffer holds its place from the first statement that uses it to the last.
         """
         block = body if isinstance(body, ir.Block) else ir.Block((body,))
-        scratch, needs = set(block.buffers), [_free_names(stmt) for stmt in block.body]
-        last_uses = {name: n for n, names in enumerate(needs) for name in names}
+        scratch, needs = set(block.buffers), list(map(_Uses, block.body))
+        last_uses = {name: n for n, uses in enumerate(needs) for name in uses.names}
         dying: dict[int, list[tuple[Index, Index]]] = defaultdict(list)
         for n, stmt in enumerate(block.body):
-            for name in needs[n]:
+            for name in needs[n].names:
                 if (
                     isinstance(name, ir.Buffer)
                     and name in scratch
                     and name not in self.values.known
                 ):
                     dying[last_uses[name]] += self._allocate(name)
-            names = self._with_sizes(needs[n])
+            names, self.unit.uses = self._with_sizes(needs[n].names), needs[n]
             function = self._outline(
                 "stage", names, self.workspace, [], partial(_StatementWriter.write, stmt=stmt)
             )
@@ -159,6 +164,8 @@ class _StatementWriter:
                     results = values.values(sources)
                 for target, result in zip(targets, results, strict=True):
                     values.store(target, result)
+            case ir.Invoke():
+                self._invoke(stmt)
             case ir.Hint(element):
                 for_reading, keep_close, as_data = (f.constant(I32, n) for n in (0, 3, 1))
                 f.call(
@@ -170,6 +177,23 @@ class _StatementWriter:
                     as_data,
                 )
 
+    def _invoke(self, call: ir.Invoke) -> None:
+        values, f, callee = self.values, self.function, call.callee
+        arguments = [
+            values.address(x) if isinstance(x, ir.Load) else values.values([x])[0]
+            for x in call.arguments
+        ]
+        if isinstance(callee, ExternOp) and not is_c_function(callee.function):
+            with f.when(f.call(I32, intrinsics.symbol(call.stage), *arguments).compare("ne", 0)):
+                self._fail(f"extern '{callee.name}' raised an exception")
+            return
+        name = (
+            intrinsics.built_in(callee, self.unit.module)
+            if isinstance(callee, TensorIntrin)
+            else None
+        )
+        f.call(VOID, name or intrinsics.symbol(call.stage), *arguments)
+
     def _scoped(self, stmt: ir.Stmt) -> None:
         with self.values.scope():
             self.write(stmt)
@@ -177,6 +201,10 @@ class _StatementWriter:
     def _serial(self, loop: ir.For, start: Value, stop: Value) -> None:
         with self.values.scope(), self.function.loop(start, stop) as counter:
             self.values.known[loop.var] = counter
+            # Computed here once, these are not repeated in every branch below.
+            for part in self.unit.uses.scalar_parts[loop.var]:
+                if all(var in self.values.known for var in part.variables):
+                    self.values.index(part)
             self.write(loop.body)
 
     def _across_lanes(self, update: ir.Value, width: int) -> Value:
@@ -190,7 +218,7 @@ class _StatementWriter:
     def _parallel(self, loop: ir.For) -> None:
         """The pool calls `task(context, start, stop, thread)`, which unpacks and calls the loop."""
         f, values, private = self.function, self.values, Workspace()
-        names = self._with_sizes(_free_names(loop))
+        names = self._with_sizes(_Uses(loop).names)
         body = self._outline(
             "loop",
             names,
@@ -264,16 +292,25 @@ class _StatementWriter:
         )
 
 
-def _free_names(stmt: ir.Stmt) -> list[ir.Buffer | Var]:
-    """The buffers and loop variables that a statement uses but does not define."""
-    defined: set[Hashable] = set()
-    for inner in ir.statements(stmt):
-        if isinstance(inner, ir.For | ir.Block):
-            defined.update([inner.var] if isinstance(inner, ir.For) else inner.buffers)
-    buffers = [value.buffer for value in ir.values(stmt) if isinstance(value, ir.Load)]
-    variables = {var for index in ir.indices(stmt) for var in index.variables}
-    outer = sorted(
-        (x for x in variables if not isinstance(x, ir.DataVar)), key=lambda var: var.name
-    )
-    used: list[ir.Buffer | Var] = [*buffers, *outer]
-    return [name for name in dict.fromkeys(used) if name not in defined]
+class _Uses:
+    """What a statement needs from around it."""
+
+    def __init__(self, stmt: ir.Stmt) -> None:
+        statements, values = ir.statements(stmt), ir.values(stmt)
+        loops = [x for x in statements if isinstance(x, ir.For)]
+        holders: list[ir.Stmt | ir.Value] = [*loops, *values]
+        indices = [index for node in holders for index in ir.own_indices(node)]
+        defined: set[Hashable] = {loop.var for loop in loops}
+        defined.update(*(x.buffers for x in statements if isinstance(x, ir.Block)))
+        variables = sorted({var for x in indices for var in x.variables}, key=lambda var: var.name)
+        used: list[ir.Buffer | Var] = [x.buffer for x in values if isinstance(x, ir.Load)]
+        used += [var for var in variables if not isinstance(var, ir.DataVar)]
+        self.names = [name for name in dict.fromkeys(used) if name not in defined]
+
+        # For each loop variable, the parts of indices that have it and are equal in all lanes.
+        lanes = {loop.var for loop in loops if loop.kind is LoopKind.VECTORIZED}
+        self.scalar_parts: dict[Var, list[Index]] = defaultdict(list)
+        for index in dict.fromkeys(Index(index.terms) for index in indices):
+            part, _ = index.partition(lambda atom, _: atom.variables.isdisjoint(lanes))
+            for var in part.variables:
+                self.scalar_parts[var].append(part)

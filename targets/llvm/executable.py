@@ -12,14 +12,17 @@ import numpy as np
 from schedules import Schedule
 from schedules.lower import lower, pipeline
 from schedules.lower.ir import Program
-from targets.llvm import codegen, jit, runtime
+from schedules.state import Graph
+from targets.llvm import codegen, intrinsics, jit, runtime
 from targets.llvm.cpu import Cpu
 from targets.llvm.runtime import Argument
+from targets.parameter import Parameter
 from te import dtypes
 from te.arith import Index
 from te.dtypes import Array
 from te.errors import OutOfBoundsError
-from te.tensor import Tensor
+from te.foreign import address_of
+from te.tensor import ConstantOp, Tensor
 
 _CACHE_LINE = 64
 
@@ -50,11 +53,19 @@ def compile_schedule(
 class Executable:
     """A binary that is loaded, and has done its work on the constants."""
 
-    def __init__(self, binary: Binary, constants: Sequence[Array], argument_count: int) -> None:
+    def __init__(self, binary: Binary, graph: Graph, argument_count: int) -> None:
+        """`graph` has the constants, their layouts, and the functions that the code calls."""
         self._binary = binary
+        self._functions = intrinsics.imported_functions(graph)
+        imports = runtime.imports() | {name: address_of(x) for name, x in self._functions.items()}
+        constants = [
+            Parameter(stage.outputs[0], stage.layout).pack(stage.op.value)
+            for stage in graph.stages
+            if isinstance(stage.op, ConstantOp)
+        ]
         early = binary.prepare_workspace
         exports = [codegen.KERNEL, *([] if early is None else [codegen.PREPARE])]
-        self._library = jit.Library(binary.code, exports, runtime.imports())
+        self._library = jit.Library(binary.code, exports, imports)
         self._buffers = [
             *constants,
             *(aligned_empty((size,), "uint8") for size in binary.precomputed),
@@ -78,6 +89,8 @@ class Executable:
         if status == runtime.OUT_OF_MEMORY:
             raise MemoryError("there is not enough memory for the kernel's intermediate tensors")
         assert status >= 0
+        if status and (error := vars(intrinsics.raised).pop("error", None)):
+            raise error
         if status:
             raise OutOfBoundsError(self._binary.failures[status - 1])
 

@@ -235,17 +235,22 @@ class Index:
 
     def substitute(self, values: Mapping[Var, Index]) -> Index:
         """This index with variables replaced, simplified again."""
-        if not any(var in values for var in self.variables):
+        if values.keys().isdisjoint(self.variables):
             return self
+        kept: dict[Atom, int] = {}
         parts = []
         for atom, coefficient in self.terms.items():
-            if isinstance(atom, Compound):
-                value = type(atom).apply(*(x.substitute(values) for x in atom.operands))
+            if values.keys().isdisjoint(atom.variables):
+                kept[atom] = coefficient
+            elif isinstance(atom, Var):
+                parts.append((values[atom], coefficient))
             else:
-                assert isinstance(atom, Var)
-                value = values.get(atom) or atom.index
-            parts.append((value, coefficient))
-        return _sum(parts, self.constant)
+                assert isinstance(atom, Compound)
+                operands = (operand.substitute(values) for operand in atom.operands)
+                parts.append((type(atom).apply(*operands), coefficient))
+        if not any(value.terms for value, _ in parts):  # as in unrolling: nothing to simplify
+            return Index(kept, self.constant + sum(value.constant * k for value, k in parts))
+        return _sum([(Index(kept), 1), *parts], self.constant)
 
     def at(self, values: Mapping[Var, int]) -> int:
         """The number that this index is, given all its variables."""

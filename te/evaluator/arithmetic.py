@@ -68,6 +68,12 @@ class Exact:
         """Sum, max or min along the last axis, which holds some of `count` terms in all."""
         return Sample(getattr(np, op.value).reduce(terms.value, axis=-1, dtype=terms.value.dtype))
 
+    def opaque(
+        self, function: Callable[[Sequence[Array]], list[Array]], inputs: Sequence[Sample]
+    ) -> list[Sample]:
+        """The outputs of a function whose insides are unknown."""
+        return list(map(Sample, function([x.value for x in inputs])))
+
 
 class Bounded(Exact):
     """Floats are float64, and carry how far a kernel in the declared dtype may be from them."""
@@ -99,6 +105,26 @@ class Bounded(Exact):
             summing = np.nan_to_num(growth * np.abs(terms.value).sum(axis=-1), posinf=0)
             return _rounded(value, summing if error is None else summing + error, dtype, 1)
         return Sample(value, error)
+
+    def opaque(
+        self, function: Callable[[Sequence[Array]], list[Array]], inputs: Sequence[Sample]
+    ) -> list[Sample]:
+        """Its errors can only be estimated, by seeing how far it moves when its inputs do."""
+        outputs = function([x.value for x in inputs])
+        if all(x.error is None for x in inputs):
+            return list(map(Sample, outputs))
+        random = np.random.default_rng(0)
+        moved = function(
+            [
+                np.choose(random.integers(len(ends := _ends(x)), size=x.value.shape), ends)
+                for x in inputs
+            ]
+        )
+        gaps = [distance(a, b) for a, b in zip(outputs, moved, strict=True)]
+        return [
+            Sample(x, np.maximum(gap, 2 * gap.max(initial=0, where=gap < np.inf)))
+            for x, gap in zip(outputs, gaps, strict=True)
+        ]
 
 
 def distance(a: Array, b: Array) -> Array:

@@ -17,9 +17,19 @@ from te.dtypes import Array
 from te.errors import ArgumentError, OutOfBoundsError
 from te.evaluator.arithmetic import Bounded, Exact, Sample
 from te.expr import Axis, Call, Const, Expr, Op, Pick, Read, Reduce, Reducer, Size
+from te.foreign import call_extern
 from te.shapes import Sizes, as_array, bind_sizes, check_array, concrete_shape
-from te.tensor import ComputeOp, ConstantOp, Operation, PlaceholderOp, Tensor, operations
-from te.walk import Recursion, postorder, unwind
+from te.tensor import (
+    ComputeOp,
+    ConstantOp,
+    ExternOp,
+    Operation,
+    ScanOp,
+    Tensor,
+    input_placeholders,
+    whole_program,
+)
+from te.walk import Recursion, each, postorder, unwind
 
 # Array elements alive at once while one formula is evaluated.
 _CHUNK = 1 << 21
@@ -42,8 +52,9 @@ def evaluate(
     wanted = list(tensors) if isinstance(tensors, Sequence) else [tensors]
     walker = _Walker(wanted, {} if inputs is None else inputs, Exact())
     readers = Counter(x for op in walker.operations for x in op.input_tensors) + Counter(wanted)
+    in_scans = {step for op in walker.operations if isinstance(op, ScanOp) for step in op.cell}
     with np.errstate(all="ignore"):
-        for op in walker.operations:
+        for op in (op for op in walker.operations if op not in in_scans):
             unwind(walker.compute_whole(op))
             for tensor in op.input_tensors:
                 readers[tensor] -= 1
@@ -88,17 +99,17 @@ class _Walker:
         if not isinstance(inputs, Mapping):
             raise ArgumentError("the inputs must map each placeholder to its array, as in {A: a}")
         self.arithmetic = arithmetic
-        self.operations = operations(tensor.op for tensor in tensors)
+        self.operations = whole_program([tensor.op for tensor in tensors])
         self.whole: dict[Tensor, Sample] = {}
         self.requested: Counter[Operation] = Counter()
         given = {}
         for op in self.operations:
             if isinstance(op, ConstantOp):
                 self.whole[op.output(0)] = Sample(op.value)
-            elif isinstance(op, PlaceholderOp):
-                if (tensor := op.output(0)) not in inputs:
-                    raise ArgumentError(f"no array was given for placeholder '{op.name}'")
-                given[tensor] = as_array(inputs[tensor], tensor.name, tensor.dtype)
+        for tensor in input_placeholders(self.operations):
+            if tensor not in inputs:
+                raise ArgumentError(f"no array was given for placeholder '{tensor.name}'")
+            given[tensor] = as_array(inputs[tensor], tensor.name, tensor.dtype)
         self.sizes: Sizes = bind_sizes(
             [(x.name, x.extents, array.shape) for x, array in given.items()], self.operations
         )
@@ -125,30 +136,75 @@ class _Walker:
         return Sample(self.arithmetic.load(value).value, error)
 
     def compute_whole(self, op: Operation) -> Recursion[None]:
-        if not isinstance(op, ComputeOp):
-            return
-        shape = self.shape(op.output(0))
-        results = self._blank(op, shape)
-        for box in _boxes([*shape, self._terms(op.reduction)], self._chunk(op)):
-            ranges = np.ix_(*(np.arange(part.start, part.stop) for part in box))
-            samples = yield self._compute(
-                op, [x[..., 0] for x in ranges[:-1]], len(ranges[-1].flat)
-            )
-            _place(results, box[:-1], samples)
+        if isinstance(op, ComputeOp):
+            self._allocate(op)
+            yield self._fill(op)
+        elif isinstance(op, ScanOp):
+            yield self._scan(op)
+        elif isinstance(op, ExternOp):
+            yield self._extern(op)
+
+    def _allocate(self, op: Operation) -> None:
+        self.whole.update((x, self._blank(x, self.shape(x))) for x in op.outputs)
+
+    def _fill(self, op: ComputeOp, row: int | None = None) -> Recursion[None]:
+        """Compute all of an operation's outputs, or one row of them."""
+        shape, results = self.shape(op.output(0)), [self.whole[x] for x in op.outputs]
+        part = shape if row is None else (1, *shape[1:])
+        for *box, terms in _boxes([*part, self._terms(op.reduction)], self._chunk(op)):
+            box = box if row is None else [slice(row, row + 1), *box[1:]]
+            coordinates = np.ix_(*(np.arange(side.start, side.stop) for side in box))
+            _place(results, tuple(box), (yield self._compute(op, coordinates, terms.stop)))
         self.whole.update(zip(op.outputs, results, strict=True))
+
+    def _scan(self, op: ScanOp) -> Recursion[None]:
+        """Each update's array is the result, and the state as well."""
+        start, length = op.start.at(self.sizes), op.length.at(self.sizes)
+        for step in op.cell:
+            self._allocate(step)
+        first_rows = yield from each(map(self._everything, op.init))
+        results = [self.whole[update] for update in op.update]
+        _place(results, slice(start), [x.map(lambda rows: rows[:length]) for x in first_rows])
+        self.whole.update(zip(op.update, results, strict=True))
+        for row in range(start, length):
+            self.whole.update(zip(op.state_placeholder, results, strict=True))
+            for step in op.cell:
+                assert isinstance(step, ComputeOp)
+                yield self._fill(step, row)
+            results = [self.whole[update] for update in op.update]
+        self.whole.update(zip(op.state_placeholder + op.outputs, results * 2, strict=True))
+
+    def _extern(self, op: ExternOp) -> Recursion[None]:
+        def call(inputs: Sequence[Array]) -> list[Array]:
+            outputs = [np.zeros(self.shape(x), dtypes.NUMPY[x.dtype]) for x in op.outputs]
+            typed = [
+                np.asarray(x, dtypes.NUMPY[y.dtype], order="C")
+                for x, y in zip(inputs, op.inputs, strict=True)
+            ]
+            call_extern(op, typed, outputs, self.sizes)
+            return outputs
+
+        inputs = yield from each(map(self._everything, op.inputs))
+        self.whole.update(zip(op.outputs, self.arithmetic.opaque(call, inputs), strict=True))
+
+    def _everything(self, tensor: Tensor) -> Recursion[Sample]:
+        if tensor not in self.whole:
+            yield self.compute_whole(tensor.op)
+        value, error = self.whole[tensor]
+        return Sample(self.arithmetic.load(value).value, error)
 
     def _compute_points(
         self, op: ComputeOp, points: Array, shape: tuple[int, ...]
     ) -> Recursion[list[Sample]]:
-        results = self._blank(op, points.shape)
+        results = [self._blank(tensor, points.shape) for tensor in op.outputs]
         for some, terms in _boxes([len(points), self._terms(op.reduction)], self._chunk(op)):
             samples = yield self._compute(op, np.unravel_index(points[some], shape), terms.stop)
             _place(results, (some,), samples)
         return results
 
-    def _blank(self, op: Operation, shape: tuple[int, ...]) -> list[Sample]:
-        types = [self.arithmetic.load(np.zeros(0, dtypes.NUMPY[x.dtype])).value for x in op.outputs]
-        return [Sample(np.zeros(shape, empty.dtype)) for empty in types]
+    def _blank(self, tensor: Tensor, shape: tuple[int, ...]) -> Sample:
+        dtype = self.arithmetic.load(np.zeros(0, dtypes.NUMPY[tensor.dtype])).value.dtype
+        return Sample(np.zeros(shape, dtype))
 
     def _chunk(self, op: ComputeOp) -> int:
         return max(1 << 12, _CHUNK // len(postorder(op.body, lambda node: node.operands)) * 4)

@@ -211,7 +211,7 @@ def test_work_on_constants_is_done_once():
     W = te.constant(a)
     T = te.compute((4, 4), lambda i, j: W[j, i] * 2)
     kernel = build([A], te.compute((4, 4), lambda i, j: A[i, j] + T[i, j]))
-    [values] = kernel._constants
+    values = kernel._executable._buffers[0]
     values.flags.writeable = True
     values[...] = np.nan
     assert_same(kernel(a), a + a.T * 2)

@@ -53,7 +53,7 @@ def test_a_space_of_three_points_takes_three_trials(db, monkeypatch):
                 owner.knobs, owner.size = knobs, 3
                 owner.counts = np.array([len(knob.options) for knob in knobs])
 
-    monkeypatch.setattr("tuner.api.DerivedSpace", ThreePoints)
+    monkeypatch.setattr("tuner.run.DerivedSpace", ThreePoints)
     assert_multiplies(tuner.tune(matmul(), trials=100))
     assert len(recorded(db)) == 3
 

@@ -12,7 +12,7 @@ from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Any
 
-from te.tensor import ConstantOp, PlaceholderOp, Tensor, operations
+from te.tensor import ConstantOp, Tensor, input_placeholders, operations
 from tuner.cli.builtin import BUILT_IN
 from tuner.cli.options import UsageError
 
@@ -46,9 +46,7 @@ def load_workload(workload: str, settings: Sequence[str]) -> list[Tensor]:
         raise UsageError(
             f"{workload} must return its tensors, as in `return [A, B, C]`, not {result!r}"
         )
-    inputs = [
-        op.output(0) for op in operations(x.op for x in tensors) if isinstance(op, PlaceholderOp)
-    ]
+    inputs = input_placeholders(operations(tensor.op for tensor in tensors))
     return [
         *(x for x in inputs if x not in tensors),
         *(x for x in tensors if not isinstance(x.op, ConstantOp)),

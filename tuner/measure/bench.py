@@ -12,6 +12,7 @@ from typing import Any
 
 from te.dtypes import Array
 from tuner.measure.process import Failure, WorkerProcess
+from tuner.measure.shipping import pack_functions
 from tuner.measure.worker import Candidate
 from tuner.workload import Workload
 
@@ -19,8 +20,8 @@ _MAX_WORKERS = 6
 _CALLS_PER_WORKER = 2000
 _COMPILE_SECONDS = 20.0
 _DAY = 86400.0
-# A candidate may take this long, plus so many times what measuring the default did.
-_HANG_SECONDS, _HANG_FACTOR = 2.0, 10
+# A candidate may take this long, plus so many times the default's time.
+_HANG_SECONDS, _HANG_FACTOR = 3.0, 30
 
 
 class OutOfTime(Exception):
@@ -31,17 +32,23 @@ class Bench:
     """`deadline` is a time of `time.monotonic` that no call outlasts."""
 
     def __init__(
-        self, workload: Workload, target: str, inputs: Sequence[Array] | None, deadline: float
+        self,
+        workload: Workload,
+        target: str,
+        inputs: Sequence[Array] | None,
+        deadline: float,
+        intrinsics: Sequence[str] = (),
     ) -> None:
         self.deadline = deadline
         self.size = min(len(os.sched_getaffinity(0)), _MAX_WORKERS)
         self._workload = workload
         self._target = target
+        self._functions = pack_functions(workload, intrinsics)
         self._inputs = inputs
         self._workers: dict[int, WorkerProcess] = {}
         self._default: Candidate | None = None
         self._calibrated: WorkerProcess | None = None
-        self._patience = math.inf
+        self._default_seconds = self._patience = math.inf
 
     def __enter__(self) -> Bench:
         # They import while the caller does its own preparations.
@@ -91,14 +98,13 @@ class Bench:
         """Check the kernel that the others will be compared with, and return its time."""
         self._default = default
         self._timer()
-        start = time.monotonic()
-        seconds = self.measure(default, math.inf)
-        self._patience = _HANG_SECONDS + _HANG_FACTOR * (time.monotonic() - start)
-        return seconds
+        self._patience = _HANG_SECONDS + _HANG_FACTOR * self._default_seconds
+        return self._default_seconds
 
     def measure(self, candidate: Candidate, best: float) -> float:
-        seconds: float = self._call(self._timer(), self._patience, "measure", candidate, best)
-        return seconds
+        """A candidate's time as a multiple of the default's, like `best`."""
+        ratio: float = self._call(self._timer(), self._patience, "measure", candidate, best)
+        return ratio
 
     def race(self, candidates: Sequence[Candidate], seconds: float) -> list[float | str]:
         patience = seconds + self._patience * len(candidates)
@@ -113,12 +119,14 @@ class Bench:
             self._workers[slot].kill()
             self._workers[slot] = WorkerProcess()
         if not (worker := self._workers[slot]).calls:
-            self._call(worker, math.inf, "start", self._workload.description, self._target)
+            self._call(
+                worker, math.inf, "start", self._workload.description, self._target, self._functions
+            )
         return worker
 
     def _timer(self) -> WorkerProcess:
         if (worker := self._worker(0)) is not self._calibrated:
-            self._call(
+            self._default_seconds = self._call(
                 worker,
                 math.inf,
                 "calibrate",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import gc
 import os
 import statistics
 import sys
@@ -16,7 +17,7 @@ from typing import Any, NamedTuple
 from schedules.schedule import graph_of
 from targets.llvm import runtime
 from targets.llvm.executable import Binary, Executable, aligned_empty, compile_schedule
-from targets.parameter import Parameter, stored_extents
+from targets.parameter import stored_extents
 from targets.target import parse_target
 from targets.timing import time_calls
 from te.arith import Index
@@ -26,9 +27,10 @@ from te.shapes import concrete_shape
 from te.tensor import Tensor
 from tuner.measure.inputs import random_inputs
 from tuner.measure.judge import Judge, WrongAnswer
+from tuner.measure.shipping import unpack_functions
 from tuner.workload import Workload
 
-_TRIAL_SECONDS = 0.025
+_TRIAL_SECONDS, _TURN_SECONDS = 0.04, 0.002
 # A candidate whose first call is this many times the best, and some more to wake up, is not timed.
 _FAR_BEHIND, _WAKING_SECONDS = 2.0, 1e-3
 _ROUNDS = 7
@@ -44,9 +46,10 @@ class Candidate(NamedTuple):
 class Worker:
     """The methods that the tuner calls from its own process."""
 
-    def start(self, description: Mapping[str, Any], target: str) -> None:
+    def start(self, description: Mapping[str, Any], target: str, functions: bytes) -> None:
+        self._functions = unpack_functions(functions)
         self._description = description
-        self._workload = Workload.from_description(description)
+        self._workload = Workload.from_description(description, None, self._functions)
         self._cpu = parse_target(target)
 
     def compile(self, trace: str) -> Candidate:
@@ -58,10 +61,11 @@ class Worker:
 
     def calibrate(
         self, default: Candidate, constants: Sequence[Array], inputs: Sequence[Array] | None
-    ) -> None:
-        """Make the arrays, and take the default kernel's outputs as those to compare with."""
-        workload = self._workload = Workload.from_description(self._description, constants)
-        self._constants = constants
+    ) -> float:
+        """Make the arrays, and check and time the kernel that the others are compared with."""
+        workload = self._workload = Workload.from_description(
+            self._description, constants, self._functions
+        )
         given = (
             random_inputs(workload)
             if inputs is None
@@ -70,17 +74,32 @@ class Worker:
         self._use(given)
         if inputs is None and self._judge.is_mostly_nan:
             self._use(random_inputs(workload, positive=True))
-        self._load(default)()
+        self._default = self._load(default)
+        self._default()
         self._judge.trust(self._outputs)
+        self._check(self._default)
+        self._default_seconds = time_calls(self._default, 2 * _TRIAL_SECONDS, samples=1).median
+        return self._default_seconds
 
     def measure(self, candidate: Candidate, best: float) -> float:
-        """The seconds that a candidate takes, if it is right."""
+        """A candidate's time over the default's, if it is right. `best` is the least ratio so far.
+
+        The two take turns, since a machine's speed drifts by more than good candidates differ.
+        """
         run = self._load(candidate)
         first = self._check(run)
-        if first > _FAR_BEHIND * best + _WAKING_SECONDS:
-            return first
-        # Noise only ever adds time, so the least of a few samples ranks best. A race follows.
-        return time_calls(run, _TRIAL_SECONDS, samples=1).best
+        if first > _FAR_BEHIND * best * self._default_seconds + _WAKING_SECONDS:
+            return first / self._default_seconds
+        ratios: list[float] = []
+        stop = time.monotonic() + _TRIAL_SECONDS
+        while not ratios or time.monotonic() < stop:
+            ours, pace = (
+                time_calls(x, _TURN_SECONDS, samples=1).best for x in (run, self._default)
+            )
+            ratios.append(ours / pace)
+            if len(ratios) == 2 and min(ratios) > _OUT_OF_THE_RACE**2 * best:
+                break
+        return statistics.median(ratios)
 
     def race(self, candidates: Sequence[Candidate], seconds: float) -> list[float | str]:
         """Time finalists in turns, so all meet the same drift. A wrong one gives its fault."""
@@ -126,12 +145,9 @@ class Worker:
         self._judge = Judge(workload, logical)
 
     def _load(self, candidate: Candidate) -> Callable[[], None]:
-        workload, constants = self._workload, self._constants
-        if constants:
-            graph = graph_of(workload.replay(candidate.trace))
-            pairs = zip(workload.constants, constants, strict=True)
-            constants = [Parameter(x, graph.producer(x).layout).pack(value) for x, value in pairs]
-        executable = Executable(candidate.binary, constants, len(self._arrays))
+        workload = self._workload
+        graph = graph_of(workload.replay(candidate.trace))
+        executable = Executable(candidate.binary, graph, len(self._arrays))
         entry = executable.entry_point(
             self._arguments, workload.size_values, int(candidate.binary.workspace)
         )
@@ -152,6 +168,7 @@ class Worker:
 def serve(descriptor: int) -> None:
     """Answer each `(method, arguments)` with `(None, result)`, or with `(status, cause)`."""
     threading.Thread(target=_exit_with_parent, daemon=True).start()
+    gc.freeze()  # or every collection would walk through all that was imported
     connection, worker = Connection(descriptor), Worker()
     try:
         while True:

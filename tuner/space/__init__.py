@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 
@@ -19,6 +20,7 @@ from tuner.space.estimate import estimate
 from tuner.space.groups import form_groups, inline_and_factor
 from tuner.space.tiling import GroupKnobs
 
+_DEFAULT_ATTEMPTS = 8
 _SAMPLES, _CLIMBERS, _MAX_CLIMBS, _PROMISING = 3000, 12, 8, 512
 
 
@@ -36,6 +38,8 @@ class DerivedSpace(Space):
 
     def estimate(self, points: Array) -> Estimate:
         """Times add up, and each group's features count by its share of the time."""
+        if not self._groups:  # nothing but externs
+            return Estimate(np.ones(len(points)), np.zeros((len(points), 1)))
         parts = [estimate(group, group.decode(part)) for group, part in self._split(points)]
         seconds = np.sum([part.seconds for part in parts], axis=0)
         shares = [part.features * (part.seconds / seconds)[:, None] for part in parts]
@@ -47,12 +51,20 @@ class DerivedSpace(Space):
             emit(schedule, group, group.decode(part))
         return schedule
 
-    def fallback(self, refusal: schedules.ScheduleError) -> schedules.Schedule:
-        return schedules.replay(self._outputs, self._given)
+    def default(self, args: Sequence[Tensor]) -> tuple[Array | None, str]:
+        """The point and the trace to use without measuring anything."""
+        for point in self.promising[:_DEFAULT_ATTEMPTS]:
+            # A hand schedule can stand in the way, or the inlining can pass a limit.
+            with contextlib.suppress(schedules.ScheduleError):
+                schedules.lower(schedule := self.schedule(point), args)
+                return point, schedule.to_json()
+        return None, self._given
 
     @cached_property
     def promising(self) -> Array:
-        ranked = [_best_by_analysis(group) for group in self._groups]
+        ranked = [_best_by_analysis(group) for group in self._groups] or [
+            np.zeros((1, 0), np.int64)
+        ]
         count = max(map(len, ranked))
         return np.hstack([points[np.arange(count) % len(points)] for points in ranked])
 

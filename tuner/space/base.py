@@ -10,11 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from schedules import Schedule, ScheduleError, lower
+from schedules import Schedule
 from te.dtypes import Array
-from te.tensor import Tensor
-
-_DEFAULT_ATTEMPTS = 8
 
 
 class Knob(NamedTuple):
@@ -92,19 +89,3 @@ class Space(Knobs, ABC):
     @abstractmethod
     def promising(self) -> Array:
         """Points to try before anything has been measured, best first, and always the same."""
-
-    @abstractmethod
-    def fallback(self, refusal: ScheduleError) -> Schedule:
-        """What to use if even the most promising points are refused."""
-
-    def default(self, args: Sequence[Tensor]) -> tuple[Array | None, str]:
-        """The point and the trace to use without measuring anything."""
-        for point in self.promising[:_DEFAULT_ATTEMPTS]:
-            try:
-                schedule = self.schedule(point)
-                lower(schedule, args)
-            except ScheduleError as error:
-                refusal = error
-            else:
-                return point, schedule.to_json()
-        return None, self.fallback(refusal).to_json()

@@ -29,12 +29,20 @@ class _Loops:
     middle: list[Axis] = field(default_factory=list)
     reduction: list[Axis] = field(default_factory=list)
     rows: list[Axis] = field(default_factory=list)
+    window: list[Axis] = field(default_factory=list)
     vector: list[Axis] = field(default_factory=list)
     unrolled: list[Axis] = field(default_factory=list)
 
     def apply(self, stage: Stage) -> None:
         _reorder(
-            stage, self.tasks + self.blocks + self.middle + self.reduction + self.rows + self.vector
+            stage,
+            self.tasks
+            + self.blocks
+            + self.middle
+            + self.reduction
+            + self.rows
+            + self.window
+            + self.vector,
         )
         for axis in self.unrolled + self.rows:
             stage.unroll(axis)
@@ -58,6 +66,7 @@ class _Emitter:
         self.register, self.tile, self.unrolled = (
             x[0].astype(int).tolist() for x in (tiling.register, tiling.tile, tiling.unrolled)
         )
+        self.slides = tiling.slides[0]
         self.sweep_axis = int(tiling.sweep_axis[0])
         self.order: list[int] = knobs.orders[tiling.order[0]]
         self.parallel = bool(tiling.parallel[0])
@@ -162,7 +171,8 @@ class _Emitter:
             if 1 < self.unrolled[n] < size:
                 steps, axis = stage.split(axis, self.unrolled[n])
                 loops.reduction.append(steps)
-            loops.reduction.append(axis)
+            # Inside the rows, what one row loads serves the next ones while it is in a register.
+            (loops.window if self.slides[n] else loops.reduction).append(axis)
             loops.unrolled += [axis] if self.unrolled[n] > 1 else []
 
     @staticmethod

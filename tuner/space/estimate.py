@@ -112,14 +112,17 @@ class _Model:
         step, reduces = self.group.core.step, self.group.core.reduces
         accumulators, steps = self.registers.prod(axis=1), self.t.unrolled.prod(axis=1)
         arithmetic = step.instructions * accumulators * steps
-        loads, held = self.zeros.copy(), []
+        loads, needed = self.zeros.copy(), accumulators + 1 + (step.instructions > 1) * 2
+        is_row = np.arange(len(self.knobs.extents)) == self.t.row_axis[:, None]
+        window = np.where(self.t.slides, self.t.unrolled, 1).prod(axis=1)
         for access in step.accesses:
             loads += self._distinct(access, self.body) * self._load_cost(access)
-            # An operand that several accumulators share waits in a register.
-            distinct = self._distinct(access, self.registers) / access.count
-            held.append(np.where(distinct < accumulators, distinct, 0))
-        waiting = np.sum(held, axis=0) - np.max(held, axis=0) if held else 0
-        needed = accumulators + waiting + 1 + (step.instructions > 1) * 2
+            # What the rows share waits in registers, as does a sliding window.
+            one_row = (
+                np.where((self.is_vector & access.depends).any(axis=1), self.vectors, 1) * window
+            )
+            shared = is_row.any(axis=1) & ~(is_row & access.depends).any(axis=1)
+            needed += np.where(shared, one_row, (window > 1) * (one_row - 1))
         spills = np.maximum(needed - self.cpu.registers, 0) * reduces
         loads += 2 * spills * steps
         bounds = [
@@ -131,14 +134,17 @@ class _Model:
         # Two bounds that are nearly met together are not met.
         body = np.linalg.norm(bounds, ord=12, axis=0) + spills * steps
 
-        ragged = (self.knobs.extents % self.t.register > 0) / self.counts
-        tested = step.tested + np.zeros_like(ragged)
+        tested = step.tested + np.zeros_like(self.counts)
         for n, feeder in enumerate(self.group.feeders):
             if feeder.summary and feeder.core_reads:
                 moved = feeder.summary.step.tested[: feeder.summary.spatial] @ feeder.use.slopes > 0
                 tested += np.outer(self.t.places[:, n] == INLINE, moved)
-        edges = np.minimum(np.maximum(ragged, 2 * (tested > 0) / self.counts), 1)
+        edges = np.minimum(2 * (tested > 0) / self.counts, 1)
         edge = 1 - np.where(self.knobs.is_spatial, 1 - edges, 1).prod(axis=1)
+        needed_bodies = np.where(
+            self.is_vector, np.ceil(self.knobs.extents / self.knobs.lanes), self.knobs.extents
+        ).prod(axis=1)
+        fill = needed_bodies / (self.bodies * steps * accumulators)
         self.features |= {
             "rows": accumulators / self.vectors,
             "vectors": self.vectors,
@@ -147,12 +153,13 @@ class _Model:
             "unrolled": steps,
             "loads per step": loads / (accumulators * steps),
             "cycles per step": body / (accumulators * steps),
-            "fill": self.knobs.extents.prod()
-            / (self.bodies * steps * accumulators * self.knobs.lanes),
+            "fill": fill,
             "edge": edge,
+            "window": window,
             "depth": self.bodies / self.register_tiles / self.blocks,
         }
-        return np.asarray(self.bodies * body * (1 + _EDGE_SLOWDOWN * edge))
+        # A last tile with fewer rows or vectors is faster than a whole one, if not in proportion.
+        return np.asarray(self.bodies * np.sqrt(fill) * body * (1 + _EDGE_SLOWDOWN * edge))
 
     def _finish_cycles(self) -> Array:
         """What each register tile costs outside its reduction."""
@@ -233,7 +240,8 @@ class _Model:
                 alone += trips * elements * summary.finish.instructions / (1 if across else lanes)
             size = elements * use.item_bytes
             fetched = trips * self._fetched_bytes(use, window, packed=False)
-            alone += fetched * self._cycles_per_byte(use.shape.prod() * use.item_bytes) / 2
+            if feeder.core_reads and not any(self.group.feeder_of(x.tensor) for x in sources):
+                alone += fetched * self._cycles_per_byte(use.shape.prod() * use.item_bytes) / 2
             alone += trips * size * self._cycles_per_byte(size)
 
             # Inlined: once for each evaluation of whatever reads it.

@@ -18,8 +18,8 @@ from schedules import Schedule
 from schedules.schedule import graph_of
 from schedules.state import Graph, StageState
 from te.expr import Call, nodes
-from te.shapes import Sizes, size_variables
-from te.tensor import ComputeOp, PlaceholderOp, Tensor
+from te.shapes import Sizes
+from te.tensor import ComputeOp, Tensor
 from tuner.space.summary import Access, Summary, summarize
 
 _MAX_FEEDERS = 8
@@ -85,7 +85,10 @@ def inline_and_factor(schedule: Schedule, sizes: Sizes, threads: int) -> None:
 
 def form_groups(graph: Graph, sizes: Sizes) -> list[Group]:
     """Consumers first. Stages that run at build or were attached by hand are left as they are."""
-    constant, pinned = _constant_stages(graph), _pinned(graph)
+    constant, pinned = (
+        graph.constant_stages([x for stage in graph.outputs for x in stage.outputs]),
+        _pinned(graph),
+    )
     groups: list[Group] = []
     readers: dict[StageState, list[tuple[Group | None, Summary]]] = defaultdict(list)
     for stage in reversed(graph.in_order()):
@@ -122,24 +125,16 @@ def is_untouched(stage: StageState) -> bool:
 
 
 def _pinned(graph: Graph) -> set[StageState]:
-    """Stages that a hand schedule needs to be stored whole."""
-    return {graph.producer(x.tensor) for stage in graph.stages for x in stage.prefetches}
-
-
-def _constant_stages(graph: Graph) -> set[StageState]:
-    found: set[StageState] = set()
-    for stage in graph.in_order():
-        varies = (
-            isinstance(stage.op, PlaceholderOp) or stage.is_output or size_variables([stage.op])
-        )
-        if not varies and found.issuperset(graph.inputs(stage)):
-            found.add(stage)
-    return found
+    """Stages that a scan, an extern or a prefetch needs to be stored whole."""
+    prefetched = {graph.producer(x.tensor) for stage in graph.stages for x in stage.prefetches}
+    return prefetched | {stage for stage in graph.stages if stage.stored_for}
 
 
 def _join(group: Group, producer: Summary, readers: list[Summary]) -> bool:
     """Add a stage that only this group reads, unless it deserves a nest of its own."""
     outputs, head = producer.stage.outputs, group.head
+    if head.stage.intrinsic:  # moving its inputs could break the match
+        return False
     if (
         producer.reduces
         and not head.reduces
@@ -180,7 +175,7 @@ def _join(group: Group, producer: Summary, readers: list[Summary]) -> bool:
 
 def _add_copies(graph: Graph, group: Group, constant: set[StageState]) -> None:
     core = group.core
-    if not core.reduces:
+    if not core.reduces or core.stage.intrinsic:
         return
     direct = Counter(read.tensor for read in core.stage.formula.reads)
     for access in core.step.accesses:

@@ -115,9 +115,9 @@ class Summary:
 
 def summarize(graph: Graph, stage: StageState, sizes: Sizes) -> Summary:
     op, known = stage.formula, {var: Index.of(size) for var, size in sizes.items()}
-    axes = sorted(
-        (x for x in stage.loops if not stage.use_of(x)), key=lambda axis: axis.is_reduction
-    )
+    # The update of a scan is computed a row at a time.
+    claimed = {x for x in stage.loops if stage.use_of(x) or (stage.is_update and x is op.axis[0])}
+    axes = sorted((x for x in stage.loops if x not in claimed), key=lambda axis: axis.is_reduction)
     loops = {axis: Var(axis.name, 0, axis.extent.at(sizes) - 1) for axis in stage.loops}
     extents = {axis: Index.of(axis.extent.at(sizes)) for axis in stage.axes}
     offsets, _ = axis_offsets(
@@ -151,7 +151,7 @@ def summarize(graph: Graph, stage: StageState, sizes: Sizes) -> Summary:
         tuple(axes),
         np.array([max(axis.extent.at(sizes), 1) for axis in axes], np.float64),
         spatial=sum(not axis.is_reduction for axis in axes),
-        repeats=math.prod(axis.extent.at(sizes) for axis in stage.loops if stage.use_of(axis)),
+        repeats=math.prod(axis.extent.at(sizes) for axis in claimed),
         step=reader.work(terms),
         finish=reader.work(results),
         store=reader.access(translator.whole(stage.outputs[0]), [element]),

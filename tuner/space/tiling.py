@@ -6,7 +6,7 @@ for task in parallel(cache tiles):          # feeders placed at TILE,
                                             # feeders placed at ROW
             for register tiles along the `sweep` axis:
                 for the reduction, partly unrolled:
-                    `rows` unrolled × `vectors` registers wide
+                    `rows` unrolled × a sliding window, if any × `vectors` registers wide
 """
 
 from __future__ import annotations
@@ -43,6 +43,7 @@ class Tiling:
     register: Array  # the register tile; along a reduce axis, its vector width or 1
     tile: Array  # the cache tile, and the block of the reduction
     unrolled: Array  # along reduce axes
+    slides: Array  # the unrolled reduce axes along which the rows' windows overlap
     order: Array  # an index into `GroupKnobs.orders`
     parallel: Array
     places: Array  # a column for each feeder
@@ -73,6 +74,10 @@ class GroupKnobs(Knobs):
                 x for x in ([self.longest, *others], [*others, self.longest]) if x != reduced
             ]
 
+        # For each pair of axes, whether they move along one dimension of some read.
+        moves = np.vstack([np.zeros(len(core.axes)), *(x.slopes for x in core.step.accesses)]) > 0
+        self._overlaps = moves.T @ moves
+
         claimed = group.head.stage.kinds.values()
         can_parallelize = cpu.threads > 1 and spatial and LoopKind.PARALLEL not in claimed
         blocks = (
@@ -82,7 +87,7 @@ class GroupKnobs(Knobs):
         )
         knobs: dict[str, list[Any]] = {
             "vector axis": []
-            if LoopKind.VECTORIZED in claimed
+            if LoopKind.VECTORIZED in claimed or core.stage.intrinsic
             else self._vector_axes(spatial, reduced),
             "row axis": spatial,
             "sweep axis": spatial,
@@ -131,6 +136,7 @@ class GroupKnobs(Knobs):
         if self.longest != NO_AXIS:
             rolled = ~vector_reduces & (unrolled[:, self.longest] < self.extents[self.longest])
             parts[:, self.longest] = np.where(rolled, chosen("reduction blocks"), 1)
+        slides = (is_row @ self._overlaps) & (unrolled > 1)
         unit = register * unrolled
         tile = np.ceil(np.ceil(self.extents / unit) / parts) * unit
 
@@ -164,6 +170,7 @@ class GroupKnobs(Knobs):
             register,
             tile,
             unrolled,
+            slides,
             order,
             parallel,
             places,

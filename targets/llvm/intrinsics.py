@@ -1,0 +1,143 @@
+"""The intrinsics that the CPU target knows by name, and the functions that users supply."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+import threading
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import te
+from schedules.state import Graph
+from targets.errors import TargetError
+from targets.llvm.builder import I64, PTR, VOID, Function, Module, Type
+from targets.llvm.operations import memory_type
+from te import dtypes, serialize
+from te.foreign import call_extern, extern_sizes, is_c_function
+from te.intrinsic import FUNCTIONS, TensorIntrin
+from te.printer import Names, declaration_source
+from te.shapes import concrete_shape
+from te.tensor import ExternOp
+
+
+class _Dot(NamedTuple):
+    """`c[i] += a · b[i]` in int32, for eight short rows: one or two instructions on most CPUs."""
+
+    a: str
+    b: str
+    depth: int
+    rows: int = 8
+
+    def pattern(self) -> te.Tensor:
+        a = te.placeholder((self.depth,), self.a, name="a")
+        b = te.placeholder((self.rows, self.depth), self.b, name="b")
+        k = te.reduce_axis((0, self.depth), name="k")
+        c: te.Tensor = te.compute(
+            (self.rows,),
+            lambda i: te.sum(a[k].astype("int32") * b[i, k].astype("int32"), axis=k),
+            name="c",
+        )
+        return c
+
+    def write(self, f: Function) -> None:
+        a_at, b_at, c_at, stride = f.parameters
+        a = f.load(Type(memory_type(self.a), self.depth), a_at).shuffle(
+            list(range(self.depth)) * self.rows
+        )
+        row = Type(memory_type(self.b), self.depth)
+        # With a constant stride, LLVM merges the loads of adjoining rows.
+        parts = [f.load(row, f.offset(b_at, row.element, stride * n)) for n in range(self.rows)]
+        while len(parts) > 1:
+            parts = [
+                x.shuffle(range(2 * x.type.lanes), y)
+                for x, y in zip(parts[::2], parts[1::2], strict=True)
+            ]
+        products = a.convert("sext" if self.a in dtypes.SIGNED else "zext", "i32") * parts[
+            0
+        ].convert("sext", "i32")
+        while products.type.lanes > self.rows:
+            even, odd = (products.shuffle(range(n, products.type.lanes, 2)) for n in (0, 1))
+            products = even + odd
+        f.store(f.load(products.type, c_at) + products, c_at)
+        f.ret()
+
+
+BUILT_IN = {"dot_int16": _Dot("int16", "int16", 2), "dot_uint8_int8": _Dot("uint8", "int8", 4)}
+
+# What a Python extern raised, for the call that is under way on this thread.
+raised = threading.local()
+
+
+def symbol(stage: int) -> str:
+    """The name by which code imports the function of a stage."""
+    return f"tilewright_function{stage}"
+
+
+def built_in(intrinsic: TensorIntrin, module: Module) -> str | None:
+    """The name of a function of `module` that computes an intrinsic, unless the user has one."""
+    if intrinsic.name in FUNCTIONS:
+        _check_same(intrinsic, FUNCTIONS[intrinsic.name][0].op.output(0))
+        return None
+    if intrinsic.name not in BUILT_IN:
+        raise TargetError(
+            f"there is no intrinsic {intrinsic.name!r}: the CPU target has "
+            f"{' and '.join(BUILT_IN)}, and this program has declared no C function so named"
+        )
+    _check_same(intrinsic, BUILT_IN[intrinsic.name].pattern())
+    function = module.define(
+        intrinsic.name, VOID, [PTR, PTR, PTR, I64], internal=True, attributes="alwaysinline"
+    )
+    BUILT_IN[intrinsic.name].write(function)
+    return function.name
+
+
+def imported_functions(graph: Graph) -> dict[str, Any]:
+    """A ctypes function for each symbol that the schedule's code imports."""
+    functions = {}
+    for stage in graph.stages:
+        if isinstance(op := stage.op, ExternOp):
+            functions[symbol(stage.position)] = (
+                op.function if is_c_function(op.function) else _callback(op)
+            )
+        elif stage.intrinsic and stage.intrinsic[1].name in FUNCTIONS:
+            functions[symbol(stage.position)] = FUNCTIONS[stage.intrinsic[1].name][1]
+    return functions
+
+
+def _check_same(intrinsic: TensorIntrin, implemented: te.Tensor) -> None:
+    ours, theirs = (
+        serialize.structure_key(serialize.dump([x])) for x in (intrinsic.op.output(0), implemented)
+    )
+    if ours != theirs:
+        source = declaration_source([implemented], Names())
+        raise TargetError(
+            f"intrinsic {intrinsic.name!r} was given another pattern; it computes\n{source}"
+        )
+
+
+def _callback(op: ExternOp) -> Any:
+    """A C function that calls a Python one, and gives 1 if that raises."""
+    variables, count = extern_sizes(op), len(op.arguments)
+
+    def call(*words: int) -> int:
+        try:
+            sizes = dict(zip(variables, words[count:], strict=True))
+            shapes = [concrete_shape(tensor.extents, sizes) for tensor in op.arguments]
+            arrays = list(map(_view, words, shapes, (tensor.dtype for tensor in op.arguments)))
+            call_extern(op, arrays[: len(op.inputs)], arrays[len(op.inputs) :], sizes)
+        except BaseException as error:  # ctypes would print it and carry on
+            raised.error = error
+            return 1
+        return 0
+
+    signature = [ctypes.c_size_t] * count + [ctypes.c_int64] * len(variables)
+    return ctypes.CFUNCTYPE(ctypes.c_int32, *signature)(call)
+
+
+def _view(address: int, shape: Sequence[int], dtype: str) -> dtypes.Array:
+    size = math.prod(shape) * dtypes.size_of(dtype)
+    memory: Any = (ctypes.c_char * size).from_address(address) if size else None
+    return np.ndarray(shape, dtypes.NUMPY[dtype], memory)

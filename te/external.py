@@ -1,0 +1,46 @@
+"""Stages that call a function of the user's."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy.typing as npt
+
+from te import dtypes
+from te.declare import checked_shape
+from te.errors import DeclarationError
+from te.tensor import ExternOp, Tensor, listed_tensors
+
+
+def extern(
+    shape: Any,
+    inputs: Sequence[Tensor],
+    fcompute: Callable[..., Any],
+    name: str = "extern",
+    dtype: npt.DTypeLike | Sequence[npt.DTypeLike] | None = None,
+) -> Any:
+    """A tensor that `fcompute` fills, once in each call; several, if `shape` is a list of shapes.
+
+    A Python function is called as `fcompute(ins, outs)` with lists of NumPy arrays, which it must
+    not keep. It fills `outs`, or returns their values. A `ctypes` function gets the address of each
+    input and output, then each symbolic size as an int64. `dtype` defaults to the inputs'.
+    """
+    tensors = listed_tensors(inputs, f"extern '{name}'")
+    several = isinstance(shape, list | tuple) and bool(shape) and isinstance(shape[0], list | tuple)
+    shapes = [checked_shape(x, name) for x in (shape if several else [shape])]
+    if dtype is None:
+        if len({tensor.dtype for tensor in tensors}) != 1:
+            raise DeclarationError(
+                f"extern '{name}' needs dtype=, since its inputs do not settle it"
+            )
+        dtype = tensors[0].dtype
+    types: list[Any] = list(dtype) if isinstance(dtype, list | tuple) else [dtype] * len(shapes)
+    if len(types) != len(shapes):
+        raise DeclarationError(f"extern '{name}' has {len(shapes)} shapes but {len(types)} dtypes")
+    if not callable(fcompute):
+        raise DeclarationError(
+            f"extern '{name}' needs a Python or ctypes function, got {fcompute!r}"
+        )
+    op = ExternOp(str(name), tensors, shapes, list(map(dtypes.canonical, types)), fcompute)
+    return op.outputs if len(op.outputs) > 1 else op.output(0)

@@ -1,0 +1,59 @@
+"""How the functions of extern stages and intrinsics are called."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from te.arith import Var
+from te.dtypes import Array
+from te.errors import ArgumentError
+from te.expr import Size, nodes
+from te.shapes import Sizes, as_array, check_array
+from te.tensor import ExternOp
+
+
+def is_c_function(function: object) -> bool:
+    return isinstance(function, ctypes._CFuncPtr)  # type: ignore[attr-defined]
+
+
+def address_of(function: Any) -> int:
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
+def extern_sizes(op: ExternOp) -> list[Var]:
+    """The symbolic sizes in the shapes of its inputs and outputs, from left to right."""
+    extents = [x for tensor in op.arguments for x in tensor.shape if not isinstance(x, int)]
+    return [node.var for node in nodes(extents) if isinstance(node, Size)]
+
+
+def call_extern(
+    op: ExternOp, inputs: Sequence[Array], outputs: Sequence[Array], sizes: Sizes
+) -> None:
+    """Fill `outputs`. All the arrays are contiguous."""
+    if is_c_function(op.function):
+        addresses = [array.ctypes.data for array in (*inputs, *outputs)]
+        numbers = [sizes[var] for var in extern_sizes(op)]
+        signature = [ctypes.c_void_p] * len(addresses) + [ctypes.c_int64] * len(numbers)
+        ctypes.CFUNCTYPE(None, *signature)(address_of(op.function))(*addresses, *numbers)
+        return
+    views = [array.view() for array in inputs]
+    for view in views:
+        view.flags.writeable = False
+    result = op.function(views, list(outputs))
+    if result is not None:
+        results = result if isinstance(result, list | tuple) else [result]
+        # What `np.add(a, b, out=outs[0])` returns is in its place already.
+        if len(results) != len(outputs) and any(result is output for output in outputs):
+            return
+        if len(results) != len(outputs):
+            raise ArgumentError(
+                f"extern '{op.name}' returned {len(results)} arrays for {len(outputs)} outputs"
+            )
+        for tensor, output, value in zip(op.outputs, outputs, results, strict=True):
+            array = as_array(value, tensor.name, tensor.dtype)
+            check_array(array, tensor.name, tensor.dtype, output.shape)
+            np.copyto(output, array)

@@ -1,0 +1,82 @@
+"""Recurrences along a tensor's first axis."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from te.bounds import reads_only_the_past
+from te.errors import DeclarationError
+from te.expr import Safety
+from te.indexing import as_index
+from te.tensor import ComputeOp, PlaceholderOp, ScanOp, Tensor, listed_tensors
+
+Tensors = Tensor | Sequence[Tensor]
+
+
+def scan(
+    init: Tensors,
+    update: Tensors,
+    state_placeholder: Tensors,
+    inputs: Tensors | None = None,
+    name: str = "scan",
+    tag: str = "",
+    attrs: object = None,
+) -> Any:
+    """A tensor whose first rows are `init`, and whose row `t` after those is `update[t]`.
+
+    `update` is computed, through any number of stages, from earlier rows of `state_placeholder`,
+    which stands for the result. Lists give several results that advance together. `inputs`, `tag`
+    and `attrs` are accepted for TVM's sake and have no effect.
+    """
+    parts = (listed_tensors(x, f"scan '{name}'") for x in (init, update, state_placeholder))
+    op = checked_scan(str(name), *parts)
+    return op.outputs if len(op.outputs) > 1 else op.output(0)
+
+
+def checked_scan(
+    name: str, inits: list[Tensor], updates: list[Tensor], states: list[Tensor]
+) -> ScanOp:
+    def refuse(why: str) -> NoReturn:
+        raise DeclarationError(f"scan '{name}': {why}")
+
+    if not len(inits) == len(updates) == len(set(updates)) == len(states) == len(set(states)) > 0:
+        refuse(
+            "it needs one init, one update and one state placeholder for each result, all distinct"
+        )
+    for init, update, state in zip(inits, updates, states, strict=True):
+        if not isinstance(state.op, PlaceholderOp) or not state.ndim:
+            refuse(f"the state {state!r} must be a placeholder with a first axis for time")
+        if not isinstance(update.op, ComputeOp) or (update.extents, update.dtype) != (
+            state.extents,
+            state.dtype,
+        ):
+            refuse(f"the update {update!r} must be a formula with the shape and dtype of {state!r}")
+        if (init.ndim, init.extents[1:], init.dtype) != (
+            state.ndim,
+            state.extents[1:],
+            state.dtype,
+        ):
+            refuse(f"the init {init!r} must be the first rows of {state!r}")
+        if (init.extents[0], state.extents[0]) != (inits[0].extents[0], states[0].extents[0]):
+            refuse("all its results must have equally many rows, and equally many initial ones")
+    op = ScanOp(name, inits, updates, states)
+    cell = set(op.cell)
+    for init in inits:
+        if init.op in cell or init in states:
+            refuse(f"the init '{init.name}' depends on the state or the update")
+    for step in op.cell:
+        if not isinstance(step, ComputeOp) or not step.axis or step.axis[0].extent != op.length:
+            refuse(
+                f"'{step.name}' reads the state, so it must be a formula with a row for each step"
+            )
+        now = step.axis[0].var.index
+        for read in step.reads:
+            if read.tensor.op in cell and as_index(read.operands[0]) != now:
+                refuse(f"'{step.name}' must read '{read.tensor.name}' at its own row, {now}")
+            back = now - as_index(read.operands[0]) if read.safety is Safety.RECURRENT else op.start
+            if read.tensor in states and (op.start - back).low < 0:
+                refuse(f"'{step.name}' reads {back} rows back, but the init has only {op.start}")
+        if not reads_only_the_past(step, states, op.start):
+            refuse(f"'{step.name}' may read only earlier rows of the state, such as {now} - 1")
+    return op

@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 
 from schedules.errors import ScheduleError
-from schedules.lower import passes, tiles
+from schedules.lower import passes, prefetches, tiles
 from schedules.lower.arguments import checked_arguments
 from schedules.lower.assemble import assemble
 from schedules.lower.ir import Program, Stmt
@@ -22,6 +22,7 @@ def pipeline(vector_bytes: int) -> dict[str, Pass]:
         "serialize_inner_parallel_loops": _each(passes.serialize_inner_parallel_loops),
         "check_unrolling": _each(passes.check_unrolling),
         "narrow_loops": _each(passes.narrow_loops),
+        "spread_prefetches": _each(prefetches.spread_prefetches),
         "flatten_buffers": passes.flatten_buffers,
         "split_vectors": _each(partial(passes.split_vectors, vector_bytes=vector_bytes)),
         "specialize_tiles": _each(tiles.specialize_tiles),

@@ -41,6 +41,7 @@ from te.expr import TRANSCENDENTALS
 
 # A longer vectorized loop stays a loop, over vectors.
 _MAX_UNROLLED_VECTORS = 8
+_OVERLAPPED_VECTORS = 4
 
 
 def narrow_loops(stmt: Stmt) -> Stmt:
@@ -112,8 +113,8 @@ def flatten_buffers(program: Program) -> Program:
 def split_vectors(stmt: Stmt, vector_bytes: int) -> Stmt:
     """A vectorized loop has a constant extent, of at most one register of 32-bit lanes.
 
-    Narrower integers get more lanes, if the loop holds nothing wider. A long loop of maths
-    functions gets two registers, whose long chains of instructions then overlap.
+    Narrower integers get more lanes, if the loop holds nothing wider. A loop of maths
+    functions gets several registers, whose long chains of instructions then overlap.
     """
     if not isinstance(stmt, For) or stmt.kind is not LoopKind.VECTORIZED:
         return map_children(stmt, lambda child: split_vectors(child, vector_bytes))
@@ -121,9 +122,9 @@ def split_vectors(stmt: Stmt, vector_bytes: int) -> Stmt:
     widths = [4 if x.dtype in dtypes.FLOATS else dtypes.size_of(x.dtype) for x in values]
     lanes = vector_bytes // min(4, max(widths))
     extent = stmt.stop - stmt.start
-    is_long = extent.high > 2 * _MAX_UNROLLED_VECTORS * lanes
-    if is_long and any(isinstance(x, Apply) and x.op in TRANSCENDENTALS for x in values):
-        lanes *= 2
+    maths = [x.dtype for x in values if isinstance(x, Apply) and x.op in TRANSCENDENTALS]
+    if maths:
+        lanes = _OVERLAPPED_VECTORS * vector_bytes // (8 if "float64" in maths else 4)
     if not extent.terms and extent.constant <= lanes:
         return stmt
     count = ceil_div(extent, lanes)
@@ -134,7 +135,9 @@ def split_vectors(stmt: Stmt, vector_bytes: int) -> Stmt:
         isinstance(x, Load) and x.buffer.scope == REGISTER and stmt.var in x.indices[0].variables
         for x in values
     )
-    unroll = not count.terms and (in_registers or count.constant <= _MAX_UNROLLED_VECTORS)
+    unroll = not count.terms and (
+        in_registers or count.constant <= (1 if maths else _MAX_UNROLLED_VECTORS)
+    )
     inner = For(lane, ZERO, Index.of(lanes), LoopKind.VECTORIZED, body, stmt.reduces)
     return For(
         vector, ZERO, count, LoopKind.UNROLLED if unroll else LoopKind.SERIAL, inner, stmt.reduces

@@ -167,13 +167,13 @@ class _StatementWriter:
             case ir.Invoke():
                 self._invoke(stmt)
             case ir.Hint(element):
-                for_reading, keep_close, as_data = (f.constant(I32, n) for n in (0, 3, 1))
+                for_reading, second_level, as_data = (f.constant(I32, n) for n in (0, 2, 1))
                 f.call(
                     VOID,
                     "llvm.prefetch.p0",
                     values.address(element),
                     for_reading,
-                    keep_close,
+                    second_level,
                     as_data,
                 )
 

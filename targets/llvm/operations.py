@@ -114,8 +114,12 @@ def _saturating_cast(x: Value, dtype: str) -> Value:
 
 def _float_extremum(wins: Callable[[Value, Value], Value]) -> Callable[[Value, Value], Value]:
     def extremum(a: Value, b: Value) -> Value:
-        # The first selection is one instruction, and gives `a` if either is NaN.
-        return b.compare("uno", 0).select(b, wins(b, a).select(b, a))
+        # The inner selection is one instruction, and gives `a` if either is NaN. A NaN of all ones
+        # makes the outer one an `or`; were it `b`, LLVM would merge the two into something slower.
+        all_ones = a.function.constant(a.type.of(f"i{a.type.bits}"), -1).convert(
+            "bitcast", a.type.element
+        )
+        return b.compare("uno", 0).select(all_ones, wins(b, a).select(b, a))
 
     return extremum
 

@@ -78,6 +78,7 @@ WORKLOADS = {
     "conv2d": lambda: builtin.conv2d(2, 9, 11, 5, 20, 3, 2),
     "depthwise": lambda: builtin.depthwise_conv2d(1, 10, 13, 12),
     "softmax": lambda: builtin.softmax(21, 77),
+    "large weights": lambda: builtin.dense(3, 1100, 1000),
     "int8": lambda: matmul(9, 70, 11, "int8"),
 } | {
     f.__name__: f for f in (min_plus, attention, blur, total, argmax, embedding, two_outputs, empty)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -12,8 +12,8 @@ from schedules.schedule import graph_of
 from te.expr import Axis
 from te.tensor import Tensor
 from tuner.space.groups import Feeder
-from tuner.space.summary import Summary
-from tuner.space.tiling import INLINE, NO_AXIS, ROOT, ROW, GroupKnobs, Tiling
+from tuner.space.summary import Access, Summary
+from tuner.space.tiling import INLINE, NO_AXIS, ROOT, ROW, GroupKnobs, Tiling, streamed
 
 # Elements of a feeder at the root from which it is worth waking the other threads.
 PARALLEL_FROM = 1 << 14
@@ -69,6 +69,7 @@ class _Emitter:
         self.slides = tiling.slides[0]
         self.sweep_axis = int(tiling.sweep_axis[0])
         self.order: list[int] = knobs.orders[tiling.order[0]]
+        self.apart, self.prefetch = bool(tiling.finish_apart[0]), bool(tiling.prefetch[0])
         self.parallel = bool(tiling.parallel[0])
         self.places, self.blocked = tiling.places[0], tiling.blocked[0]
 
@@ -76,28 +77,30 @@ class _Emitter:
         group, head, core = self.group, self._stage(self.group.head), self._stage(self.group.core)
         placed = [(feeder, self._tensor(feeder, n), n) for n, feeder in enumerate(group.feeders)]
         outer, axes = _Loops(), self._axes(group.head)
-        self._tile_space(head, axes, outer)
+        self._tile_space(head, axes, outer, self._whole_vectors() if self.apart else self.register)
         if core is head:
             self._tile_reduction(head, axes, outer)
         outer.apply(head)
         has_guests = core is not head or any(
             self.places[n] not in (ROOT, INLINE) for _, _, n in placed
         )
-        if self.parallel or has_guests:
+        if self.parallel or self.prefetch or has_guests:
             outer.tasks = [self._fuse_leading(head, outer.tasks)]
         if self.parallel:
             head.parallel(outer.tasks[0])
 
         host, inner = head, outer
         if core is not head:
-            is_cut = any(self.tile[n] < self.extents[n] for n in self.order)
-            # Unless the reduction is cut, the head finishes each register tile as it appears.
-            core.compute_at(head, outer.tasks[0] if is_cut else (outer.tasks + outer.middle)[-1])
+            core.compute_at(
+                head, outer.tasks[0] if self.apart else (outer.tasks + outer.middle)[-1]
+            )
             loops, axes = _Loops(), self._core_axes(core)
-            self._tile_space(core, axes, loops, within=self.tile if is_cut else self.register)
+            self._tile_space(
+                core, axes, loops, self.register, within=self.tile if self.apart else self.register
+            )
             self._tile_reduction(core, axes, loops)
             loops.apply(core)
-            if is_cut:
+            if self.apart:
                 host, inner = core, loops
         for feeder, tensor, n in placed:
             if tensor is None:
@@ -109,9 +112,33 @@ class _Emitter:
                 self.s[tensor].compute_at(host, inner.blocks[0])
             elif self.places[n] != ROOT:
                 self.s[tensor].compute_at(head, outer.tasks[0])
+        if self.prefetch:
+            self._prefetch(
+                head, outer.tasks[0], {feeder: (tensor, n) for feeder, tensor, n in placed}
+            )
+
+    def _prefetch(
+        self, head: Stage, tasks: Axis, placed: Mapping[Feeder, tuple[Tensor | None, int]]
+    ) -> None:
+        """Whatever changes from task to task: its copy if that is made beforehand, else itself."""
+        fastest = max(n for n in self.spatial if self.tile[n] < self.extents[n])
+        for access in streamed(self.group, self.knobs.cpu):
+            copy, n = (
+                placed[feeder] if (feeder := self.group.feeder_of(access.tensor)) else (None, 0)
+            )
+            if access.depends[fastest]:
+                tensor = copy if copy and self.places[n] == ROOT else self._read_by(access)
+                head.prefetch(tensor, tasks, 1)
+
+    def _whole_vectors(self) -> list[int]:
+        """A register tile for a head that runs apart from its core: just one long vector."""
+        return [size if n == self.vector_axis else 1 for n, size in enumerate(self.tile)]
 
     def _stage(self, summary: Summary) -> Stage:
         return self.s[graph_of(self.s).stages[summary.stage.position].op]
+
+    def _read_by(self, access: Access) -> Tensor:
+        return graph_of(self.s).stages[access.source.position].outputs[access.tensor.value_index]
 
     def _axes(self, summary: Summary) -> list[Axis]:
         """This schedule's own axes, for those that were analysed in a twin of it."""
@@ -130,12 +157,17 @@ class _Emitter:
         return axes
 
     def _tile_space(
-        self, stage: Stage, axes: Sequence[Axis], loops: _Loops, within: Sequence[int] | None = None
+        self,
+        stage: Stage,
+        axes: Sequence[Axis],
+        loops: _Loops,
+        registers: Sequence[int],
+        within: Sequence[int] | None = None,
     ) -> None:
         """`within` is the size of the window that an attached stage computes."""
         for n in sorted(self.spatial, key=lambda n: n == self.sweep_axis):
             axis, size = axes[n], (within or self.extents)[n]
-            tile, register = self.tile[n], self.register[n]
+            tile, register = self.tile[n], registers[n]
             # A symbolic extent may turn out longer than was assumed.
             is_open = bool(axis.extent.terms) and (not within or size >= self.extents[n])
             levels = [
@@ -150,7 +182,7 @@ class _Emitter:
                     part, axis = stage.split(axis, step)
                     level.append(part)
             else:
-                if n in (self.vector_axis, self.row_axis):
+                if n == self.vector_axis or register > 1:
                     (loops.vector if n == self.vector_axis else loops.rows).append(axis)
                 else:
                     loops.tasks.append(axis)  # it has one iteration
@@ -183,9 +215,7 @@ class _Emitter:
 
     def _tensor(self, feeder: Feeder, n: int) -> Tensor | None:
         """The tensor of a feeder that is to be stored."""
-        source = (
-            graph_of(self.s).stages[feeder.source.position].outputs[feeder.use.tensor.value_index]
-        )
+        source = self._read_by(feeder.use)
         if feeder.summary is not None and self.places[n] == INLINE:
             self.s[source].compute_inline()
         if self.places[n] == INLINE:

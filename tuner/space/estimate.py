@@ -78,7 +78,10 @@ class _Model:
         cycles = (work + tasks * _TASK_CYCLES) * share + t.parallel * _LAUNCH_CYCLES + outside
         statements = self.body.prod(axis=1) * (1 + self.group.core.step.instructions / 8)
         cycles *= 1 + 0.1 * np.maximum(statements / _COMFORTABLE_STATEMENTS - 1, 0)
-        cycles *= max(self.group.head.repeats, 1)
+        # Whether these two pay is left to measurement; the default does without.
+        cycles *= (1 + 0.002 * t.prefetch + 0.001 * t.finish_apart) * max(
+            self.group.head.repeats, 1
+        )
 
         self.features |= {
             "cycles": cycles,
@@ -90,6 +93,8 @@ class _Model:
             "imbalance": share * threads,
             "statements": statements,
             "blocks": self.blocks,
+            "finish apart": t.finish_apart,
+            "prefetch": t.prefetch,
             "order": t.order,
             "vector axis": len(self.knobs.extents) - t.vector_axis,
             "row axis": np.where(t.row_axis == NO_AXIS, 0, self.group.core.spatial - t.row_axis),

@@ -32,7 +32,6 @@ _WORTH_THREADS = 1 << 16
 class Feeder:
     """`use` covers all that the group reads of it, against the core's axes."""
 
-    source: StageState
     use: Access
     summary: Summary | None  # None for a copy
     users: list[Feeder] = field(default_factory=list)  # the feeders that read it
@@ -48,7 +47,7 @@ class Group:
     feeders: list[Feeder] = field(default_factory=list)  # consumers first
 
     def feeder_of(self, tensor: Tensor) -> Feeder | None:
-        return next((x for x in self.feeders if tensor in x.source.outputs), None)
+        return next((x for x in self.feeders if tensor in x.use.source.outputs), None)
 
 
 def inline_and_factor(schedule: Schedule, sizes: Sizes, threads: int) -> None:
@@ -107,9 +106,9 @@ def form_groups(graph: Graph, sizes: Sizes) -> list[Group]:
             if group is None or not _join(group, summary, [reader for _, reader in readers[stage]]):
                 groups.append(group := Group(summary, summary))
         for access in summary.accesses:
-            readers[graph.producer(access.tensor)].append((group, summary))
+            readers[access.source].append((group, summary))
     for group in groups:
-        _add_copies(graph, group, constant)
+        _add_copies(group, constant)
     return groups
 
 
@@ -156,7 +155,7 @@ def _join(group: Group, producer: Summary, readers: list[Summary]) -> bool:
         producer.reduces and any(_is_reused(x, producer) for x in producer.step.accesses)
     ):
         return False
-    feeder, uses = Feeder(producer.stage, producer.store, producer), []
+    feeder, uses = Feeder(producer.store, producer), []
     for reader in dict.fromkeys(readers):
         user = next((x for x in group.feeders if x.summary is reader), None)
         for work in (reader.step, reader.finish):
@@ -173,13 +172,13 @@ def _join(group: Group, producer: Summary, readers: list[Summary]) -> bool:
     return True
 
 
-def _add_copies(graph: Graph, group: Group, constant: set[StageState]) -> None:
+def _add_copies(group: Group, constant: set[StageState]) -> None:
     core = group.core
     if not core.reduces or core.stage.intrinsic:
         return
     direct = Counter(read.tensor for read in core.stage.formula.reads)
     for access in core.step.accesses:
-        source = graph.producer(access.tensor)
+        source = access.source
         reads = sum(other.tensor is access.tensor for other in core.accesses)
         if (
             direct[access.tensor] != 1
@@ -193,7 +192,7 @@ def _add_copies(graph: Graph, group: Group, constant: set[StageState]) -> None:
             source in constant or _is_reused(access, core)
         ):
             group.feeders.append(
-                Feeder(source, access, None, core_reads=True, is_constant=source in constant)
+                Feeder(access, None, core_reads=True, is_constant=source in constant)
             )
 
 

@@ -44,6 +44,7 @@ class Access:
     """Reads of one tensor that differ only by constant offsets, against some list of axes."""
 
     tensor: Tensor
+    source: StageState
     shape: Array  # per dimension
     slopes: Array  # per dimension and axis: elements moved per step
     spread: Array  # per dimension: elements covered while the axes stand still, less one
@@ -131,7 +132,7 @@ def summarize(graph: Graph, stage: StageState, sizes: Sizes) -> Summary:
     values |= {axis.var: offsets[axis] + axis.start.at(sizes) for axis in op.reduce_axis}
 
     translator = Translator(graph)
-    reader = _Reader(translator, [loops[axis] for axis in axes], set(loops.values()), known)
+    reader = _Reader(graph, translator, [loops[axis] for axis in axes], set(loops.values()), known)
     step, finish = op.body, op.body[:0]
     given: dict[Expr, ir.Value] = {}
     if op.reduction is not None:
@@ -165,8 +166,14 @@ def _register_bytes(dtype: str) -> int:
 
 class _Reader:
     def __init__(
-        self, translator: Translator, axes: Sequence[Var], loops: set[Var], sizes: dict[Var, Index]
+        self,
+        graph: Graph,
+        translator: Translator,
+        axes: Sequence[Var],
+        loops: set[Var],
+        sizes: dict[Var, Index],
     ) -> None:
+        self.graph = graph
         self.translator = translator
         self.axes = axes
         self.loops = loops
@@ -198,7 +205,8 @@ class _Reader:
         if from_data.any():  # the data may differ along any axis that is not seen to be elsewhere
             strides = [stride or None for stride in strides]
         return Access(
-            self.translator.tensors[buffer],
+            tensor := self.translator.tensors[buffer],
+            self.graph.producer(tensor),
             lengths,
             np.array([[_slope(index, axis) for axis in self.axes] for index in first]).reshape(
                 len(first), len(self.axes)

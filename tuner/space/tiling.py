@@ -22,7 +22,8 @@ from schedules.state import LoopKind
 from targets.llvm.cpu import Cpu
 from te.dtypes import Array
 from tuner.space.base import Knob, Knobs
-from tuner.space.groups import Feeder, Group
+from tuner.space.groups import Feeder, Group, through
+from tuner.space.summary import Access
 
 # Where a feeder is computed, from the outside in. An inlined copy is no copy.
 ROOT, TILE, ROW, INLINE = range(4)
@@ -45,6 +46,8 @@ class Tiling:
     unrolled: Array  # along reduce axes
     slides: Array  # the unrolled reduce axes along which the rows' windows overlap
     order: Array  # an index into `GroupKnobs.orders`
+    finish_apart: Array  # whether the head waits for the core's whole cache tile
+    prefetch: Array  # of the next task's inputs
     parallel: Array
     places: Array  # a column for each feeder
     blocked: Array  # likewise: whether it is stored in register-tile blocks
@@ -96,6 +99,8 @@ class GroupKnobs(Knobs):
             "reduction blocks": blocks,
             "reduction order": list(range(len(self.orders))),
             "unroll": [n for n in _UNROLL_BUDGETS if n <= math.prod(core.extents[reduced])],
+            "finish apart": [0, 1] if core is not group.head else [0],
+            "prefetch": [0, 1] if streamed(group, cpu) else [0],
             "parallel": [0, 1] if can_parallelize else [0],
         }
         for n, feeder in enumerate(group.feeders):
@@ -147,14 +152,16 @@ class GroupKnobs(Knobs):
         sweep_axis = np.where(wanted.any(axis=1), chosen("sweep axis"), sweep_axis)
         has_tasks = ((tile < self.extents) & self.is_spatial).any(axis=1)
 
+        is_cut = ((tile < self.extents) & ~self.is_spatial).any(axis=1)
+        apart = (is_cut | (chosen("finish apart") > 0)) & (self.group.core is not self.group.head)
+        prefetch = (chosen("prefetch") > 0) & has_tasks & moves.any(axis=1)
+
         places, blocked = np.zeros((2, len(points), len(feeders)), np.int64)
         deepest: dict[Feeder, Array] = {}  # the innermost place from which a feeder can be read
         for n, feeder in enumerate(feeders):
             limit = np.where(moves.sum(axis=1) > 1, ROW, TILE)
             if feeder.read_after_reducing:
-                limit = np.where(
-                    ((tile < self.extents) & ~self.is_spatial).any(axis=1), TILE, limit
-                )
+                limit = np.where(is_cut | apart, TILE, limit)
             for user in feeder.users:
                 limit = np.minimum(limit, deepest[user])
             place = chosen(f"place of {n}")
@@ -172,6 +179,8 @@ class GroupKnobs(Knobs):
             unrolled,
             slides,
             order,
+            apart,
+            prefetch,
             parallel,
             places,
             blocked,
@@ -219,6 +228,19 @@ class GroupKnobs(Knobs):
             and (vectors - 1) * self.lanes < max(self.extents, default=1)
             and (reduced or rows.bit_count() == 1)
         ]
+
+
+def streamed(group: Group, cpu: Cpu) -> list[Access]:
+    """The group's reads of tensors that are stored whole, and too large to stay near the core."""
+    reads = list(group.core.step.accesses)
+    for feeder in group.feeders:
+        reads += (
+            [through(feeder, x) for x in feeder.summary.step.accesses] if feeder.summary else []
+        )
+    inside = {feeder.use.source for feeder in group.feeders if feeder.summary}
+    outside = [x for x in reads if x.source not in inside and not x.source.attachment]
+    large = [x for x in outside if x.shape.prod() * x.item_bytes > cpu.caches[1]]
+    return list({access.tensor: access for access in large}.values())
 
 
 def _divisions(extent: float) -> list[int]:

@@ -1,0 +1,68 @@
+"""Prefetches spread over the work that they are meant to overlap with."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+from schedules.lower import ir
+from schedules.lower.build import block, map_children, substitute
+from schedules.lower.ir import Block, For, Hint, Stmt
+from schedules.state import LoopKind
+from te.arith import ZERO, Var, minimum, product, unravel
+
+# About as many cache misses as a core can have under way.
+_BURST = 12
+
+
+def spread_prefetches(stmt: Stmt) -> Stmt:
+    """A long run of prefetches, which would stall, is issued in parts inside the loops after it."""
+    stmt = map_children(stmt, spread_prefetches)
+    if not isinstance(stmt, Block):
+        return stmt
+    runs = {x: run for x in stmt.body if (run := _as_one_loop(x))}
+    if not runs:
+        return stmt
+    rest = block([x for x in stmt.body if x not in runs], stmt.buffers)
+    for run in runs.values():
+        rest = _spread(run, int(run.stop), rest)
+    return rest
+
+
+def _as_one_loop(stmt: Stmt) -> For | None:
+    """A nest of constant extents around a prefetch, fused."""
+    loops = []
+    while isinstance(stmt, For) and stmt.count:
+        loops.append(stmt)
+        stmt = stmt.body
+    if not loops or not isinstance(stmt, Hint):
+        return None
+    extents = [loop.stop - loop.start for loop in loops]
+    line = Var("line", 0, product(extents) - 1)
+    values = {x.var: x.start + n for x, n in zip(loops, unravel(line.index, extents), strict=True)}
+    return For(line, ZERO, product(extents), LoopKind.SERIAL, substitute(stmt, values))
+
+
+def _spread(run: For, count: int, stmt: Stmt) -> Stmt:
+    """`stmt`, with a run of at most `count` prefetches shared among its iterations."""
+    if count > _BURST and isinstance(stmt, Block) and stmt.body:
+        longest = max(stmt.body, key=_work)
+        return block(
+            [_spread(run, count, x) if x is longest else x for x in stmt.body], stmt.buffers
+        )
+    is_serial = isinstance(stmt, For) and stmt.kind is LoopKind.SERIAL and not stmt.reduces
+    if count <= _BURST or not (isinstance(stmt, For) and is_serial) or math.isinf(_trips(stmt)):
+        return block([run, stmt])
+    share = math.ceil(count / _trips(stmt))
+    start = run.start + (stmt.var.index - stmt.var.first) * share
+    part = replace(run, start=start, stop=minimum(start + share, run.stop))
+    return replace(stmt, body=_spread(part, share, stmt.body))
+
+
+def _trips(loop: For) -> float:
+    return loop.var.high - loop.var.low + 1
+
+
+def _work(stmt: Stmt) -> float:
+    inside = sum(map(_work, ir.children(stmt))) or 1
+    return inside * _trips(stmt) if isinstance(stmt, For) else inside

@@ -20,13 +20,14 @@ def spread_prefetches(stmt: Stmt) -> Stmt:
     stmt = map_children(stmt, spread_prefetches)
     if not isinstance(stmt, Block):
         return stmt
-    runs = {x: run for x in stmt.body if (run := _as_one_loop(x))}
-    if not runs:
-        return stmt
-    rest = block([x for x in stmt.body if x not in runs], stmt.buffers)
-    for run in runs.values():
-        rest = _spread(run, int(run.stop), rest)
-    return rest
+    # A run only moves forwards and inwards, so its buffer exists, and has been computed.
+    following: list[Stmt] = []
+    for inner in reversed(stmt.body):
+        if run := _as_one_loop(inner):
+            following = [_spread(run, int(run.stop), block(following[::-1]))]
+        else:
+            following.append(inner)
+    return block(following[::-1], stmt.buffers)
 
 
 def _as_one_loop(stmt: Stmt) -> For | None:

@@ -43,3 +43,16 @@ def test_flattening_a_padded_symbolic_shape_reads_contiguously():
     for shape in ((5, 3), (4, 0)):
         a = np.arange(np.prod(shape), dtype="int32").reshape(shape)
         np.testing.assert_array_equal(kernel(a), a.ravel())
+
+
+@pytest.mark.parametrize("columns", [31, 1000])
+def test_a_prefetch_in_a_loop_of_one_iteration_stays_after_the_stage_that_it_reads(columns):
+    A = te.placeholder((1, columns), "int32", "A")
+    B = te.compute(A.shape, lambda i, j: A[i, j] + 1, "B")
+    C = te.compute(A.shape, lambda i, j: B[i, j] * 2, "C")
+    s = schedules.create_schedule(C.op)
+    s[C].prefetch(B, C.op.axis[0], 0)
+    code = str(schedules.lower(s, [A, C], until="unroll_loops"))
+    assert code.index("= A[") < code.index("prefetch")
+    a = np.arange(columns, dtype="int32")[None]
+    np.testing.assert_array_equal(targets.build(s, [A, C])(a), (a + 1) * 2)

@@ -21,6 +21,7 @@ from te.arith import (
     minimum,
     prove,
     row_major,
+    simplest_test,
     span,
     union,
     unravel,
@@ -187,6 +188,38 @@ def test_substitution_evaluation_and_printing_keep_the_value():
             mirrored = point | {"i": 3 - point.get("i", 0), "j": 1 - point.get("j", 0)}
             at = index.at({VARIABLES[name]: number for name, number in point.items()})
             assert want == printed == at == value(moved, mirrored), source
+
+
+def check_same_sign(source):
+    """Whether `simplest_test` changed the index."""
+    test = simplest_test(index := build(source))
+    for point, x in table(source):
+        assert (value(test, point) < 0) == (x < 0), f"{source} became {test}, wrong at {point}"
+    return test != index
+
+
+@pytest.mark.parametrize(
+    ("source", "simpler"),
+    [
+        ("11 - 4 * y - i", "2 - y"),
+        ("10 - 4 * y - i", "10 - 4 * y - i"),
+        ("6 * x - 4 * y - 3", "3 * x - 2 * y - 2"),
+        ("4 * n - 1 - 4 * y - i", "n - 1 - y"),
+    ],
+)
+def test_simplest_test_drops_only_terms_that_cannot_change_the_sign(source, simpler):
+    assert simplest_test(build(source)) == build(simpler)
+    check_same_sign(source)
+
+
+def test_simplest_test_keeps_the_sign_for_all_small_coefficients():
+    terms = itertools.product((-8, -4, -3, 0, 2, 6), (-2, -1, 0, 1), (-4, 0, 1), range(-9, 10))
+    assert sum(check_same_sign(f"{a} * y + {b} * i + {c} * j + {d}") for a, b, c, d in terms) > 300
+
+
+def test_simplest_test_keeps_the_sign_of_random_indices():
+    sources = [random_source(rng, names, rng.randint(1, 2)) for rng, names in random_cases(800)]
+    assert sum(map(check_same_sign, sources)) > 50
 
 
 def test_ceil_div_rounds_up():

@@ -10,16 +10,21 @@ def main():
     parser.add_argument("--cases", type=int, default=1000, help="how many seeds to run")
     parser.add_argument("--seed", type=int, default=0, help="the first seed")
     parser.add_argument("--show", type=int, metavar="SEED", help="print one case, and run nothing")
+    parser.add_argument("--jobs", type=int, default=1, help="how many processes to run them in")
+    parser.add_argument("--target", help="one target for all cases, instead of a mixture")
     options = parser.parse_args()
+    if min(options.jobs, options.cases) < 1:
+        parser.error("--jobs and --cases must be at least 1")
     if options.show is not None:
-        case = Case(options.show)
+        case = Case(options.show, options.target)
         try:
             case.draw()
         finally:
             print(case.source())
         return 0
     outcomes = []
-    for outcome in run_cases(range(options.seed, options.seed + options.cases)):
+    seeds = range(options.seed, options.seed + options.cases)
+    for outcome in run_cases(seeds, options.jobs, options.target):
         outcomes.append(outcome)
         if outcome.failure:
             print(outcome.failure, flush=True)

@@ -3,13 +3,15 @@
 It runs the loops and the conditions on indices, for all iterations at once, and computes no data.
 """
 
+import itertools
 import math
 
 import numpy as np
 
 from schedules.lower import ir
-from te.arith import Div, Max, Min, Mod, Product, Var
+from te.arith import Div, Max, Min, Mod, Product, Var, product
 from te.expr import Op
+from te.tensor import ExternOp
 
 # Of a nest with more iterations than this, evenly spread ones are followed.
 MAX_POINTS = 50_000
@@ -27,6 +29,24 @@ def check_accesses(program, sizes):
     with np.errstate(divide="ignore"):
         for stmt in (program.prepare, program.body):
             _Points({var: np.array([size]) for var, size in sizes.items()}, 1).run(stmt)
+
+
+def _reached(call):
+    """The elements that bound what a call touches, in buffers of one dimension."""
+    if isinstance(call.callee, ExternOp):
+        for tensor, address in zip(call.callee.arguments, call.arguments, strict=False):
+            spare = address.buffer.size - address.indices[0] - product(tensor.extents)
+            assert spare.value == 0, f"{address.buffer.name} is not passed whole"
+        return
+    tensors = [*call.callee.op.input_tensors, *call.callee.op.outputs]
+    strides = (
+        x.index if isinstance(x, ir.Position) else x.number for x in call.arguments[len(tensors) :]
+    )
+    for tensor, address in zip(tensors, call.arguments, strict=False):
+        steps = [*(next(strides) for _ in tensor.shape[1:]), 1]
+        for corner in itertools.product(*((0, extent - 1) for extent in tensor.shape)):
+            offset = sum(step * n for step, n in zip(steps, corner, strict=False))
+            yield ir.Load(address.buffer, [address.indices[0] + offset])
 
 
 class _Points:
@@ -51,6 +71,9 @@ class _Points:
                 self.run(inner)
         elif isinstance(stmt, ir.Assign):
             for value in ir.own_values(stmt):
+                self._check(value)
+        elif isinstance(stmt, ir.Invoke):
+            for value in _reached(stmt):
                 self._check(value)
 
     def _check(self, value):

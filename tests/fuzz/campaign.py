@@ -1,10 +1,14 @@
 """Many cases, run in a child process so that one which crashes or hangs is only a failure."""
 
+import gc
 import multiprocessing
+import queue
 import statistics
+import tempfile
+import threading
 from collections import Counter
 
-from tests.fuzz.runner import Case, Outcome
+from tests.fuzz.runner import FEATURES, Case, Outcome
 from tests.fuzz.steps import STEPS
 
 # A child is replaced after this many cases, which returns the memory that LLVM keeps.
@@ -12,12 +16,37 @@ BATCH = 500
 PATIENCE_SECONDS = 120
 
 
-def run_cases(seeds):
-    """Yield the outcome of each seed in a range."""
+def run_cases(seeds, jobs=1, target=None):
+    """Yield the outcome of each seed in a range, as `jobs` processes finish them."""
+    results = queue.SimpleQueue()
+
+    def watch(share):
+        try:
+            for outcome in _run_in_turn(share, target):
+                results.put(outcome)
+        except Exception as error:
+            results.put(error)
+
+    threads = [
+        threading.Thread(target=watch, args=(seeds[n::jobs],), daemon=True) for n in range(jobs)
+    ]
+    for thread in threads:
+        thread.start()
+    for _ in seeds:
+        if isinstance(result := results.get(), Exception):
+            raise result
+        yield result
+    for thread in threads:
+        thread.join()
+
+
+def _run_in_turn(seeds, target):
     context = multiprocessing.get_context("spawn")
     while seeds:
         receiver, sender = context.Pipe(duplex=False)
-        child = context.Process(target=_serve, args=(seeds[:BATCH], sender), daemon=True)
+        folder = tempfile.TemporaryDirectory()  # a child that is killed cannot tidy up
+        arguments = seeds[:BATCH], target, folder.name, sender
+        child = context.Process(target=_serve, args=arguments, daemon=True)
         child.start()
         sender.close()
         try:
@@ -37,6 +66,7 @@ def run_cases(seeds):
             child.kill()
             child.join()
             receiver.close()
+            folder.cleanup()
 
 
 def median_accepted(outcomes):
@@ -49,19 +79,36 @@ def kernels_changed(outcomes):
     return {step.__name__: counts[step.__name__] for step in STEPS}
 
 
+def kernels_with(outcomes):
+    return {name: sum(name in x.features for x in outcomes) for name in FEATURES}
+
+
 def summary(outcomes):
     lines = [
         f"cases: {len(outcomes)}",
-        f"failed seeds: {[x.seed for x in outcomes if x.failure] or 'none'}",
+        f"failed seeds: {sorted(x.seed for x in outcomes if x.failure) or 'none'}",
         f"kernels that ran: {sum(x.ran for x in outcomes)}",
         f"median accepted steps: {median_accepted(outcomes):g}",
-        f"refused steps: {sum(x.refused for x in outcomes)}",
-        "non-empty kernels whose lowered code each primitive changed:",
+        f"steps accepted: {sum(x.accepted for x in outcomes)}",
+        f"steps refused by their primitive: {sum(x.refused for x in outcomes)}",
+        f"steps refused only by lowering, and taken back: {sum(x.unlowerable for x in outcomes)}",
+        f"steps taken back for the size of their code: {sum(x.oversized for x in outcomes)}",
     ]
-    lines += [f"  {name:<17}{count:>6}" for name, count in kernels_changed(outcomes).items()]
+    targets = Counter(x.target for x in outcomes if x.ran)
+    tables = {
+        "kernels that ran, by target": dict(sorted(targets.items())),
+        "non-empty kernels with each feature": kernels_with(outcomes),
+        "non-empty kernels whose lowered code each primitive changed": kernels_changed(outcomes),
+    }
+    for title, counts in tables.items():
+        lines += [f"{title}:", *(f"{count:>8}  {name}" for name, count in counts.items())]
     return "\n".join(lines)
 
 
-def _serve(seeds, sender):
+def _serve(seeds, target, folder, sender):
+    tempfile.tempdir = folder
+    # Lowering makes many small objects, and the collector would keep walking those that stay.
+    gc.freeze()
+    gc.set_threshold(100_000)
     for seed in seeds:
-        sender.send(Case(seed).run())
+        sender.send(Case(seed, target).run())

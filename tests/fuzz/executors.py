@@ -3,12 +3,23 @@
 import ctypes
 import mmap
 import platform
+from typing import NamedTuple
+from unittest import mock
 
 import numpy as np
 
 import targets
+from schedules.lower.ir import Program
+from schedules.schedule import graph_of
+from schedules.state import Graph
+from targets.llvm.executable import Binary, compile_schedule
 from targets.llvm.runtime import poison_workspace
 from targets.target import parse_target
+from tests.fuzz import aarch64
+
+# Whether it is the end of each buffer that meets a fence, and the byte that poisons the rest.
+FENCES = ((True, 0xFF), (False, 0x5A))
+EMULATED_SHARE = 0.05
 
 _PROT_NONE = 0
 _mprotect = ctypes.CDLL(None).mprotect
@@ -34,7 +45,7 @@ class Fenced:
 
 def run_natively(kernel, arrays):
     """Call with each end of the arguments against a fence, yielding the arrays after each call."""
-    for at_end, poison in ((True, 0xFF), (False, 0x5A)):
+    for at_end, poison in FENCES:
         fenced = [Fenced(array, at_end, poison) for array in arrays]
         for parameter, x in zip(kernel.parameters, fenced, strict=True):
             if parameter.is_output:
@@ -57,14 +68,41 @@ def _native_targets():
     return {target: weight for target, weight in weights.items() if parse_target(target).runs_here}
 
 
-# Each target, with its weight and a function like `run_natively`.
-EXECUTORS = {target: (weight, run_natively) for target, weight in _native_targets().items()}
+NATIVE_TARGETS = _native_targets()
 
 
 def draw_target(rng):
-    return rng.choices(list(EXECUTORS), [weight for weight, _ in EXECUTORS.values()])[0]
+    """A target, and whether its program may call Python, which is alike on every host."""
+    native = rng.choices(list(NATIVE_TARGETS), list(NATIVE_TARGETS.values()))[0]
+    emulated = rng.choice(aarch64.TARGETS)
+    if rng.random() < EMULATED_SHARE:
+        return native if aarch64.missing_tools() else emulated, False
+    return native, True
+
+
+class Built(NamedTuple):
+    """A kernel, with the very program that was compiled for it."""
+
+    kernel: targets.Kernel
+    graph: Graph
+    program: Program
+    binary: Binary
+
+    def run(self, arrays, sizes):
+        """Yield the arrays after a call with each of `FENCES`."""
+        if self.kernel.target in aarch64.TARGETS:
+            return aarch64.run(self, arrays, sizes, FENCES)
+        return run_natively(self.kernel, arrays)
 
 
 def build(schedule, arguments, target):
-    """The kernel, and the function that runs it."""
-    return targets.build(schedule, arguments, target), EXECUTORS[target][1]
+    compiled = []
+
+    def compile_and_keep(*given):
+        compiled.append(compile_schedule(*given))
+        return compiled[-1]
+
+    with mock.patch("targets.kernel.compile_schedule", compile_and_keep):
+        kernel = targets.build(schedule, arguments, target)
+    [(program, _, binary)] = compiled
+    return Built(kernel, graph_of(schedule), program, binary)

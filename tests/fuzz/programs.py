@@ -13,7 +13,7 @@ import te
 from te import dtypes
 from te.arith import product
 from te.shapes import concrete_shape
-from te.tensor import PlaceholderOp, operations
+from te.tensor import input_placeholders, operations
 
 EXTENTS = (1, 2, 3, 4, 5, 6, 7, 8, 9, 11, 12, 13, 16, 17, 19, 24, 31, 32, 37)
 SIZES = (0, 1, 2, 3, 5, 7, 8, 13, 16, 19)
@@ -30,8 +30,8 @@ class Program:
     calls: list
 
 
-def draw_program(rng):
-    draft = Draft(rng)
+def draw_program(rng, may_call_python=True):
+    draft = Draft(rng, may_call_python)
     draft.tensors.append(draft.input(draft.shape(), draft.dtype()))
     stages, weights = list(STAGES), list(STAGES.values())
     wanted = rng.choice((2, 3, 3, 4, 4, 5, 6, 7))
@@ -43,10 +43,10 @@ def draw_program(rng):
             draft.tensors += results
 
     computed = draft.tensors[1:]
-    read = {x for tensor in computed for x in tensor.op.input_tensors}
+    read = {x for op in operations(x.op for x in computed) for x in op.input_tensors}
     outputs = [x for x in computed if x not in read or rng.random() < 0.08]
     ops = operations(x.op for x in outputs)
-    inputs = [op.output(0) for op in ops if isinstance(op, PlaceholderOp)]
+    inputs = input_placeholders(ops)
     # A padded layout can hide a size, so each comes with an argument that shows it.
     rulers = [te.placeholder((size,), "int8", f"ruler_{size.name}") for size in draft.sizes]
     arguments = rng.sample(inputs + outputs, len(inputs) + len(outputs))
@@ -66,8 +66,9 @@ def draw_program(rng):
 class Draft:
     """A program in the making."""
 
-    def __init__(self, rng):
+    def __init__(self, rng, may_call_python):
         self.rng = rng
+        self.may_call_python = may_call_python
         self.data = np.random.default_rng(rng.getrandbits(32))
         self.sizes = [te.var(name) for name in rng.choices(["", "n", "nm"], [15, 4, 1])[0]]
         self.tensors = []
@@ -355,6 +356,104 @@ def window(draft, x):
     )
 
 
+def dot(draft, x):
+    """A product along the last axis, in the dtypes of a built-in intrinsic."""
+    rng = draft.rng
+    narrow, weight, depth = rng.choice((("int16", "int16", 2), ("uint8", "int8", 4)))
+    if not x.ndim or x.extents[-1].high < depth or not draft.is_exact(x):
+        return None
+    a = x
+    if x.dtype != narrow:
+        a = draft.compute(x.shape, lambda *i: (x(*i).astype("int32") * 7919).astype(narrow))
+    rows = rng.choice((8, 8, 9, 13, 16, 19, 24, *draft.sizes * 3))
+    least, most = dtypes.extremes(weight)
+    b = draft.input([rows, x.shape[-1]], weight, (least, most + 1))
+    r = te.reduce_axis(
+        (int(x.extents[-1].low > depth and rng.random() < 0.2), x.shape[-1]), draft.name("r")
+    )
+
+    def formula(*i):
+        left, right = rng.sample([a(*i[:-1], r), b(i[-1], r)], 2)
+        total = te.sum(left.astype("int32") * right.astype("int32"), axis=r)
+        return total if rng.random() < 0.7 else te.max(total, 0) + 1
+
+    return draft.compute([*x.shape[:-1], rows], formula)
+
+
+def scan(draft, x):
+    """One or two states, which advance along the first axis through a cell of a few stages."""
+    if not x.ndim:
+        return None
+    rng, start = draft.rng, draft.rng.choice((1, 1, 2))
+    states = [te.placeholder(x.shape, x.dtype, draft.name("S")) for _ in range(rng.randint(1, 2))]
+    draft.inexact.update(state.op for state in states)
+    cell, updates = [], []
+    for _ in states:
+        for _ in range(rng.choice((0, 1, 1, 2))):
+            cell.append(_cell_stage(draft, x, states, start, cell))
+        updates.append(_cell_stage(draft, x, states, start, cell))
+        cell.append(updates[-1])
+    shape = [start, *x.shape[1:]]
+    inits = [
+        draft.compute(shape, lambda *i: x(*i))
+        if x.extents[0].low >= start and rng.random() < 0.5
+        else draft.input(shape, x.dtype)
+        for _ in states
+    ]
+    results = te.scan(inits, updates, states, name=draft.name("T"))
+    draft.inexact.add((results[0] if len(states) > 1 else results).op)
+    return results
+
+
+def _cell_stage(draft, x, states, start, cell):
+    """Floats are damped, so that neither they nor their tolerance grow from row to row."""
+    rng, state, back = draft.rng, draft.rng.choice(states), draft.rng.randint(1, start)
+    other, length = rng.choice([x, *cell]), x.shape[-1]
+    kind = rng.choice(("plain", "past", *("shifted", "mixed", "mixed") * (x.ndim > 1)))
+    reducer = te.max if x.dtype == "bool" else rng.choice((te.sum, te.sum, te.max))
+    r = te.reduce_axis((0, x.shape[0] if kind == "past" else length), draft.name("r"))
+
+    def damped(value, scale):
+        return (value * scale if x.dtype in dtypes.FLOATS else value).astype(x.dtype)
+
+    def earlier(t, *i):
+        return cell[-1](t, *i) if cell else state(t - back, *i)
+
+    def formula(t, *i):
+        if kind == "past":
+            value = reducer(damped(state(r, *i), 1 / 32), axis=r, where=r < t)
+        elif kind == "mixed":
+            term = draft.combine(earlier(t, *i[:-1], r), draft.input([length], x.dtype)(r))
+            value = reducer(damped(term, 1 / 64), axis=r)
+        elif kind == "shifted":
+            taps = te.max(i[-1] - 1, 0), (i[-1] + 2) % length
+            value = draft.combine(earlier(t, *i[:-1], taps[0]), state(t - back, *i[:-1], taps[1]))
+        else:
+            value = draft.combine(earlier(t, *i), state(t - back, *i))
+        value = draft.combine(damped(value, 0.25), other(t, *i))
+        return te.tanh(value).astype(x.dtype) if x.dtype in dtypes.FLOATS else value
+
+    return draft.compute(x.shape, formula, rounds=True)
+
+
+def extern(draft, x):
+    """A Python function that moves elements about, and returns them or fills its outputs."""
+    y = draft.partner(x)
+    if not (draft.may_call_python and draft.is_exact(x) and draft.is_exact(y)):
+        return None
+    if draft.rng.random() < 0.5:
+        return te.extern(x.shape[::-1], [x], _transposed, draft.name("T"))
+    return te.extern([x.shape, x.shape], [x, y], _flip_and_roll, draft.name("T"))
+
+
+def _transposed(ins, outs):
+    return ins[0].T
+
+
+def _flip_and_roll(ins, outs):
+    outs[0][...], outs[1][...] = np.flip(ins[1]), np.roll(ins[0], 1)
+
+
 def _reduce(draft, x, shape, term, axes, inside=None, rounds=False):
     rng = draft.rng
     reducers = [te.sum, te.sum, te.sum, te.max, te.min]
@@ -425,4 +524,7 @@ STAGES = {
     reduction: 4,
     contraction: 4,
     window: 3,
+    dot: 3.5,
+    scan: 2,
+    extern: 2,
 }

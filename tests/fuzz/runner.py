@@ -1,5 +1,8 @@
 """One case, from its seed to its verdict."""
 
+import functools
+import itertools
+import operator
 import random
 import traceback
 from dataclasses import dataclass, field
@@ -9,40 +12,55 @@ import numpy as np
 import schedules
 import te
 from schedules import ScheduleError
+from schedules.lower import ir
 from schedules.lower.passes import unrolled_size
 from schedules.schedule import graph_of, schedule_source
-from targets.target import parse_target
 from te import dtypes
 from te.evaluator import Reference, formula_at
 from te.evaluator.arithmetic import distance
+from te.intrinsic import TensorIntrin
 from te.printer import Names, declaration_source
 from te.shapes import concrete_shape
-from tests.fuzz import executors
+from te.tensor import ExternOp, ScanOp
+from tests.fuzz import aarch64, executors
 from tests.fuzz.accesses import check_accesses
 from tests.fuzz.programs import draw_program
 from tests.fuzz.steps import Inapplicable, Picker, draw_step
 
 # Larger kernels show nothing new, and take long to compile.
 MAX_STATEMENTS = 150
+FEATURES = ("scan", "extern", "symbolic sizes")
 
 
 @dataclass
 class Outcome:
-    """`changed` names the primitives that changed the lowered code of a kernel with elements."""
+    """`changed` names the primitives that changed the lowered code of a kernel with elements.
+
+    A step is `accepted`, `refused` by its primitive, or else taken back: `unlowerable` if only
+    lowering refused it, and `oversized` if it made more than `MAX_STATEMENTS`.
+    """
 
     seed: int
+    target: str | None = None
     ran: bool = False
     accepted: int = 0
     refused: int = 0
+    unlowerable: int = 0
+    oversized: int = 0
+    features: set = field(default_factory=set)
     changed: set = field(default_factory=set)
     failure: str | None = None
 
 
 class Case:
-    def __init__(self, seed):
+    def __init__(self, seed, target=None):
+        """`target` replaces the one that the seed would draw."""
         self.rng = random.Random(seed)
-        self.outcome = Outcome(seed)
-        self.program = self.schedule = self.target = None
+        self.target, self.may_call_python = executors.draw_target(self.rng)
+        if target:
+            self.target, self.may_call_python = target, target not in aarch64.TARGETS
+        self.outcome = Outcome(seed, self.target)
+        self.program = self.schedule = None
 
     def run(self):
         """The outcome, which holds any failure with the source that reproduces it."""
@@ -55,18 +73,17 @@ class Case:
         return self.outcome
 
     def draw(self):
-        self.program = draw_program(self.rng)
-        self.target = executors.draw_target(self.rng)
+        self.program = draw_program(self.rng, self.may_call_python)
         self.schedule = schedules.create_schedule(self.program.outputs)
-        code = str(schedules.lower(self.schedule, self.program.arguments))
-        attempts = self.rng.randint(4, 26)
+        code = _printer(schedules.lower(self.schedule, self.program.arguments))
+        attempts, changed = self.rng.randint(4, 26), self.outcome.changed
         for n in range(attempts):
-            step = draw_step(self.rng, n / (attempts - 1))
+            step = draw_step(self.rng, n / (attempts - 1), self.schedule)
             if (lowered := self._attempt(step)) is not None:
                 self.outcome.accepted += 1
-                if lowered != code:
-                    self.outcome.changed.add(step.__name__)
-                code = lowered
+                before, code = code, _printer(lowered)
+                if step.__name__ not in changed and code() != before():
+                    changed.add(step.__name__)
 
     def source(self):
         lines = [f"# seed {self.outcome.seed}, for {self.target!r}"]
@@ -81,41 +98,60 @@ class Case:
         return "\n".join(lines)
 
     def _attempt(self, step):
-        """The lowered code after a step. One that only lowering refuses is taken back."""
-        trace, state = self.schedule.to_json(), _snapshot(self.schedule)
+        """The lowered program after a step, or None if the schedule is as it was."""
+        start = trace = self.schedule.to_json()
+        state = _snapshot(self.schedule)
         try:
-            step(Picker(self.rng, self.schedule))
+            for _ in step(Picker(self.rng, self.schedule)) or ():
+                trace, state = self.schedule.to_json(), _snapshot(self.schedule)
         except (ScheduleError, Inapplicable) as error:
             self.outcome.refused += isinstance(error, ScheduleError)
-            unchanged = self.schedule.to_json() == trace and _snapshot(self.schedule) == state
+            unchanged = self.schedule.to_json() == trace and _are_same(
+                _snapshot(self.schedule), state
+            )
             assert unchanged, f"a refused {step.__name__} changed the schedule"
-            return None
-        try:
-            lowered = schedules.lower(self.schedule, self.program.arguments)
-            if unrolled_size(lowered.prepare) + unrolled_size(lowered.body) <= MAX_STATEMENTS:
-                return str(lowered)
-        except ScheduleError:
-            self.outcome.refused += 1
-        self.schedule = schedules.replay(self.program.outputs, trace)
+            if trace == start:
+                return None
+        else:
+            try:
+                lowered = schedules.lower(self.schedule, self.program.arguments)
+                if unrolled_size(lowered.prepare) + unrolled_size(lowered.body) <= MAX_STATEMENTS:
+                    return lowered
+                self.outcome.oversized += 1
+            except ScheduleError:
+                self.outcome.unlowerable += 1
+        self.schedule = schedules.replay(self.program.outputs, start)
         return None
 
     def _check_kernel(self):
         changed, self.outcome.changed = self.outcome.changed, set()
         try:
-            kernel, execute = executors.build(self.schedule, self.program.arguments, self.target)
+            built = executors.build(self.schedule, self.program.arguments, self.target)
         except ScheduleError:
             return
-        lowered = schedules.lower(
-            self.schedule,
-            self.program.arguments,
-            until="unroll_loops",
-            vector_bytes=parse_target(self.target).vector_bytes,
-        )
+        if not _calls_an_intrinsic(built.program):  # then only its splits changed the code
+            changed.discard("tensorize")
         for sizes, inputs in self.program.calls:
-            check_accesses(lowered, sizes)
-            if check_call(self.schedule, kernel, inputs, sizes, execute):
+            check_accesses(built.program, sizes)
+            if check_call(built, inputs, sizes):
                 self.outcome.changed = changed
+                self.outcome.features = _features(built)
         self.outcome.ran = True
+
+
+def _printer(program):
+    return functools.cache(program.__str__)
+
+
+def _calls_an_intrinsic(program):
+    statements = [*ir.statements(program.prepare), *ir.statements(program.body)]
+    return any(isinstance(x, ir.Invoke) and isinstance(x.callee, TensorIntrin) for x in statements)
+
+
+def _features(built):
+    kinds = {type(op) for op in built.graph.declared}
+    present = ScanOp in kinds, ExternOp in kinds, built.program.sizes
+    return set(itertools.compress(FEATURES, present))
 
 
 def check_trace(schedule, outputs):
@@ -128,22 +164,22 @@ def check_trace(schedule, outputs):
     assert scope["s"].to_json() == trace, "the printed Python gave another trace"
 
 
-def check_call(schedule, kernel, inputs, sizes, execute=executors.run_natively):
+def check_call(built, inputs, sizes):
     """Compare one call with the evaluator, and return the number of elements compared."""
-    tensors = [x.tensor for x in kernel.parameters]
+    tensors = [x.tensor for x in built.kernel.parameters]
     outputs = [x for x in tensors if x not in inputs]
     logical = inputs | dict(zip(outputs, te.evaluate(outputs, inputs), strict=True))
     reference = Reference(outputs, inputs)
     arrays, expected = [], []
     for tensor in tensors:
-        stage, array = graph_of(schedule).find(tensor.op), logical[tensor]
+        stage, array = built.graph.find(tensor.op), logical[tensor]
         bounds = array, np.zeros(array.shape)
         if tensor in outputs and tensor.dtype in dtypes.FLOATS and array.size:
             bounds = [x.reshape(array.shape) for x in reference.at(tensor, np.arange(array.size))]
         array, *bounds = (_stored(x, stage and stage.layout, sizes) for x in (array, *bounds))
         arrays.append(array)
         expected.append(bounds)
-    for results in execute(kernel, arrays):
+    for results in built.run(arrays, sizes):
         for tensor, got, (want, tolerance) in zip(tensors, results, expected, strict=True):
             _compare(tensor, got, want, tolerance)
     return sum(logical[x].size for x in outputs)
@@ -173,13 +209,18 @@ def _stored(array, layout, sizes):
 
 
 def _snapshot(schedule):
-    """Every field of every stage, by identity, since `==` on axes builds a formula."""
+    """Every field of every stage, and what each list or dict holds. Nothing else is mutable."""
+    found = []
+    for stage in graph_of(schedule).stages:
+        for value in vars(stage).values():
+            found.append(value)
+            if isinstance(value, list | dict):
+                found += value
+            if isinstance(value, dict):
+                found += value.values()
+    return found
 
-    def frozen(value):
-        if isinstance(value, dict):
-            return frozen(list(value.items()))
-        if isinstance(value, list | tuple):
-            return list(map(frozen, value))
-        return value if isinstance(value, int | str) else id(value)
 
-    return [frozen(vars(stage)) for stage in graph_of(schedule).stages]
+def _are_same(a, b):
+    """By identity, since `==` on axes builds a formula."""
+    return len(a) == len(b) and all(map(operator.is_, a, b))

@@ -1,10 +1,20 @@
 """Random calls of the primitives. Most are plausible, and some are plainly illegal."""
 
+from collections import Counter
+
+import te
 from schedules.schedule import graph_of
+from schedules.state import Split
+from targets.llvm.intrinsics import BUILT_IN
 from te.tensor import ComputeOp
 
 FACTORS = (1, 2, 2, 3, 3, 4, 4, 5, 7, 8, 8, 16, 33)
 FORMATS = ("LINEAR", "HWC", "HWC8", "CHW2", "CHW4", "DHWC")
+# By the dtypes that each reads.
+INTRINSICS = {
+    frozenset((dot.a, dot.b)): te.decl_tensor_intrin(dot.pattern(), name=name)
+    for name, dot in BUILT_IN.items()
+}
 
 
 class Inapplicable(Exception):
@@ -100,8 +110,21 @@ def parallel(pick):
 
 
 def compute_at(pick):
-    """At a reader, or at a stage that the reader is itself inside."""
-    state, stage = pick.stage(lambda x: not x.is_output)
+    """At a reader, or at a stage that the reader is itself inside.
+
+    It favours a stage that is read in several places, whose window is the hardest to infer.
+    """
+    reads = Counter(
+        pick.graph.producer(read.tensor)
+        for x in pick.graph.stages
+        if isinstance(x.op, ComputeOp)
+        for read in x.op.reads
+    )
+    movable = {x for x in reads if _has_loops(x) and not (x.is_output or x.stored_for)}
+    reread = {x for x in movable if reads[x] > 1 and not x.attachment}
+    state, stage = pick.stage(
+        (reread if reread and pick.rng.random() < 0.5 else movable).__contains__
+    )
     hosts = pick.readers(state)
     for host in hosts:
         if host.attachment:
@@ -115,7 +138,9 @@ def compute_at(pick):
 
 
 def compute_inline(pick):
-    _, stage = pick.stage(lambda x: not (x.is_output or x.op.reduce_axis or x.guests))
+    _, stage = pick.stage(
+        lambda x: not (x.is_output or x.stored_for or x.op.reduce_axis or x.guests)
+    )
     stage.compute_inline()
 
 
@@ -171,6 +196,41 @@ def pragma(pick):
     stage.pragma(pick.loop(state), key, pick.rng.choice((0, 4, 16, 64)))
 
 
+def tensorize(pick):
+    """Split off a tile of the pattern's shape, move it innermost, and replace it.
+
+    It yields between primitives, since a refusal must undo only the one that is refused.
+    """
+    state, stage = pick.stage(_intrinsic_for)
+    intrinsic = _intrinsic_for(state) or pick.one(INTRINSICS.values())
+    roots = [pick.one(state.stored_axes[-1:]), pick.one(state.op.reduce_axis)]
+    tile = []
+    for axis, wanted in zip(roots, intrinsic.op.axis + intrinsic.op.reduce_axis, strict=True):
+        for relation in state.relations:
+            if isinstance(relation, Split) and relation.parent is axis:
+                axis = relation.inner
+        if axis.extent != wanted.extent or pick.rng.random() < 0.5:
+            _, axis = stage.split(axis, pick.factor() if pick.careless else int(wanted.extent))
+            yield
+        tile.append(axis)
+    outer = [x for x in state.loops if x not in set(tile)]
+    if pick.rng.random() < 0.4:
+        pick.rng.shuffle(outer)
+    pick.rng.shuffle(tile)
+    stage.reorder(*outer, *tile)
+    yield
+    stage.tensorize(tile[0], intrinsic)
+
+
+def _intrinsic_for(state):
+    """The intrinsic that a stage looks as if it could use."""
+    if not (_has_loops(state) and state.op.reduce_axis) or state.intrinsic:
+        return None
+    if state.op.reduction.dtype != "int32" or len(state.op.reads) != 2:
+        return None
+    return INTRINSICS.get(frozenset(read.dtype for read in state.op.reads))
+
+
 def _has_loops(state):
     return isinstance(state.op, ComputeOp) and not state.inlined
 
@@ -216,7 +276,7 @@ STEPS = {
     parallel: (0.5, 3),
     compute_at: (3, 14),
     compute_inline: (2, 2),
-    compute_root: (0.5, 1.5),
+    compute_root: (0.5, 2),
     cache_read: (2.5, 0.5),
     cache_write: (2.5, 0.5),
     rfactor: (4, 1),
@@ -225,10 +285,13 @@ STEPS = {
     storage_align: (0.3, 2),
     prefetch: (0.3, 2),
     pragma: (0.3, 2),
+    tensorize: (35, 10),
 }
 
 
-def draw_step(rng, progress):
+def draw_step(rng, progress, schedule):
     """A primitive to try, `progress` of the way through a schedule."""
-    weights = [early + (late - early) * progress for early, late in STEPS.values()]
-    return rng.choices(list(STEPS), weights)[0]
+    weights = {step: early + (late - early) * progress for step, (early, late) in STEPS.items()}
+    if not any(map(_intrinsic_for, graph_of(schedule).stages)):
+        weights[tensorize] = 0.1
+    return rng.choices(list(weights), list(weights.values()))[0]

@@ -6,7 +6,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
@@ -120,6 +120,9 @@ class Kernel:
     def __deepcopy__(self, memo: object) -> Kernel:
         """Like a function, a kernel is its own copy: its code must be unloaded only once."""
         return self
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a kernel is loaded machine code; save kernel.trace, for schedules.replay")
 
     def _convert_and_call(self, arrays: Sequence[Any]) -> Any:
         plan, ready = self._prepare(arrays)

@@ -43,19 +43,19 @@ class Parameter:
 
     def pack(self, array: npt.ArrayLike) -> Array:
         """An array of the tensor's logical shape, in this layout, with zeros in any padding."""
-        if self._layout is None:
-            return as_array(array, self.name, self.dtype)
         logical, sizes = self._checked(array, self.tensor.extents)
+        if self._layout is None:
+            return logical
         stored = np.zeros(concrete_shape(stored_extents(self), sizes), dtypes.NUMPY[self.dtype])
         stored[self._layout.places(logical.shape, sizes)] = logical
         return stored
 
     def unpack(self, array: npt.ArrayLike, shape: Sequence[int] | None = None) -> Array:
         """The inverse of `pack`. Give the logical `shape` if padding hides a symbolic extent."""
-        if self._layout is None:
-            return as_array(array, self.name, self.dtype)
         known = [] if shape is None else [(self.name, self.tensor.extents, shape)]
         stored, sizes = self._checked(array, stored_extents(self), *known)
+        if self._layout is None:
+            return stored
         return np.asarray(
             stored[self._layout.places(concrete_shape(self.tensor.extents, sizes), sizes)]
         )
@@ -68,12 +68,12 @@ class Parameter:
     ) -> tuple[Array, Sizes]:
         array = as_array(value, self.name, self.dtype)
         sizes = solve_sizes([*known, (self.name, extents, array.shape)])
-        for extent in (*self.tensor.extents, *stored_extents(self)):
+        for extent in (*self.tensor.extents, *stored_extents(self)) if self._layout else ():
             for var in extent.variables - sizes.keys():
                 raise ArgumentError(
                     f"size '{var.name}' of '{self.name}' does not follow from this array"
                 )
-        check_array(array, self.name, self.dtype, concrete_shape(extents, sizes))
+        check_array(array, self.name, self.dtype, array.shape)  # solving has checked the shape
         return array, sizes
 
 

@@ -112,7 +112,7 @@ def checked_compute(name: str, axes: Sequence[Axis], body: Sequence[Expr]) -> Co
     if len(reductions) > 1:
         raise DeclarationError(
             f"'{name}' holds {len(reductions)} reductions, and a compute can hold only one; "
-            "give each its own te.compute"
+            "give each its own te.compute (te.min(x, r) reduces over r; te.min(r, x) does not)"
         )
     outside = postorder(body, lambda node: () if isinstance(node, Reduce) else node.operands)
     _check_scope(name, outside, axes)

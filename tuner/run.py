@@ -99,8 +99,8 @@ def run(
 
 
 def extends(trace: str, start: str) -> bool:
-    steps, first_steps = (json.loads(text)["steps"] for text in (trace, start))
-    return bool(steps[: len(first_steps)] == first_steps)
+    """Whether a trace begins with the steps of another. Both are as `to_json` writes them."""
+    return trace.startswith(start.removesuffix("]}"))
 
 
 class _Run:
@@ -112,13 +112,11 @@ class _Run:
         progress: Progress,
         report: Callable[[Progress], None],
     ) -> None:
-        self.job, self.database, self.bench, self.progress, self.report = (
-            job,
-            database,
-            bench,
-            progress,
-            report,
-        )
+        self.job = job
+        self.database = database
+        self.bench = bench
+        self.progress = progress
+        self.report = report
         self.trials = {trial.trace: trial for trial in database.trials(job.task)}
         self.compiled: dict[str, Candidate] = {}  # of this run's best few
         derived = DerivedSpace(job.workload.outputs, job.start, job.cpu, job.workload.sizes)
@@ -163,11 +161,7 @@ class _Run:
         job = self.job
         if job.template:
             return
-        others = [
-            task
-            for task in self.database.tasks()
-            if task.ran_on(job.cpu) and task.id != job.task.id
-        ]
+        others = [x for x in self.database.tasks() if x.ran_on(job.cpu) and x.id != job.task.id]
         others.sort(key=lambda task: task.family == job.task.family)
         for task in others[-_BORROWED_TASKS:]:
             try:
@@ -250,23 +244,15 @@ class _Run:
         self.report(progress)
 
     def _eligible(self) -> list[Trial]:
-        return [
-            trial
-            for trial in ranked(list(self.trials.values()))
-            if extends(trial.trace, self.job.start)
-        ]
+        return [x for x in ranked(list(self.trials.values())) if extends(x.trace, self.job.start)]
 
     def _finalists(self) -> list[str]:
         """The fastest trials, and always the default, a hand schedule and the last winner."""
         eligible = self._eligible()
         fastest = sorted(eligible, key=lambda trial: trial.seconds or math.inf)[:_FINALISTS]
         close = [x.trace for x in fastest if x.time <= 1.25 * fastest[0].time or x in fastest[:3]]
-        by_hand = [trial.trace for trial in eligible if trial.trace in self.job.first]
-        return list(
-            dict.fromkeys(
-                [self.default, *by_hand, *(trial.trace for trial in eligible[:1]), *close]
-            )
-        )
+        always = [x.trace for x in eligible if x is eligible[0] or x.trace in self.job.first]
+        return list(dict.fromkeys([self.default, *always, *close]))
 
     def _race_seconds(self) -> float:
         """A share of the budget, but enough for a few calls of a slow kernel."""
@@ -282,25 +268,14 @@ class _Run:
                 finalists.remove(trace)
             else:
                 self.compiled[trace] = candidate
-        results = dict(
-            zip(
-                finalists,
-                self.bench.race([self.compiled[x] for x in finalists], seconds),
-                strict=True,
-            )
-        )
-        beaten = [
-            trial.trace
-            for trial in self._eligible()
-            if trial.retimed and trial.trace not in results
-        ]
+        outcomes = self.bench.race([self.compiled[trace] for trace in finalists], seconds)
+        results = dict(zip(finalists, outcomes, strict=True))
+        beaten = [x.trace for x in self._eligible() if x.retimed and x.trace not in results]
         self.database.record_race(self.job.task, results, beaten)
         self.trials = {trial.trace: trial for trial in self.database.trials(self.job.task)}
         times = {trace: result for trace, result in results.items() if not isinstance(result, str)}
-        self.progress.best, self.progress.default = (
-            min(times.values(), default=None),
-            times.get(self.default),
-        )
+        self.progress.best = min(times.values(), default=None)
+        self.progress.default = times.get(self.default)
 
     def _best(self) -> str:
         best = next((trial.trace for trial in self._eligible()), self.default)

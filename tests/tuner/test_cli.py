@@ -96,7 +96,7 @@ def test_show_prints_python_that_runs_and_the_loops_and_the_assembly(tuned, tune
     exec(tune("show", tuned[:5])[1], scope)
     assert_multiplies(scope["kernel"])
     assert scope["kernel"].trace == ranked(recorded(db))[0].trace
-    assert tune("show", tuned, "--loops")[1].startswith("def kernel(A: float32[24, 32]")
+    assert tune("show", "matmul", "--loops")[1].startswith("def kernel(A: float32[24, 32]")
     assert tune("show", tuned, "--asm")[1].strip() == scope["kernel"].source("asm").strip()
 
 

@@ -77,6 +77,7 @@ def test_a_small_slow_space_is_exhausted_and_the_default_kept(db):
         (lambda config: config.define_knob("x", itertools.count()), "from 1 to 100,000 options"),
         (lambda config: [config.define_knob("x", [1]) for _ in range(2)], "twice"),
         (lambda config: config.define_split("x", 8, "primes"), "has the policy 'primes'"),
+        (lambda config: config.define_split("x", 8, "candidate", candidate=[[-1, 0]]), "below 1"),
         (lambda config: None, "must return its schedule"),
     ],
 )

@@ -31,8 +31,9 @@ class UsageError(TilewrightError):
 
 def find_task(database: Database, wanted: str) -> Task:
     tasks = database.tasks()
-    found = [task for task in tasks if task.name == wanted] or [
-        x for x in tasks if wanted and x.id.startswith(wanted)
+    found = [task for task in tasks if task.name == wanted]
+    found = found or [
+        x for x in tasks if wanted and (x.id.startswith(wanted) or x.name.startswith(f"{wanted} "))
     ]
     if not found:
         raise UsageError(

@@ -20,12 +20,14 @@ from schedules.state import Graph, StageState
 from te.expr import Call, nodes
 from te.shapes import Sizes
 from te.tensor import ComputeOp, Tensor
-from tuner.space.summary import Access, Summary, summarize
+from tuner.space.summary import NO_AXIS, Access, Summary, summarize
+
+FEEDER_VECTORS = 4  # the registers of a feeder that is a reduction
 
 _MAX_FEEDERS = 8
 # A reduction to fewer elements than this per thread is first cut into partial results.
 _FEW_ELEMENTS = 4
-_WORTH_THREADS = 1 << 16
+_REDUCTION_WORTH_THREADS, _FEEDER_WORTH_THREADS = 1 << 16, 1 << 14
 
 
 @dataclass(eq=False)
@@ -38,6 +40,33 @@ class Feeder:
     core_reads: bool = False
     read_after_reducing: bool = False
     is_constant: bool = False
+
+    @property
+    def sources(self) -> list[Access]:
+        """Its own reads, against its own axes."""
+        return self.summary.step.accesses if self.summary else []
+
+    @property
+    def instructions(self) -> float:
+        return self.summary.step.instructions if self.summary else 0
+
+    @property
+    def terms(self) -> float:
+        return math.prod(self.summary.extents[self.summary.spatial :]) if self.summary else 1
+
+    @property
+    def is_worth_threads(self) -> bool:
+        work: float = self.use.shape.prod() * self.terms
+        return work >= _FEEDER_WORTH_THREADS and not self.is_constant
+
+    @property
+    def vector_axis(self) -> int:
+        """The axis of its own along which it is vectorized, unless it is blocked."""
+        if (summary := self.summary) and summary.has_plain_reducer:
+            for n in reversed(range(summary.spatial, len(summary.axes))):
+                if summary.extents[n] >= 8 and any(x.strides[n] == 1 for x in self.sources):
+                    return n
+        return max((d for d, extent in enumerate(self.use.shape) if extent > 1), default=NO_AXIS)
 
 
 @dataclass(eq=False)
@@ -61,20 +90,14 @@ def inline_and_factor(schedule: Schedule, sizes: Sizes, threads: int) -> None:
         op = stage.op
         elements = math.prod(axis.extent.at(sizes) for axis in op.axis)
         terms = math.prod(axis.extent.at(sizes) for axis in op.reduce_axis)
-        if (
-            is_untouched(stage)
-            and stage not in pinned
-            and not stage.is_output
-            and op.reduction is None
-        ):
+        if is_untouched(stage) and stage not in pinned and op.reduction is None:
             is_view = not any(isinstance(x, Call) and x.reads_data for x in nodes(op.body))
             if evaluations[stage] <= elements or (is_view and evaluations[stage] <= 2 * elements):
                 schedule[op].compute_inline()
+        each = evaluations[stage] if stage.inlined else elements * terms
         for read in op.reads:
-            evaluations[graph.producer(read.tensor)] += (
-                evaluations[stage] if stage.inlined else elements * terms
-            )
-        narrow = elements < _FEW_ELEMENTS * threads and elements * terms >= _WORTH_THREADS
+            evaluations[graph.producer(read.tensor)] += each
+        narrow = elements < _FEW_ELEMENTS * threads and elements * terms >= _REDUCTION_WORTH_THREADS
         if narrow and threads > 1 and op.reduce_axis and is_untouched(stage):
             # Cutting the first axis keeps the terms in order.
             axis = next(x for x in op.reduce_axis if x.extent.at(sizes) > 1)
@@ -84,10 +107,8 @@ def inline_and_factor(schedule: Schedule, sizes: Sizes, threads: int) -> None:
 
 def form_groups(graph: Graph, sizes: Sizes) -> list[Group]:
     """Consumers first. Stages that run at build or were attached by hand are left as they are."""
-    constant, pinned = (
-        graph.constant_stages([x for stage in graph.outputs for x in stage.outputs]),
-        _pinned(graph),
-    )
+    constant = graph.constant_stages([x for stage in graph.outputs for x in stage.outputs])
+    pinned = _pinned(graph)
     groups: list[Group] = []
     readers: dict[StageState, list[tuple[Group | None, Summary]]] = defaultdict(list)
     for stage in reversed(graph.in_order()):
@@ -96,13 +117,8 @@ def form_groups(graph: Graph, sizes: Sizes) -> list[Group]:
         summary, group = summarize(graph, stage, sizes), None
         if not stage.attachment:
             hosts = {host for host, _ in readers[stage]}
-            free = (
-                len(hosts) == 1
-                and is_untouched(stage)
-                and not stage.is_output
-                and stage not in pinned
-            )
-            group = hosts.pop() if free else None
+            is_free = len(hosts) == 1 and is_untouched(stage) and stage not in pinned
+            group = hosts.pop() if is_free else None
             if group is None or not _join(group, summary, [reader for _, reader in readers[stage]]):
                 groups.append(group := Group(summary, summary))
         for access in summary.accesses:
@@ -113,20 +129,25 @@ def form_groups(graph: Graph, sizes: Sizes) -> list[Group]:
 
 
 def is_untouched(stage: StageState) -> bool:
-    return not (
-        stage.relations or stage.layout or stage.attachment or stage.inlined or stage.alignments
-    ) and (
-        all(
-            x is y and not stage.use_of(x)
-            for x, y in zip(stage.loops, stage.op.axis + stage.op.reduce_axis, strict=True)
-        )
-    )
+    if stage.relations or stage.layout or stage.attachment or stage.inlined or stage.alignments:
+        return False
+    pairs = zip(stage.loops, stage.op.axis + stage.op.reduce_axis, strict=True)
+    return all(loop is declared and not stage.use_of(loop) for loop, declared in pairs)
 
 
 def _pinned(graph: Graph) -> set[StageState]:
-    """Stages that a scan, an extern or a prefetch needs to be stored whole."""
+    """The stages that the caller, a scan, an extern or a prefetch needs to be stored whole."""
     prefetched = {graph.producer(x.tensor) for stage in graph.stages for x in stage.prefetches}
-    return prefetched | {stage for stage in graph.stages if stage.stored_for}
+    return prefetched | {stage for stage in graph.stages if stage.is_output or stage.stored_for}
+
+
+def _only_post_processes(head: Summary, reduction: Summary) -> bool:
+    """Whether each element of `head` reads just the same element of `reduction`."""
+    if head.reduces or not reduction.reduces or not is_untouched(head.stage):
+        return False
+    reads = [access for access in head.accesses if access.source is reduction.stage]
+    same_shape = [x.extent for x in head.axes] == [x.extent for x in reduction.stage.op.axis]
+    return same_shape and all(x.exact == tuple(range(head.spatial)) and x.count == 1 for x in reads)
 
 
 def _join(group: Group, producer: Summary, readers: list[Summary]) -> bool:
@@ -134,26 +155,12 @@ def _join(group: Group, producer: Summary, readers: list[Summary]) -> bool:
     outputs, head = producer.stage.outputs, group.head
     if head.stage.intrinsic:  # moving its inputs could break the match
         return False
-    if (
-        producer.reduces
-        and not head.reduces
-        and group.core is head
-        and all(x is head for x in readers)
-    ):
-        same_element = tuple(range(head.spatial))
-        reads = [access for access in head.accesses if access.tensor in outputs]
-        same_shape = [x.extent for x in head.axes] == [x.extent for x in producer.stage.op.axis]
-        if (
-            same_shape
-            and is_untouched(head.stage)
-            and all(x.exact == same_element and x.count == 1 for x in reads)
-        ):
-            group.core = producer
-            group.feeders = [_widened(feeder, len(producer.axes)) for feeder in group.feeders]
-            return True
-    if len(group.feeders) >= _MAX_FEEDERS or (
-        producer.reduces and any(_is_reused(x, producer) for x in producer.step.accesses)
-    ):
+    if group.core is head and set(readers) == {head} and _only_post_processes(head, producer):
+        group.core = producer
+        group.feeders = [_widened(feeder, len(producer.axes)) for feeder in group.feeders]
+        return True
+    is_heavy = any(_is_reused(access, producer) for access in producer.step.accesses)
+    if is_heavy or len(group.feeders) >= _MAX_FEEDERS:
         return False
     feeder, uses = Feeder(producer.store, producer), []
     for reader in dict.fromkeys(readers):
@@ -178,31 +185,19 @@ def _add_copies(group: Group, constant: set[StageState]) -> None:
         return
     direct = Counter(read.tensor for read in core.stage.formula.reads)
     for access in core.step.accesses:
-        source = access.source
+        source, is_constant = access.source, access.source in constant
         reads = sum(other.tensor is access.tensor for other in core.accesses)
-        if (
-            direct[access.tensor] != 1
-            or reads != 1
-            or source.layout
-            or source.attachment
-            or group.feeder_of(access.tensor)
-        ):
-            continue
-        if access.depends[core.spatial :].any() and (
-            source in constant or _is_reused(access, core)
-        ):
-            group.feeders.append(
-                Feeder(access, None, core_reads=True, is_constant=source in constant)
-            )
+        is_plain = not (source.layout or source.attachment or group.feeder_of(access.tensor))
+        may_pay = is_constant or _is_reused(access, core)
+        in_reduction = access.depends[core.spatial :].any()
+        if reads == direct[access.tensor] == 1 and is_plain and in_reduction and may_pay:
+            group.feeders.append(Feeder(access, None, core_reads=True, is_constant=is_constant))
 
 
 def _is_reused(access: Access, stage: Summary) -> bool:
     """Whether different elements of a reduction read the same terms, as in a matrix product."""
-    spatial = slice(stage.spatial)
-    return bool(
-        access.depends[stage.spatial :].any()
-        and (~access.depends[spatial] & (stage.extents[spatial] > 1)).any()
-    )
+    spatial, reduced = np.split(access.depends, [stage.spatial])
+    return bool(reduced.any() and (~spatial & (stage.extents[: stage.spatial] > 1)).any())
 
 
 def over(access: Access, axes: int) -> Access:
@@ -226,14 +221,13 @@ def through(user: Feeder, access: Access) -> Access:
     """An access that a feeder makes, against the core's axes."""
     assert user.summary is not None
     spatial, outer = user.summary.spatial, user.use
+    terms = user.summary.extents[spatial:]
     direct, reduced = access.slopes[:, :spatial], access.slopes[:, spatial:]
     steps = np.minimum(access.strides[:spatial], 2.0**62) @ outer.slopes
     return replace(
         access,
         slopes=direct @ outer.slopes,
-        spread=access.spread
-        + direct @ outer.spread
-        + reduced @ (user.summary.extents[spatial:] - 1),
+        spread=access.spread + direct @ outer.spread + reduced @ (terms - 1),
         strides=np.where(steps % 1 == 0, steps, np.inf),
         exact=(None,) * len(access.exact),
     )

@@ -37,6 +37,7 @@ _COSTS = {
     Op.POW: 400,
 }
 IRREGULAR = math.inf
+NO_AXIS = -1
 
 
 @dataclass(frozen=True, eq=False)

@@ -110,7 +110,11 @@ class Config:
                 raise TuningError(f"knob {name!r} needs an axis of constant extent, or a number")
             policies = ("factors", "power2", "verbose", "candidate")
             if _checked_policy(name, policy, policies) == "candidate":
-                inner: Iterable[Sequence[int]] = (sizes[1:] for sizes in candidate)
+                inner: Iterable[Sequence[int]] = [sizes[1:] for sizes in candidate]
+                if any(size < 1 for sizes in inner for size in sizes):
+                    raise TuningError(
+                        f"only the first extent in a candidate of {name!r} may be below 1"
+                    )
             else:
                 inner = _inner_extents(
                     max(extent, 1), num_outputs - 1, policy, max_factor or extent or 1

@@ -1,12 +1,15 @@
 """The knobs of one group, and what they mean, for a whole population at once.
 
-for task in parallel(cache tiles):          # feeders placed at TILE,
-    for block in blocks of the reduction:   #     here if the reduction is cut
-        for register tiles in the cache tile, along every axis but one:
-                                            # feeders placed at ROW
-            for register tiles along the `sweep` axis:
-                for the reduction, partly unrolled:
-                    `rows` unrolled × a sliding window, if any × `vectors` registers wide
+A group's loops, and where its feeders can go:
+
+    for task in parallel(cache tiles):
+        for block in blocks of the reduction:
+            feeders at TILE
+            for register tiles in the cache tile, along every axis but one:
+                feeders at ROW
+                for register tiles along the sweep axis:
+                    for the reduction, partly unrolled:
+                        unrolled rows × a sliding window, if any × vectors
 """
 
 from __future__ import annotations
@@ -23,12 +26,11 @@ from targets.llvm.cpu import Cpu
 from te.dtypes import Array
 from tuner.space.base import Knob, Knobs
 from tuner.space.groups import Feeder, Group, through
-from tuner.space.summary import Access
+from tuner.space.summary import NO_AXIS, Access
 
 # Where a feeder is computed, from the outside in. An inlined copy is no copy.
 ROOT, TILE, ROW, INLINE = range(4)
 _PLACES = ("root", "tile", "row", "inline")
-NO_AXIS = -1
 
 _UNROLL_BUDGETS = (1, 2, 3, 4, 8, 9, 16, 27)
 _SHORTEST_BLOCK = 32
@@ -64,34 +66,24 @@ class GroupKnobs(Knobs):
         self.is_spatial = np.arange(len(core.axes)) < core.spatial
         spatial = [n for n in range(core.spatial) if core.extents[n] > 1]
         reduced = list(range(core.spatial, len(core.axes)))
-        # Another order of the terms could change how a reducer of the user's breaks ties.
-        self.longest = (
-            max(reduced, key=lambda n: core.extents[n])
-            if reduced and core.has_plain_reducer
-            else NO_AXIS
-        )
-        self.orders = [reduced]
-        if self.longest != NO_AXIS:
-            others = [n for n in reduced if n != self.longest]
-            self.orders += [
-                x for x in ([self.longest, *others], [*others, self.longest]) if x != reduced
-            ]
-
+        self.streamed = _streamed(group, cpu)
         # For each pair of axes, whether they move along one dimension of some read.
         moves = np.vstack([np.zeros(len(core.axes)), *(x.slopes for x in core.step.accesses)]) > 0
         self._overlaps = moves.T @ moves
 
-        claimed = group.head.stage.kinds.values()
-        can_parallelize = cpu.threads > 1 and spatial and LoopKind.PARALLEL not in claimed
-        blocks = (
-            _divisions(core.extents[self.longest] / _SHORTEST_BLOCK)
-            if self.longest != NO_AXIS
-            else [1]
-        )
+        # Another order of the terms could change how a reducer of the user's breaks ties.
+        self.orders, self._longest, blocks = [reduced], NO_AXIS, [1]
+        if reduced and core.has_plain_reducer:
+            self._longest = longest = max(reduced, key=lambda n: core.extents[n])
+            others = [n for n in reduced if n != longest]
+            self.orders += [x for x in ([longest, *others], [*others, longest]) if x != reduced]
+            blocks = _divisions(core.extents[longest] / _SHORTEST_BLOCK)
+
+        by_hand = group.head.stage.kinds.values()
+        can_vectorize = LoopKind.VECTORIZED not in by_hand and not core.stage.intrinsic
+        can_parallelize = LoopKind.PARALLEL not in by_hand and cpu.threads > 1 and spatial
         knobs: dict[str, list[Any]] = {
-            "vector axis": []
-            if LoopKind.VECTORIZED in claimed or core.stage.intrinsic
-            else self._vector_axes(spatial, reduced),
+            "vector axis": self._vector_axes(spatial, reduced) if can_vectorize else [],
             "row axis": spatial,
             "sweep axis": spatial,
             "register tile": self._register_tiles(spatial, reduced),
@@ -100,91 +92,81 @@ class GroupKnobs(Knobs):
             "reduction order": list(range(len(self.orders))),
             "unroll": [n for n in _UNROLL_BUDGETS if n <= math.prod(core.extents[reduced])],
             "finish apart": [0, 1] if core is not group.head else [0],
-            "prefetch": [0, 1] if streamed(group, cpu) else [0],
+            "prefetch": [0, 1] if self.streamed else [0],
             "parallel": [0, 1] if can_parallelize else [0],
         }
         for n, feeder in enumerate(group.feeders):
             knobs[f"place of {n}"] = [_PLACES[place] for place in _places(feeder)]
             knobs[f"blocks in {n}"] = _blockings(feeder, core.reduces)
+        self._options = {name: options or [NO_AXIS] for name, options in knobs.items()}
         prefix = f"stage {group.head.stage.position}: "
-        super().__init__(
-            [Knob(prefix + name, options or [NO_AXIS]) for name, options in knobs.items()]
-        )
-        self._columns = {name: n for n, name in enumerate(knobs)}
+        super().__init__([Knob(prefix + name, x) for name, x in self._options.items()])
 
     def decode(self, points: Array) -> Tiling:
-        def chosen(name: str) -> Array:
-            column = self._columns[name]
-            options = [_PLACES.index(x) if x in _PLACES else x for x in self.knobs[column].options]
-            return np.array(options)[points[:, column]]
-
-        axes, feeders = np.arange(len(self.extents)), self.group.feeders
-        vector_axis, row_axis, (rows, vectors) = (
-            chosen("vector axis"),
-            chosen("row axis"),
-            chosen("register tile").T,
-        )
+        """A knob that has no effect given the others, or that clashes, is set to one value."""
+        chosen = {
+            name: np.array([_PLACES.index(x) if x in _PLACES else x for x in knob.options])[column]
+            for name, knob, column in zip(self._options, self.knobs, points.T, strict=True)
+        }
+        axes, (rows, vectors) = np.arange(len(self.extents)), chosen["register tile"].T
+        vector_axis, row_axis = chosen["vector axis"], chosen["row axis"]
         row_axis = np.where((row_axis == vector_axis) | (rows == 1), NO_AXIS, row_axis)
         is_vector, is_row = axes == vector_axis[:, None], axes == row_axis[:, None]
-        register = np.where(
-            is_vector, vectors[:, None] * self.lanes, np.where(is_row, rows[:, None], 1)
-        )
+        register = np.select([is_vector, is_row], [vectors[:, None] * self.lanes, rows[:, None]], 1)
         register = np.minimum(register, self.extents)
 
-        # Tiles are counted rather than sized, so that they come out nearly equal.
-        parts = np.ones_like(register)
-        for n in range(self.group.core.spatial):
-            parts[:, n] = chosen(f"tiles along {n}")
         vector_reduces = (is_vector & ~self.is_spatial).any(axis=1)
-        order = np.where(vector_reduces, 0, chosen("reduction order"))
-        unrolled = self._unrolled(order, np.where(vector_reduces, 1, chosen("unroll")))
-        if self.longest != NO_AXIS:
-            rolled = ~vector_reduces & (unrolled[:, self.longest] < self.extents[self.longest])
-            parts[:, self.longest] = np.where(rolled, chosen("reduction blocks"), 1)
-        slides = (is_row @ self._overlaps) & (unrolled > 1)
-        unit = register * unrolled
+        order = np.where(vector_reduces, 0, chosen["reduction order"])
+        unrolled = self._unrolled(order, np.where(vector_reduces, 1, chosen["unroll"]))
+
+        # Tiles are counted rather than sized, so that they come out nearly equal.
+        parts, unit = np.ones_like(register), register * unrolled
+        for n in range(self.group.core.spatial):
+            parts[:, n] = chosen[f"tiles along {n}"]
+        if (longest := self._longest) != NO_AXIS:
+            rolled = ~vector_reduces & (unrolled[:, longest] < self.extents[longest])
+            parts[:, longest] = np.where(rolled, chosen["reduction blocks"], 1)
         tile = np.ceil(np.ceil(self.extents / unit) / parts) * unit
+        has_tasks = ((tile < self.extents) & self.is_spatial).any(axis=1)
+        is_cut = ((tile < self.extents) & ~self.is_spatial).any(axis=1)
+        apart = (is_cut | (chosen["finish apart"] > 0)) & (self.group.core is not self.group.head)
 
         # The sweep is the innermost loop that has more than one iteration.
         moves = (tile > register) & self.is_spatial
-        wanted = moves & (axes == chosen("sweep axis")[:, None])
-        sweep_axis = np.where(moves, axes, NO_AXIS).max(axis=1, initial=NO_AXIS)
-        sweep_axis = np.where(wanted.any(axis=1), chosen("sweep axis"), sweep_axis)
-        has_tasks = ((tile < self.extents) & self.is_spatial).any(axis=1)
-
-        is_cut = ((tile < self.extents) & ~self.is_spatial).any(axis=1)
-        apart = (is_cut | (chosen("finish apart") > 0)) & (self.group.core is not self.group.head)
-        prefetch = (chosen("prefetch") > 0) & has_tasks & moves.any(axis=1)
-
-        places, blocked = np.zeros((2, len(points), len(feeders)), np.int64)
-        deepest: dict[Feeder, Array] = {}  # the innermost place from which a feeder can be read
-        for n, feeder in enumerate(feeders):
-            limit = np.where(moves.sum(axis=1) > 1, ROW, TILE)
-            if feeder.read_after_reducing:
-                limit = np.where(is_cut | apart, TILE, limit)
-            for user in feeder.users:
-                limit = np.minimum(limit, deepest[user])
-            place = chosen(f"place of {n}")
-            places[:, n] = np.where(place == INLINE, INLINE, np.minimum(place, limit))
-            deepest[feeder] = np.minimum(places[:, n], limit)
-            splits = ((register > 1) & feeder.use.is_exact & self.is_spatial).any(axis=1)
-            blocked[:, n] = chosen(f"blocks in {n}") & splits & (place != INLINE)
-        parallel = (chosen("parallel") > 0) & has_tasks
+        is_possible = (moves & (axes == chosen["sweep axis"][:, None])).any(axis=1)
+        last_moving = np.where(moves, axes, NO_AXIS).max(axis=1, initial=NO_AXIS)
+        places, blocked = self._feeders(chosen, register, moves.sum(axis=1) > 1, is_cut | apart)
         return Tiling(
-            vector_axis,
-            row_axis,
-            sweep_axis,
-            register,
-            tile,
-            unrolled,
-            slides,
-            order,
-            apart,
-            prefetch,
-            parallel,
-            places,
-            blocked,
+            vector_axis=vector_axis,
+            row_axis=row_axis,
+            sweep_axis=np.where(is_possible, chosen["sweep axis"], last_moving),
+            register=register,
+            tile=tile,
+            unrolled=unrolled,
+            slides=(is_row @ self._overlaps) & (unrolled > 1),
+            order=order,
+            finish_apart=apart,
+            prefetch=(chosen["prefetch"] > 0) & has_tasks & moves.any(axis=1),
+            parallel=(chosen["parallel"] > 0) & has_tasks,
+            places=places,
+            blocked=blocked,
         )
+
+    def _feeders(
+        self, chosen: dict[str, Array], register: Array, has_rows: Array, finishes_late: Array
+    ) -> tuple[Array, Array]:
+        """Each feeder's place, no further in than its readers; and whether it is blocked."""
+        places, blocked = np.zeros((2, len(register), len(self.group.feeders)), np.int64)
+        deepest: dict[Feeder, Array] = {}
+        for n, feeder in enumerate(self.group.feeders):
+            limit = np.where(has_rows & ~(finishes_late & feeder.read_after_reducing), ROW, TILE)
+            limit = np.min([limit, *(deepest[user] for user in feeder.users)], axis=0)
+            wanted = chosen[f"place of {n}"]
+            deepest[feeder] = np.minimum(wanted, limit)
+            places[:, n] = np.where(wanted == INLINE, INLINE, deepest[feeder])
+            splits = ((register > 1) & feeder.use.is_exact & self.is_spatial).any(axis=1)
+            blocked[:, n] = chosen[f"blocks in {n}"] & splits & (wanted != INLINE)
+        return places, blocked
 
     def _unrolled(self, order: Array, budget: Array) -> Array:
         """Inner reduce axes are unrolled whole while the budget lasts, or the innermost in part."""
@@ -205,16 +187,12 @@ class GroupKnobs(Knobs):
     def _vector_axes(self, spatial: list[int], reduced: list[int]) -> list[int]:
         """Axes along which something is contiguous, or can be packed to be."""
         core, store = self.group.core, self.group.head.store
-        contiguous = {
-            n
-            for access in [*core.step.accesses, store]
-            for n in np.flatnonzero(access.strides == 1)
-        }
+        accesses = [*core.step.accesses, store]
+        contiguous = {n for access in accesses for n in np.flatnonzero(access.strides == 1)}
         packable = {n for feeder in self.group.feeders if core.reduces for n in feeder.use.exact}
+        across = [n for n in reduced if n in contiguous and core.extents[n] > 1]
         axes = [n for n in spatial if n in contiguous | packable or n == spatial[-1]]
-        return axes + [
-            n for n in reduced if n in contiguous and core.has_plain_reducer and core.extents[n] > 1
-        ]
+        return axes + across if core.has_plain_reducer else axes
 
     def _register_tiles(self, spatial: list[int], reduced: list[int]) -> list[list[int]]:
         """Pairs of rows and vectors."""
@@ -230,13 +208,9 @@ class GroupKnobs(Knobs):
         ]
 
 
-def streamed(group: Group, cpu: Cpu) -> list[Access]:
+def _streamed(group: Group, cpu: Cpu) -> list[Access]:
     """The group's reads of tensors that are stored whole, and too large to stay near the core."""
-    reads = list(group.core.step.accesses)
-    for feeder in group.feeders:
-        reads += (
-            [through(feeder, x) for x in feeder.summary.step.accesses] if feeder.summary else []
-        )
+    reads = group.core.step.accesses + [through(x, y) for x in group.feeders for y in x.sources]
     inside = {feeder.use.source for feeder in group.feeders if feeder.summary}
     outside = [x for x in reads if x.source not in inside and not x.source.attachment]
     large = [x for x in outside if x.shape.prod() * x.item_bytes > cpu.caches[1]]
@@ -252,11 +226,8 @@ def _divisions(extent: float) -> list[int]:
 def _places(feeder: Feeder) -> list[int]:
     if feeder.is_constant:
         return [ROOT, INLINE]
-    return (
-        [ROOT, TILE, ROW]
-        if feeder.summary and feeder.summary.reduces
-        else [ROOT, TILE, ROW, INLINE]
-    )
+    can_inline = not (feeder.summary and feeder.summary.reduces)
+    return [ROOT, TILE, ROW, INLINE] if can_inline else [ROOT, TILE, ROW]
 
 
 def _blockings(feeder: Feeder, core_reduces: bool) -> list[int]:

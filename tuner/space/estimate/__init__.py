@@ -1,0 +1,79 @@
+"""The analytic model: cycles for a group's candidates, from registers, caches and balance.
+
+Its constants are typical of recent cores. It only has to put good candidates near the top; the
+learned model corrects it, with the figures that are worked out on the way as its features.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from te.dtypes import Array
+from tuner.space.base import Estimate
+from tuner.space.estimate.arithmetic import finish_cycles, innermost_cycles
+from tuner.space.estimate.feeders import feeder_cycles
+from tuner.space.estimate.geometry import LAUNCH_CYCLES, Geometry
+from tuner.space.estimate.memory import memory_cycles
+from tuner.space.summary import NO_AXIS
+from tuner.space.tiling import GroupKnobs, Tiling
+
+_HERTZ = 3e9
+_TASK_CYCLES = 40
+# Statements beyond these strain the instruction cache, and the patience of whoever compiles them.
+_COMFORTABLE_STATEMENTS = 160
+_DESCRIBED_FEEDERS = 4
+
+
+def estimate(knobs: GroupKnobs, tiling: Tiling) -> Estimate:
+    g, threads = Geometry(knobs, tiling), knobs.cpu.threads
+    inside, before = feeder_cycles(g)
+    arithmetic, memory = innermost_cycles(g) + finish_cycles(g) + inside, memory_cycles(g)
+    work = np.maximum(arithmetic, memory) + 0.3 * np.minimum(arithmetic, memory)
+
+    # The busiest thread's share. With only one task each, one that starts late cannot be helped.
+    tasks, fullest = g.trips(g.task), g.product(g.task / g.extents, g.is_spatial)
+    share = np.minimum(1, (np.ceil(tasks / threads) + 0.03) * fullest)
+    share = np.where(tiling.parallel, share, 1)
+    cycles = (work + tasks * _TASK_CYCLES) * share + tiling.parallel * LAUNCH_CYCLES + before
+    cycles *= max(g.group.head.repeats, 1)
+
+    statements = g.body.prod(axis=1) * (1 + g.group.core.step.instructions / 8)
+    cycles *= 1 + 0.1 * np.maximum(statements / _COMFORTABLE_STATEMENTS - 1, 0)
+    # Whether these two pay is left to measurement; the default does without.
+    cycles *= 1 + 0.002 * tiling.prefetch + 0.001 * tiling.finish_apart
+
+    g.features |= _choices(g) | {
+        "cycles": cycles,
+        "arithmetic": arithmetic / work,
+        "memory": memory / work,
+        "feeders inside": inside / work,
+        "feeders before": before / cycles,
+        "tasks": tasks,
+        "imbalance": share * threads,
+        "statements": statements,
+    }
+    columns = [np.log1p(feature + g.zeros) for feature in g.features.values()]
+    return Estimate(cycles / _HERTZ, np.stack(columns, axis=1))
+
+
+def _choices(g: Geometry) -> dict[str, Array]:
+    """The knobs themselves, in terms that mean the same in every workload."""
+    t = g.tiling
+
+    def from_the_end(axis: Array) -> Array:
+        return np.where(axis == NO_AXIS, 0, g.group.core.spatial - axis)
+
+    places = np.pad(1 + t.places + 0.5 * t.blocked, ((0, 0), (0, _DESCRIBED_FEEDERS)))
+    return {f"place {n}": places[:, n] for n in range(_DESCRIBED_FEEDERS)} | {
+        "blocks": g.blocks,
+        "finish apart": t.finish_apart,
+        "prefetch": t.prefetch,
+        "order": t.order,
+        "vector axis": len(g.extents) - t.vector_axis,
+        "row axis": from_the_end(t.row_axis),
+        "sweep axis": from_the_end(t.sweep_axis),
+        "sweeps along vector": t.sweep_axis == t.vector_axis,
+        "sweep": g.row.prod(axis=1) / g.micro.prod(axis=1),
+        "sweeps": g.tile.prod(axis=1) / g.row.prod(axis=1),
+        "tile along vector": g.product(g.tile, g.is_vector),
+    }

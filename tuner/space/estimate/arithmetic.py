@@ -1,0 +1,96 @@
+"""What a group's own loops cost if all their data is in the first cache."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from te.dtypes import Array
+from tuner.space.estimate.geometry import (
+    ARITHMETIC_PER_CYCLE,
+    HORIZONTAL_CYCLES,
+    LOADS_PER_CYCLE,
+    LOOP_CYCLES,
+    Geometry,
+)
+from tuner.space.tiling import INLINE
+
+_ISSUED_PER_CYCLE, _LATENCY = 4.5, 4
+_RAGGED_STORE_CYCLES = 12
+_EDGE_SLOWDOWN = 0.5
+
+
+def innermost_cycles(g: Geometry) -> Array:
+    """The innermost loop is bound by arithmetic, loads, issue width or latency."""
+    core = g.group.core
+    accumulators, steps = g.registers.prod(axis=1), g.tiling.unrolled.prod(axis=1)
+    window = g.product(g.tiling.unrolled, g.tiling.slides)
+    registers = _registers_needed(g, accumulators, window)
+    spills = np.maximum(registers - g.cpu.registers, 0) * steps * core.reduces
+    arithmetic = core.step.instructions * accumulators * steps
+    loads = sum(
+        (g.distinct_loads(x, g.body) * g.load_cost(x) for x in core.step.accesses), 2 * spills
+    )
+    bounds = [
+        arithmetic / ARITHMETIC_PER_CYCLE,
+        loads / LOADS_PER_CYCLE,
+        (arithmetic + loads + 3) / _ISSUED_PER_CYCLE,
+        steps * _LATENCY * core.reduces,
+    ]
+    # A soft maximum: two bounds that are nearly met together are not met.
+    body = np.linalg.norm(bounds, ord=12, axis=0) + spills
+
+    in_vectors = np.where(g.is_vector, np.ceil(g.extents / g.lanes), g.extents).prod(axis=1)
+    fill, edge = in_vectors / (g.bodies * steps * accumulators), _share_at_edges(g)
+    g.features |= {
+        "rows": accumulators / g.vectors,
+        "vectors": g.vectors,
+        "accumulators": accumulators,
+        "registers": registers,
+        "unrolled": steps,
+        "loads per step": loads / (accumulators * steps),
+        "cycles per step": body / (accumulators * steps),
+        "fill": fill,
+        "edge": edge,
+        "window": window,
+        "depth": g.bodies / g.register_tiles / g.blocks,
+    }
+    # A last tile with fewer rows or vectors is faster than a whole one, if not in proportion.
+    return np.asarray(g.bodies * np.sqrt(fill) * body * (1 + _EDGE_SLOWDOWN * edge))
+
+
+def finish_cycles(g: Geometry) -> Array:
+    """What the register tiles cost outside their reductions."""
+    results = np.where(g.is_spatial, g.registers, 1)
+    count, store = results.prod(axis=1), g.vector_cost(g.store)
+    instructions = sum(work.instructions for work in g.finishing)
+    loads = sum(g.distinct_loads(x, results) * g.load_cost(x) for x in g.finishing_reads)
+    cycles = count * (store + instructions / ARITHMETIC_PER_CYCLE) + loads / LOADS_PER_CYCLE
+    ragged = (g.is_vector & g.is_spatial & (g.extents % g.tiling.register > 0)) / g.counts
+    cycles += ragged.sum(axis=1) * count * _RAGGED_STORE_CYCLES * g.blocks
+    if g.group.core.reduces:
+        cycles += g.vector_reduces * count * g.vectors * HORIZONTAL_CYCLES
+        # Between the blocks of a reduction, the tile goes out to memory and comes back.
+        cycles += g.blocks * 2 * LOOP_CYCLES + ((g.blocks - 1) * 2 * store + (g.blocks > 1)) * count
+    g.features["store cost"] = store
+    return np.asarray(g.register_tiles * cycles + g.trips(g.row) * LOOP_CYCLES)
+
+
+def _registers_needed(g: Geometry, accumulators: Array, window: Array) -> Array:
+    """What the rows share waits in registers, as does a sliding window."""
+    step = g.group.core.step
+    needed = accumulators + (3 if step.instructions > 1 else 1)
+    for access in step.accesses:
+        one_row = g.product(g.registers, g.is_vector & access.depends) * window
+        shared = g.is_row.any(axis=1) & ~(g.is_row & access.depends).any(axis=1)
+        needed += np.where(shared, one_row, (window > 1) * (one_row - 1))
+    return needed
+
+
+def _share_at_edges(g: Geometry) -> Array:
+    """Tiles at both ends of an axis that a condition tests, such as padding, keep the test."""
+    tested = g.group.core.step.tested + np.zeros_like(g.counts)
+    for n, feeder in enumerate(g.group.feeders):
+        if feeder.summary and feeder.core_reads:
+            moved = feeder.summary.step.tested[: feeder.summary.spatial] @ feeder.use.slopes > 0
+            tested += np.outer(g.tiling.places[:, n] == INLINE, moved)
+    return 1 - g.product(np.maximum(1 - 2 / g.counts, 0), (tested > 0) & g.is_spatial)

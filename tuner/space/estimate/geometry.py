@@ -1,0 +1,88 @@
+"""The sizes and counts that follow from tilings. Each array has a row per candidate."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from te.dtypes import Array
+from tuner.space.groups import over
+from tuner.space.summary import Access, Work
+from tuner.space.tiling import GroupKnobs, Tiling
+
+ARITHMETIC_PER_CYCLE, LOADS_PER_CYCLE = 2, 2
+LOOP_CYCLES, LAUNCH_CYCLES, HORIZONTAL_CYCLES = 8, 4000, 12
+
+
+class Geometry:
+    def __init__(self, knobs: GroupKnobs, tiling: Tiling) -> None:
+        self.group, self.cpu, self.lanes, self.tiling = knobs.group, knobs.cpu, knobs.lanes, tiling
+        self.features: dict[str, Array] = {}
+        self.zeros = np.zeros(len(tiling.order))
+        self.extents, self.is_spatial = knobs.extents, knobs.is_spatial
+        axes = np.arange(len(self.extents))
+        self.is_vector = axes == tiling.vector_axis[:, None]
+        self.is_row = axes == tiling.row_axis[:, None]
+        self.vector_reduces = (self.is_vector & ~self.is_spatial).any(axis=1)
+
+        # Registers along each axis of the register tile, and of the unrolled body.
+        self.vectors = np.ceil(self.product(tiling.register, self.is_vector) / self.lanes)
+        self.registers = np.where(self.is_vector, self.vectors[:, None], tiling.register)
+        self.body = self.registers * tiling.unrolled
+
+        # The boxes that the axes run through, from one register tile out to everything.
+        self.tile = np.minimum(tiling.tile, self.extents)
+        self.micro = np.where(self.is_spatial, tiling.register, self.tile)
+        self.row = np.where(axes == tiling.sweep_axis[:, None], self.tile, self.micro)
+        self.task = np.where(self.is_spatial, self.tile, self.extents)
+        self.whole = np.broadcast_to(self.extents, self.tile.shape)
+
+        self.counts = np.ceil(self.extents / tiling.register)
+        self.register_tiles = self.product(self.counts, self.is_spatial)
+        self.blocks = self.product(np.ceil(self.extents / self.tile), ~self.is_spatial)
+        self.bodies = self.trips(tiling.register * tiling.unrolled)
+
+    @staticmethod
+    def product(values: Array, where: Array) -> Array:
+        return np.asarray(np.where(where, values, 1).prod(axis=1))
+
+    def trips(self, box: Array) -> Array:
+        return np.asarray(np.ceil(self.extents / box).prod(axis=1))
+
+    @property
+    def store(self) -> Access:
+        return over(self.group.head.store, len(self.extents))
+
+    @property
+    def finishing(self) -> list[Work]:
+        """What is done for each element after its reduction."""
+        core, head = self.group.core, self.group.head
+        return [core.finish] if head is core else [core.finish, head.step]
+
+    @property
+    def finishing_reads(self) -> list[Access]:
+        reads = (access for work in self.finishing for access in work.accesses)
+        return [over(x, len(self.extents)) for x in reads if x.source is not self.group.core.stage]
+
+    def distinct_loads(self, access: Access, body: Array) -> Array:
+        """The different loads that an unrolled body makes: overlapping windows share some."""
+        scalar = np.where(self.is_vector, 1, body)
+        apart = self.product(scalar, access.depends) * access.count
+        along = self.product(body, self.is_vector & access.depends)
+        return np.asarray(along * np.minimum(apart, access.extents(scalar).prod(axis=1)))
+
+    def load_cost(self, access: Access) -> Array:
+        """One of the core's vector loads, in plain ones."""
+        cost = self.vector_cost(access)
+        if feeder := self.group.feeder_of(access.tensor):
+            blocked = self.tiling.blocked[:, self.group.feeders.index(feeder)] > 0
+            cost = np.where(blocked & (self.is_vector & access.is_exact).any(axis=1), 1, cost)
+            cost = np.where(blocked & self.vector_reduces, 2 * self.lanes, cost)
+        return cost
+
+    def vector_cost(self, access: Access) -> Array:
+        return self.strided_cost(np.where(self.is_vector, access.strides, 0).sum(axis=1))
+
+    def strided_cost(self, stride: Array) -> Array:
+        """A vector access is plain, shuffled, put together from scalars, or gathered."""
+        kinds = [stride <= 1, stride <= 4, np.isfinite(stride)]
+        return np.select(kinds, [1, 1.5 * stride, 2 * self.lanes], 5 * self.lanes)

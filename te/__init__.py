@@ -3,7 +3,7 @@
 The names in `__all__` are the public interface; the submodules are private.
 """
 
-from te.declare import compute, const, constant, placeholder, reduce_axis, var
+from te.declare import compute, const, constant, max_value, min_value, placeholder, reduce_axis, var
 from te.errors import ArgumentError, DeclarationError, OutOfBoundsError, TilewrightError
 from te.evaluator import evaluate
 from te.expr import Axis, Expr
@@ -67,7 +67,9 @@ __all__ = [
     "isnan",
     "log",
     "max",
+    "max_value",
     "min",
+    "min_value",
     "placeholder",
     "power",
     "reduce_axis",

@@ -45,6 +45,16 @@ def const(value: float, dtype: npt.DTypeLike | None = None) -> Expr:
     return Const(value.item() if isinstance(value, np.generic) else value, dtypes.canonical(dtype))
 
 
+def min_value(dtype: npt.DTypeLike) -> Expr:
+    """The identity of max: the least integer, or minus infinity."""
+    return const(dtypes.extremes(dtypes.canonical(dtype))[0], dtype)
+
+
+def max_value(dtype: npt.DTypeLike) -> Expr:
+    """The identity of min: the greatest integer, or infinity."""
+    return const(dtypes.extremes(dtypes.canonical(dtype))[1], dtype)
+
+
 def placeholder(
     shape: Shape, dtype: npt.DTypeLike | None = None, name: str = "placeholder"
 ) -> Tensor:

@@ -61,6 +61,8 @@ def unknowns(indices: Iterable[Index]) -> list[Unknown]:
 
 def as_extent(value: ExprLike, role: str) -> Index:
     """A length or an offset: a whole number, or arithmetic on sizes."""
+    if type(value) is int or (type(value) is float and value.is_integer()):  # as from `n / 4`
+        return Index.of(int(value))
     index = exact_index(as_expr(value))
     if index is None or index.loop_variables:
         raise DeclarationError(

@@ -93,7 +93,7 @@ def build(
     `kernel.origin` says which, and why. If the database has the computation for another dtype or
     device only, that is a `TuningWarning` too.
     """
-    cpu, workload = parse_target(target), Workload.of(args, fixed)
+    workload, cpu = Workload.of(args, fixed), parse_target(target)
     start = fixed.to_json() if fixed else workload.boundary
     with Database(db) as database:
         relatives = database.tasks(workload.family)
@@ -151,8 +151,6 @@ def search(
 ) -> Outcome:
     """`tune`, with the figures that the command line shows."""
     progress = Progress(budget)
-    cpu = parse_target(target)
-    cpu.check_runs_here()
     if seed is not None and not (isinstance(seed, numbers.Integral) and seed >= 0):
         raise TuningError(f"seed must be a whole number, 0 or more, not {seed!r}")
     if template and (fixed or start):
@@ -161,6 +159,8 @@ def search(
     workload, arrays = _with_inputs(
         space.workload if space else Workload.of(args, fixed or start), inputs
     )
+    cpu = parse_target(target)
+    cpu.check_runs_here()
     prefix = fixed.to_json() if fixed else workload.boundary
     first = [start.to_json()] if start else []
     if (

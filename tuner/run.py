@@ -126,7 +126,7 @@ class _Run:
         random = np.random.default_rng(job.seed)
         self.search = Search(self.space, CostModel(int(random.integers(2**31))), random)
         self.search.known |= {self.default, *job.first, *self.trials}
-        self.unit = math.inf
+        self.unit = self.compile_seconds = math.inf
         self.failures_in_a_row: list[str] = []
 
     def run(self) -> str:
@@ -141,9 +141,10 @@ class _Run:
             progress.stopped_because = f"{progress.budget.seconds:g} s is too short for one trial"
             return self._best()
         # The search stops between trials. Only what hangs is killed, since that costs a restart.
+        # It leaves time for the race, and for the caller to compile the winner once more.
         race_seconds = self._race_seconds()
         with contextlib.suppress(OutOfTime):
-            self._search(until=deadline - race_seconds)
+            self._search(until=deadline - race_seconds - self.compile_seconds)
         self.bench.deadline = deadline + _GRACE_SECONDS
         try:
             self._race(min(race_seconds, max(_SHORTEST_RACE, _RACE_SHARE * progress.elapsed)))
@@ -176,7 +177,9 @@ class _Run:
     def _calibrate(self) -> None:
         load_xgboost()
         try:
+            start = time.monotonic()
             [default] = self.bench.compile([self.default])
+            self.compile_seconds = time.monotonic() - start
             if isinstance(default, Failure):
                 raise default
             seconds = self.bench.calibrate(default)
@@ -198,7 +201,7 @@ class _Run:
             Proposal(None, trace, None) for trace in self.job.first if trace not in self.trials
         ]
         while progress.trials < progress.budget.trials and (now := time.monotonic()) < until:
-            pace = (progress.trials - before + 1) / (now - started + 0.1)
+            pace = (progress.trials - before + 1) / (now - started + self.compile_seconds / 4)
             limits = progress.budget.trials - progress.trials, (until - now) * pace + 1
             count = int(min(_BATCH_PER_WORKER * max(self.bench.size, 2), *limits))
             batch, by_hand = by_hand or self.search.propose(count, progress.fraction), []

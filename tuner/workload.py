@@ -43,6 +43,10 @@ class Workload:
     @staticmethod
     def of(args: Sequence[Tensor], by_hand: schedules.Schedule | None = None) -> Workload:
         """The workload of a kernel's arguments, in the layouts that a hand schedule gives them."""
+        if isinstance(args, schedules.Schedule):
+            raise TuningError(
+                "pass the tensors first, and a schedule as start=; or use targets.build"
+            )
         if not isinstance(args, list | tuple) or not all(isinstance(x, Tensor) for x in args):
             raise TuningError(f"expected a list of the input and output tensors, got {args!r}")
         outputs = [x for x in args if not isinstance(x.op, PlaceholderOp | ConstantOp)]
@@ -55,7 +59,8 @@ class Workload:
         graph = graph_of(by_hand)
         if graph.declared != graph_of(plain).declared:
             raise TuningError(
-                f"the schedule must be created from {[x.name for x in outputs]}, in that order"
+                f"the schedule must be created from the very tensors {[x.name for x in outputs]} "
+                "among the arguments, in that order"
             )
         positions = {stage.position for stage in graph.stages if set(args) & set(stage.outputs)}
         trace = json.loads(by_hand.to_json())

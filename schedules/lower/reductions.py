@@ -9,6 +9,7 @@ Partial results move inwards as far as the loop order lets them, and each level 
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -18,7 +19,7 @@ from schedules.lower.ir import REGISTER, Assign, Buffer, Load, Stmt, Value
 from schedules.lower.nests import Decorator, Loop, wrap
 from schedules.state import LoopKind
 from te import dtypes
-from te.arith import ZERO, Index
+from te.arith import ONE, ZERO, Index
 
 # Any larger tile would not fit the registers of any CPU.
 _MAX_TILE_ROWS = 32
@@ -147,6 +148,10 @@ class _Builder:
         return [Load(buffer, indices) for buffer in buffers], buffers
 
     def _is_tile(self, loops: Sequence[Loop]) -> bool:
+        # Unrolling a loop that has a whole reduction loop inside would copy that loop for no gain.
+        inside = itertools.dropwhile(lambda loop: not _is_serial_spatial(loop), loops)
+        if any(x.reduces and x.kind is LoopKind.SERIAL and x.extent != ONE for x in inside):
+            return False
         unrolled = [x for x in loops if x.kind is LoopKind.UNROLLED or _is_serial_spatial(x)]
         return (
             (not loops or (loops[0].reduces and not loops[0].tensorized))
@@ -168,4 +173,4 @@ def _spatial(loops: Sequence[Loop]) -> list[Loop]:
 
 
 def _is_serial_spatial(loop: Loop) -> bool:
-    return loop.kind is LoopKind.SERIAL and not loop.reduces
+    return loop.kind is LoopKind.SERIAL and not loop.reduces and loop.extent != ONE

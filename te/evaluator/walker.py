@@ -79,8 +79,14 @@ class Reference:
     magnitudes of a sum's terms, and is 0 for integers unless they were rounded from inexact floats.
     """
 
-    def __init__(self, tensors: Sequence[Tensor], inputs: Mapping[Tensor, npt.ArrayLike]) -> None:
-        self._walker = _Walker(tensors, inputs, Bounded())
+    def __init__(
+        self,
+        tensors: Sequence[Tensor],
+        inputs: Mapping[Tensor, npt.ArrayLike],
+        as_declared: bool = False,
+    ) -> None:
+        """`as_declared` computes in the declared dtypes instead, with no tolerances."""
+        self._walker = _Walker(tensors, inputs, Exact() if as_declared else Bounded())
 
     def at(self, tensor: Tensor, offsets: Array) -> tuple[Array, Array]:
         """The values at row-major offsets, and their tolerances."""

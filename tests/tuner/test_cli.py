@@ -67,12 +67,20 @@ def test_progress_redraws_one_line_on_a_terminal():
 def test_run_gives_json_for_a_users_function_and_passes_its_settings(tune, tmp_path, db):
     (tmp_path / "neighbour.py").write_text("FACTOR = 3")
     (tmp_path / "my ops.py").write_text(
-        "import te, neighbour\nprint('noise')\ndef scale(n, dtype='float32'):\n"
+        "import te, neighbour\nprint('noise')\ndef scale(n, dtype='float32', wide=True):\n"
+        "    n *= 1 + wide\n"
         "    A = te.placeholder((n,), dtype)\n"
         "    return te.compute((n,), lambda i: A[i] * neighbour.FACTOR)\n"
     )
     status, out, _ = tune(
-        "run", f"{tmp_path}/my ops.py:scale", "n=50", "dtype=int32", "--trials", 2, "--json"
+        "run",
+        f"{tmp_path}/my ops.py:scale",
+        "n=50",
+        "dtype=int32",
+        "wide=false",
+        "--trials",
+        2,
+        "--json",
     )
     summary = json.loads(out)
     assert status == 0 and summary["signature"] == "int32[50] -> int32[50]"
@@ -191,7 +199,7 @@ def test_a_foreign_or_newer_file_is_refused_by_name_and_left_untouched(
 
 
 def test_an_export_never_overwrites_a_database(tuned, tune, db):
-    assert tune("db", "export", db)[0] == 2
+    assert tune("db", "export", db)[0] == tune("db", "export", f"{db}-wal")[0] == 2
     assert len(recorded(db)) == 5
 
 

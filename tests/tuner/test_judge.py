@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 
+import schedules
+import targets
 import te
 from tests.tuner.common import matmul
 from tuner.measure.inputs import random_inputs
@@ -40,6 +42,25 @@ def test_any_one_element_left_unwritten_fails(dtype):
         output[place] = poisoned[place]
         with pytest.raises(WrongAnswer, match=rf"\[{place[0]}, {place[1]}\]"):
             judge.check([output])
+
+
+@pytest.mark.parametrize(("dtype", "depth"), [("float32", 8), ("float16", 4), ("bfloat16", 2)])
+@pytest.mark.parametrize("activation", [te.tanh, lambda x: te.max(x, 0)])
+def test_a_deep_network_is_still_checked(dtype, depth, activation):
+    def layer(x):
+        r = te.reduce_axis((0, 128))
+        return te.compute(x.shape, lambda i, j: activation(te.sum(x[i, r] * w[r, j], axis=r)))
+
+    y = x = te.placeholder((16, 128), dtype)
+    w = te.placeholder((128, 128), dtype)
+    for _ in range(depth):
+        y = layer(y)
+    judge, right, inputs = judged([x, w, y])
+    judge.check([targets.build(schedules.create_schedule(y), [x, w, y])(*inputs)])
+    for wrong in (np.zeros_like(right), -right):
+        judge.trust([wrong])
+        with pytest.raises(WrongAnswer):
+            judge.check([wrong])
 
 
 def test_a_wrong_default_is_not_trusted():

@@ -51,6 +51,16 @@ def test_a_template_is_searched_with_the_model_into_the_same_database(db):
     assert len({trial.trace for trial in recorded(db)}) == 15
 
 
+def test_a_template_may_declare_its_own_tensors():
+    def template(config):
+        args = matmul()
+        return tiling(args[2])(config), args
+
+    assert_multiplies(tuner.tune(matmul(), trials=2, template=template))
+    with pytest.raises(tuner.TuningError, match="not the computation being tuned"):
+        tuner.tune(matmul(m=5), trials=2, template=template)
+
+
 def test_a_small_slow_space_is_exhausted_and_the_default_kept(db):
     *_, c = args = matmul(128, 128, 128)
 

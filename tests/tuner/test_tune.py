@@ -141,12 +141,20 @@ def test_symbolic_sizes_come_from_example_inputs():
     assert tuner.build(args).origin.startswith("tuned")
 
 
+def test_random_indices_leave_room_for_arithmetic():
+    x, rows = te.placeholder((64,)), te.placeholder((200,), "int32")
+    picked = te.compute((200,), lambda i: x[rows[i] * 8 + 1])
+    assert (
+        tuner.tune([x, rows, picked], trials=2)(np.arange(64, dtype="float32"), [2] * 200) == 17
+    ).all()
+
+
 def test_indices_that_random_data_cannot_give_are_asked_for():
     x, starts = te.placeholder((10,)), te.placeholder((200,), "int32")
-    picked = te.compute((200,), lambda i: x[starts[i] + 5])
+    picked = te.compute((200,), lambda i: x[starts[i] - 20])
     with pytest.raises(tuner.TuningError, match=r"out of bounds.*inputs="):
         tuner.tune([x, starts, picked], trials=2)
-    inputs = {x: np.arange(10, dtype="float32"), starts: np.full(200, -2, "int32")}
+    inputs = {x: np.arange(10, dtype="float32"), starts: np.full(200, 23, "int32")}
     assert (tuner.tune([x, starts, picked], trials=2, inputs=inputs)(*inputs.values()) == 3).all()
 
 
@@ -154,6 +162,8 @@ def test_indices_that_random_data_cannot_give_are_asked_for():
     ("arguments", "options", "message"),
     [
         (lambda a, b, c: c, {}, "list of the input and output tensors"),
+        (lambda a, b, c: schedules.create_schedule(c), {"target": []}, "start="),
+        (lambda *args: args, {"template": 3}, "must be a function"),
         (lambda a, b, c: [a, b], {}, "nothing to compute"),
         (lambda a, b, c: [a, c], {}, "input 'B' is missing"),
         (lambda *args: args, {"seconds": -1}, "seconds must be"),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from pathlib import Path
 from typing import Annotated
 
@@ -22,7 +23,7 @@ Lines = Annotated[Path, typer.Argument(metavar="FILE.jsonl")]
 @app.command("export")
 def export_trials(file: Lines, db: DatabaseOption = None) -> None:
     """Write every trial as one line of JSON."""
-    if _is_database(file):
+    if _is_database(Path(re.sub("-(wal|shm)$", "", str(file)))):
         raise UsageError(
             f"{file} is a database, which the export would overwrite; name a .jsonl file"
         )

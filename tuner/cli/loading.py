@@ -16,6 +16,8 @@ from te.tensor import ConstantOp, Tensor, input_placeholders, operations
 from tuner.cli.builtin import BUILT_IN
 from tuner.cli.options import UsageError
 
+_WORDS = {"true": True, "false": False, "none": None}
+
 
 def load_workload(workload: str, settings: Sequence[str]) -> list[Tensor]:
     """The arguments of a built-in workload, or of `file.py:function`."""
@@ -65,7 +67,7 @@ def _parsed(settings: Sequence[str]) -> dict[str, Any]:
         try:
             values[name] = ast.literal_eval(text)
         except (ValueError, SyntaxError):
-            values[name] = text
+            values[name] = _WORDS.get(text.lower(), text)
     return values
 
 

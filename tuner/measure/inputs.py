@@ -13,9 +13,17 @@ from tuner.workload import Workload
 _LARGEST_INTEGER = 255
 
 
-def random_inputs(workload: Workload, positive: bool = False) -> dict[Tensor, Array]:
-    """Signed values unless `positive`; integers that index a tensor are within it."""
-    random, limits = np.random.default_rng(0), _index_limits(workload)
+def random_inputs(
+    workload: Workload, positive: bool = False, halvings: int = 0
+) -> dict[Tensor, Array]:
+    """Signed values unless `positive`; integers that index a tensor are within it.
+
+    Halving their range makes room for arithmetic on them.
+    """
+    random, limits = (
+        np.random.default_rng(0),
+        {x: last >> halvings for x, last in _index_limits(workload).items()},
+    )
     arrays = {}
     for tensor in workload.inputs:
         shape, dtype = workload.shape(tensor), dtypes.NUMPY[tensor.dtype]

@@ -22,6 +22,7 @@ from tuner.workload import Workload
 
 _POINTS, _FEWEST_POINTS, _MOST_TERMS = 2048, 64, 1 << 23
 _DISPUTED_POINTS = 128
+_LEEWAY = 6
 _CHUNK = 1 << 16
 
 
@@ -36,9 +37,13 @@ class Judge:
         self._parameters = workload.parameters[len(workload.inputs) :]
         self._trusted: list[Array] = []
         self._samples = []
+        self._ceilings: dict[Tensor, tuple[float, float]] = {}
+        self._median_limits: dict[Tensor, float] = {}
         for tensor in workload.outputs:
             offsets = self._sample(tensor)
-            self._samples.append((offsets, *self._reference().at(tensor, offsets)))
+            values, bounds = self._expected(tensor, offsets)
+            self._set_ceiling(tensor, offsets, values, bounds)
+            self._samples.append((offsets, values, self._lowered(tensor, bounds)))
 
     @property
     def is_mostly_nan(self) -> bool:
@@ -67,16 +72,47 @@ class Judge:
             ):
                 raise WrongAnswer(f"the padding of '{tensor.name}' is not zero")
             _compare(tensor, got, offsets, values, tolerances)
+            error = np.median(distance(got.reshape(-1)[offsets], values)) if offsets.size else 0
+            if error > self._median_limits.get(tensor, np.inf):
+                raise WrongAnswer(f"half of '{tensor.name}' is off by {error:.2g} or more")
             inexact = tolerances[(tolerances > 0) & np.isfinite(tolerances)]
             usual = (
                 float(np.median(inexact)) if inexact.size and tensor.dtype in dtypes.FLOATS else 0
             )
             disputed = _most_different(got.reshape(-1), trusted.reshape(-1), usual)
             if disputed.size:
-                _compare(tensor, got, disputed, *self._reference().at(tensor, disputed))
+                _compare(tensor, got, disputed, *self._expected(tensor, disputed))
 
-    def _reference(self) -> Reference:
-        return Reference(self._workload.outputs, self._inputs)
+    def _expected(self, tensor: Tensor, offsets: Array) -> tuple[Array, Array]:
+        values, bounds = Reference(self._workload.outputs, self._inputs).at(tensor, offsets)
+        return values, self._lowered(tensor, bounds)
+
+    def _set_ceiling(self, tensor: Tensor, offsets: Array, values: Array, bounds: Array) -> None:
+        """Bounds compound from stage to stage, until in a deep network they allow anything.
+
+        If the typical one has grown that far, go by the errors that NumPy really makes instead.
+        """
+        finite = np.isfinite(values)
+        if tensor.dtype not in dtypes.FLOATS or not finite.any():
+            return
+        precision = np.finfo(dtypes.accumulator(tensor.dtype)).eps
+        ceiling = _LEEWAY * math.sqrt(precision) * float(np.abs(values[finite]).mean())
+        if (typical := float(np.median(bounds[finite]))) > ceiling:
+            declared = Reference(self._workload.outputs, self._inputs, as_declared=True)
+            errors = distance(declared.at(tensor, offsets)[0], values)
+            # Where small errors grow fast, a few are large in any kernel, but most are not.
+            self._median_limits[tensor] = max(ceiling, _LEEWAY * float(np.quantile(errors, 0.75)))
+            ceiling = max(ceiling, _LEEWAY * errors.max(initial=0, where=errors < np.inf))
+            if typical > ceiling > 0:
+                self._ceilings[tensor] = ceiling, typical
+
+    def _lowered(self, tensor: Tensor, bounds: Array) -> Array:
+        """A bound that is above the typical one, as near a jump in the formula, stays above."""
+        if tensor not in self._ceilings:
+            return bounds
+        ceiling, typical = self._ceilings[tensor]
+        with np.errstate(invalid="ignore"):
+            return np.asarray(np.minimum(bounds, ceiling * np.fmax(bounds / typical, 1)))
 
     @cached_property
     def _points(self) -> int:

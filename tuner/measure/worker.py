@@ -22,7 +22,7 @@ from targets.target import parse_target
 from targets.timing import time_calls
 from te.arith import Index
 from te.dtypes import Array
-from te.errors import TilewrightError
+from te.errors import OutOfBoundsError, TilewrightError
 from te.shapes import concrete_shape
 from te.tensor import Tensor
 from tuner.measure.inputs import random_inputs
@@ -33,6 +33,7 @@ from tuner.workload import Workload
 _TRIAL_SECONDS, _TURN_SECONDS = 0.04, 0.002
 # A candidate whose first call is this many times the best, and some more to wake up, is not timed.
 _FAR_BEHIND, _WAKING_SECONDS = 2.0, 1e-3
+_HALVINGS = (0, 1, 2, 4, 8, 64)  # of the range of random indices, until they are valid
 _ROUNDS = 7
 # After a few rounds of a race, whoever is this far behind gives up its time to the others.
 _ROUNDS_FOR_ALL, _OUT_OF_THE_RACE = 3, 1.1
@@ -66,17 +67,10 @@ class Worker:
         workload = self._workload = Workload.from_description(
             self._description, constants, self._functions
         )
-        given = (
-            random_inputs(workload)
-            if inputs is None
-            else dict(zip(workload.inputs, inputs, strict=True))
-        )
-        self._use(given)
-        if inputs is None and self._judge.is_mostly_nan:
-            self._use(random_inputs(workload, positive=True))
-        self._default = self._load(default)
-        self._default()
-        self._judge.trust(self._outputs)
+        if inputs is None:
+            self._use_random_inputs(default)
+        else:
+            self._use(dict(zip(workload.inputs, inputs, strict=True)), default)
         self._check(self._default)
         self._default_seconds = time_calls(self._default, 2 * _TRIAL_SECONDS, samples=1).median
         return self._default_seconds
@@ -128,7 +122,18 @@ class Worker:
                 }
         return [results.get(n) or statistics.median(times[n]) for n in range(len(candidates))]
 
-    def _use(self, inputs: Mapping[Tensor, Array]) -> None:
+    def _use_random_inputs(self, default: Candidate) -> None:
+        for halvings in _HALVINGS:
+            try:
+                self._use(random_inputs(self._workload, False, halvings), default)
+                break
+            except OutOfBoundsError:
+                if halvings == _HALVINGS[-1]:
+                    raise
+        if self._judge.is_mostly_nan:
+            self._use(random_inputs(self._workload, True, halvings), default)
+
+    def _use(self, inputs: Mapping[Tensor, Array], default: Candidate) -> None:
         workload = self._workload
         self._arguments = [
             runtime.Argument(
@@ -142,7 +147,9 @@ class Worker:
         for parameter, array in zip(workload.parameters[: len(inputs)], self._arrays, strict=False):
             array[...] = parameter.pack(inputs[parameter.tensor])
             logical[parameter.tensor] = parameter.unpack(array, workload.shape(parameter.tensor))
-        self._judge = Judge(workload, logical)
+        self._judge, self._default = Judge(workload, logical), self._load(default)
+        self._default()
+        self._judge.trust(self._outputs)
 
     def _load(self, candidate: Candidate) -> Callable[[], None]:
         workload = self._workload

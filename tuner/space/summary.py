@@ -36,6 +36,7 @@ _COSTS = {
     Op.COS: 300,
     Op.POW: 400,
 }
+_ROUNDING_COSTS = {"float16": 2, "bfloat16": 8}
 IRREGULAR = math.inf
 NO_AXIS = -1
 
@@ -194,6 +195,7 @@ class _Reader:
                     getattr(x, "op", None) is Op.MUL for x in value.operands
                 )
                 instructions += 0 if fused else _COSTS.get(value.op, 1)
+                instructions += _ROUNDING_COSTS.get(value.dtype, 0)
         accesses = [self.access(buffer, reads) for (buffer, _), reads in groups.items()]
         return Work(instructions, accesses, np.array([axis in tested for axis in self.axes], bool))
 

@@ -163,13 +163,15 @@ class Config:
             raise TuningError(f"knob {name!r} must have from 1 to {MAX_OPTIONS:,} options")
 
 
-Template = Callable[[Config], Schedule]
+Template = Callable[[Config], Schedule | tuple[Schedule, Sequence[Tensor]]]
 
 
 class TemplateSpace(Space):
     """The template runs here, in the tuner's process. Workers and the database get its traces."""
 
     def __init__(self, template: Template, args: Sequence[Tensor]) -> None:
+        if not callable(template):
+            raise TuningError(f"a template must be a function of a Config, not {template!r}")
         self._template = template
         self._args = args
         self._options: dict[str, list[Choice]] = {}
@@ -201,10 +203,16 @@ class TemplateSpace(Space):
         return self.sample(_FIRST_POPULATION, np.random.default_rng(0))
 
     def _run(self, point: Array | None) -> Schedule:
-        schedule = self._template(Config(self._options, point))
-        if not isinstance(schedule, Schedule):
-            raise TuningError(f"a template must return its schedule, not {schedule!r}")
-        return schedule
+        match self._template(Config(self._options, point)):
+            case Schedule() as schedule:
+                return schedule
+            case (Schedule() as schedule, args):  # as in AutoTVM, with tensors of its own
+                ours = Workload.of(self._args)
+                if Workload.of(args).key != ours.key:
+                    raise TuningError("the template's tensors are not the computation being tuned")
+                return ours.replay(schedule.to_json())
+            case other:
+                raise TuningError(f"a template must return its schedule, not {other!r}")
 
 
 def _checked_policy(name: str, policy: str, known: Sequence[str]) -> str:

@@ -38,6 +38,8 @@ def estimate(knobs: GroupKnobs, tiling: Tiling) -> Estimate:
     cycles *= max(g.group.head.repeats, 1)
 
     statements = g.body.prod(axis=1) * (1 + g.group.core.step.instructions / 8)
+    results = g.product(g.registers, g.is_spatial)
+    statements += results * sum(work.instructions for work in g.finishing) / 8
     cycles *= 1 + 0.1 * np.maximum(statements / _COMFORTABLE_STATEMENTS - 1, 0)
     # Whether these two pay is left to measurement; the default does without.
     cycles *= 1 + 0.002 * tiling.prefetch + 0.001 * tiling.finish_apart

@@ -60,7 +60,9 @@ def run(case: Case, workload: Workload, seconds: float | None) -> Result:
     if seconds is not None:  # First, so that no library's threads disturb the tuner.
         kernel, build_seconds = _build(workload, seconds)
         schedule = kernel.schedule
-        calls[OURS, "tuned" if seconds else "default"] = partial(kernel, *workload.inputs.values())
+        # Like the libraries, it may allocate its output or be bound to one.
+        call = calls[OURS, "allocating"] = partial(kernel, *workload.inputs.values())
+        calls[OURS, "bound"] = partial(call, call())
 
     want = workload.expected()
     for library in LIBRARIES:

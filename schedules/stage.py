@@ -92,9 +92,6 @@ class Stage:
             self._count("tile", axis, "factor", factor)
         if x_parent is y_parent:
             self._refuse("tile", x_parent, "it was given twice")
-        # Reordering is the one step that could still be refused, and only for this reason.
-        if self._state.guests and LoopKind.VECTORIZED in self._state.kinds.values():
-            self._refuse("tile", x_parent, "tile before you vectorize and attach producers")
         (xo, xi), (yo, yi) = self.split(x_parent, x_factor), self.split(y_parent, y_factor)
         self.reorder(xo, yo, xi, yi)
         return xo, yo, xi, yi
@@ -158,12 +155,8 @@ class Stage:
             if kind is LoopKind.VECTORIZED:
                 why = f"'{other.name}' is vectorized already. Fuse the two, or unroll one of them"
                 self._refuse("vectorize", var, why)
-        assert isinstance(state.op, ComputeOp)
-        if (
-            var.is_reduction
-            and state.op.reduction is not None
-            and not state.op.reduction.reducer.op
-        ):
+        reduction = state.formula.reduction
+        if var.is_reduction and reduction is not None and not reduction.reducer.op:
             why = f"it is a reduction of your own. Use s.rfactor({state.name}, {var.name}) first"
             self._refuse("vectorize", var, why)
         _check_guests_outside_vector(state, state.loops, {var: LoopKind.VECTORIZED}, state.guests)
@@ -207,10 +200,9 @@ class Stage:
     def compute_inline(self) -> None:
         """Store nothing: put the formula in place of each read."""
         self._check_movable("inline")
-        if self.op.reduce_axis or getattr(self.op, "reduction", None) is not None:
-            self._refuse(
-                "inline", None, "it is a reduction. Use compute_at to keep it in its reader"
-            )
+        if self._state.formula.reduction is not None:
+            why = "it is a reduction. Use compute_at to keep it in its reader"
+            self._refuse("inline", None, why)
         for guest in self._state.guests:
             self._refuse("inline", None, f"'{guest.name}' is computed inside it. Move that first")
         self._place(None, inlined=True)
@@ -258,20 +250,22 @@ class Stage:
         """Pad the storage so that the stride of `axis`, modulo `factor`, is `offset`."""
         self._check_movable("align")
         if not any(axis is stored for stored in self._state.stored_axes):
-            self._refuse(
-                "align", axis, f"it is not one of its dimensions, {self._state.stored_axes}"
-            )
+            why = f"it is not one of its dimensions, {self._state.stored_axes}"
+            self._refuse("align", axis, why)
         factor = self._count("align", axis, "factor", factor)
         offset = self._count("align", axis, "offset", offset, least=0)
         self._state.alignments[axis] = factor, offset
         self._record("storage_align", axis, factor, offset)
 
     def prefetch(self, tensor: Tensor, var: Axis, offset: int) -> None:
-        """In each iteration of `var`, prefetch what of `tensor` is read `offset` iterations on."""
+        """In each iteration of `var`, prefetch what of `tensor` is used `offset` iterations on.
+
+        It is one that the stage reads, or the stage's own.
+        """
         self._check_loop("prefetch at", var)
         offset = self._count("prefetch at", var, "offset", offset, least=0)
         source = self._graph.find(tensor.op) if isinstance(tensor, Tensor) else None
-        if source is None or not self._graph.feeds(source, self._state):
+        if source is None or not (source is self._state or self._graph.feeds(source, self._state)):
             self._refuse("prefetch at", var, f"it does not read {tensor!r}")
         tensor = source.outputs[tensor.value_index]
         self._state.prefetches.append(Prefetch(tensor, var, offset))
@@ -288,9 +282,8 @@ class Stage:
         if not isinstance(tensor_intrin, TensorIntrin):
             self._refuse("tensorize", var, f"{tensor_intrin!r} is not from te.decl_tensor_intrin")
         if LoopKind.VECTORIZED in state.kinds.values():
-            self._refuse(
-                "tensorize", var, "the stage has a vectorized loop, which must be innermost too"
-            )
+            why = "the stage has a vectorized loop, which must be innermost too"
+            self._refuse("tensorize", var, why)
         for loop in state.loops[self._position(var) :]:
             self._check_untouched("tensorize", loop)
         if (state.formula.reduction is None) != (tensor_intrin.op.reduction is None):
@@ -352,9 +345,8 @@ class Stage:
 
     def _check_has_loops(self, action: str) -> None:
         if not isinstance(self.op, ComputeOp):
-            self._refuse(
-                action, None, "it has no formula, and so no loops. Use s.cache_read for a copy"
-            )
+            why = "it has no formula, and so no loops. Use s.cache_read for a copy"
+            self._refuse(action, None, why)
         if self._state.inlined:
             self._refuse(action, None, "it is inlined, so it has no loops. Call compute_root first")
 
@@ -363,17 +355,13 @@ class Stage:
             self._refuse(action, None, "it has no formula. Use s.cache_read for a copy that has")
         self._check_not_pinned(action)
         if self._state.is_output:
-            self._refuse(
-                action, None, "it is an output. Use s.cache_write for a copy that can move"
-            )
+            why = "it is an output. Use s.cache_write for a copy that can move"
+            self._refuse(action, None, why)
 
     def _check_not_pinned(self, action: str) -> None:
         if user := self._state.stored_for:
-            self._refuse(
-                action,
-                None,
-                f"'{user.name}' needs it whole and row-major. Add a stage that copies it",
-            )
+            why = f"'{user.name}' needs it whole and row-major. Add a stage that copies it"
+            self._refuse(action, None, why)
 
     def _check_loop(self, action: str, axis: Axis) -> None:
         self._check_has_loops(f"{action} a loop of")

@@ -214,18 +214,15 @@ class _PythonWriter:
                 sizes = size_variables(self.graph.declared)
                 local = Names(self.names.of(var, var.name) for var in sizes)
                 parameters = ", ".join(local.of(axis, axis.name) for axis in axes)
-                return (
-                    f"lambda {parameters}: {_list([self._index(x, local).text for x in indices])}"
-                )
+                stored = [self._index(index, local).text for index in indices]
+                return f"lambda {parameters}: {_list(stored)}"
             case StageState():
                 return f"s[{self._value(value.outputs[0])}]"
             case Tensor():
                 if value not in self.names:
                     source = f"s.tensors[{self.graph.producer(value).position}]"
-                    self._bind(
-                        [value],
-                        f"{source}.op.output({value.value_index})" if value.value_index else source,
-                    )
+                    source += f".op.output({value.value_index})" if value.value_index else ""
+                    self._bind([value], source)
                 return self.names.of(value, value.name)
             case TensorIntrin(name, op):
                 self.lines.append(declaration_source(op.outputs, self.names))

@@ -12,7 +12,7 @@ import numpy as np
 import numpy.typing as npt
 
 import targets
-from schedules import Schedule, ScheduleError
+from schedules import Schedule, ScheduleError, lower
 from targets import Kernel
 from targets.llvm.cpu import Cpu
 from targets.target import parse_target
@@ -37,6 +37,30 @@ class Outcome(NamedTuple):
     kernel: Kernel
     task: Task
     progress: Progress
+
+
+class ByHand(NamedTuple):
+    """The ways in which a user can guide the search."""
+
+    start: Schedule | None = None
+    fixed: Schedule | None = None
+    template: Template | None = None
+
+    def check(self, args: Sequence[Tensor]) -> None:
+        start, fixed, template = self
+        if template and (fixed or start):
+            raise TuningError("a template makes whole schedules, so it takes no start= or fixed=")
+        if start:
+            lower(start, args)  # refused now, it is not just one failed trial among many
+        if fixed and start:
+            same_layouts = Workload.of(args, start).key == Workload.of(args, fixed).key
+            if not (same_layouts and extends(start.to_json(), fixed.to_json())):
+                raise TuningError(
+                    "start= must begin with the steps of fixed=, and keep its layouts"
+                )
+
+
+_UNGUIDED = ByHand()
 
 
 def tune(
@@ -64,18 +88,8 @@ def tune(
     defines knobs on a `Config`, and returns the schedule that its choices make.
     """
     budget = checked_budget(seconds, trials)
-    outcome = search(
-        args,
-        target,
-        budget,
-        db,
-        seed,
-        inputs=inputs,
-        start=start,
-        fixed=fixed,
-        template=template,
-        name=name,
-    )
+    hand = ByHand(start, fixed, template)
+    outcome = search(args, target, budget, db, seed, name, inputs, hand)
     if outcome.progress.stopped_because:
         warnings.warn(outcome.kernel.origin, TuningWarning, stacklevel=2)
     return outcome.kernel
@@ -98,24 +112,13 @@ def build(
     with Database(db) as database:
         relatives = database.tasks(workload.family)
         matches = [task for task in relatives if task.key == workload.key and task.ran_on(cpu)]
-        found = [
-            x
-            for task in reversed(matches)
-            for x in ranked(database.trials(task))
-            if extends(x.trace, start)
-        ]
+        trials = [trial for task in reversed(matches) for trial in ranked(database.trials(task))]
     try:
-        if found:
-            return _kernel(
-                workload,
-                found[0].trace,
-                args,
-                target,
-                f"tuned, on record at {format_seconds(found[0].time)}",
-            )
-        reason, is_near = _explain_miss(
-            workload, cpu, [x for x in relatives if x not in matches], database
-        )
+        if best := next((trial for trial in trials if extends(trial.trace, start)), None):
+            origin = f"tuned, on record at {format_seconds(best.time)}"
+            return _kernel(workload, best.trace, args, target, origin)
+        others = [task for task in relatives if task not in matches]
+        reason, is_near = _explain_miss(workload, cpu, others, database)
     except ScheduleError as error:
         reason, is_near = f"the schedule on record was refused: {error}", True
     _, trace = DerivedSpace(workload.outputs, start, cpu, workload.sizes).default(workload.args)
@@ -140,48 +143,30 @@ def search(
     target: str,
     budget: Budget,
     db: Location,
-    seed: int | None,
-    *,
-    inputs: Mapping[Tensor, npt.ArrayLike] | None = None,
-    start: Schedule | None = None,
-    fixed: Schedule | None = None,
-    template: Template | None = None,
+    seed: int | None = None,
     name: str | None = None,
+    inputs: Mapping[Tensor, npt.ArrayLike] | None = None,
+    by_hand: ByHand = _UNGUIDED,
     report: Callable[[Progress], None] = lambda progress: None,
 ) -> Outcome:
     """`tune`, with the figures that the command line shows."""
-    progress = Progress(budget)
+    progress, (start, fixed, template) = Progress(budget), by_hand
     if seed is not None and not (isinstance(seed, numbers.Integral) and seed >= 0):
         raise TuningError(f"seed must be a whole number, 0 or more, not {seed!r}")
-    if template and (fixed or start):
-        raise TuningError("a template makes whole schedules, so it cannot go with start= or fixed=")
+    by_hand.check(args)
     space = TemplateSpace(template, args) if template else None
-    workload, arrays = _with_inputs(
-        space.workload if space else Workload.of(args, fixed or start), inputs
-    )
+    workload = space.workload if space else Workload.of(args, fixed or start)
+    workload, arrays = _with_inputs(workload, inputs)
     cpu = parse_target(target)
     cpu.check_runs_here()
+    progress.operations = workload.operation_count
+    name = _printable(name or workload.outputs[-1].name)
+    task = Task.of(workload, name, target, cpu.device, cpu.threads)
     prefix = fixed.to_json() if fixed else workload.boundary
     first = [start.to_json()] if start else []
-    if (
-        fixed
-        and start
-        and not (extends(first[0], prefix) and Workload.of(args, start).key == workload.key)
-    ):
-        raise TuningError(
-            "the schedule to start from must begin with the fixed one's steps, and keep its layouts"
-        )
-    progress.operations = workload.operation_count
-    task = Task.of(
-        workload, _printable(name or workload.outputs[-1].name), target, cpu.device, cpu.threads
-    )
+    job = Job(workload, task, cpu, prefix, space, first, arrays, seed)
     with Database(db, create=True) as database:
-        trace = run(
-            Job(workload, task, cpu, prefix, space, first, arrays, seed),
-            database,
-            progress,
-            report,
-        )
+        trace = run(job, database, progress, report)
     origin = "the default schedule" if progress.default_won else "tuned"
     if progress.stopped_because:
         origin += f"; the search stopped early: {progress.stopped_because}"
@@ -244,10 +229,8 @@ def _explain_miss(
             )
     others = [task.workload() for task in reversed(relatives[-20:])]
     for other in others:
-        if (
-            list(map(other.shape, other.args)) == list(map(workload.shape, workload.args))
-            and other.signature != workload.signature
-        ):
+        same_shapes = list(map(other.shape, other.args)) == list(map(workload.shape, workload.args))
+        if same_shapes and other.signature != workload.signature:
             return f"{has} as {other.signature}, not {workload.signature}", True
     if others:
         return f"{has} with other shapes, literals or layouts, such as {others[0].signature}", False

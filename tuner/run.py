@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 import math
 import time
@@ -143,8 +142,12 @@ class _Run:
         # The search stops between trials. Only what hangs is killed, since that costs a restart.
         # It leaves time for the race, and for the caller to compile the winner once more.
         race_seconds = self._race_seconds()
-        with contextlib.suppress(OutOfTime):
+        try:
             self._search(until=deadline - race_seconds - self.compile_seconds)
+        except OutOfTime:
+            pass
+        except Failure as failure:
+            progress.stopped_because = f"a new worker could not start: {failure}"
         self.bench.deadline = deadline + _GRACE_SECONDS
         try:
             self._race(min(race_seconds, max(_SHORTEST_RACE, _RACE_SHARE * progress.elapsed)))

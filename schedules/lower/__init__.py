@@ -22,9 +22,9 @@ def pipeline(vector_bytes: int) -> dict[str, Pass]:
         "serialize_inner_parallel_loops": _each(passes.serialize_inner_parallel_loops),
         "check_unrolling": _each(passes.check_unrolling),
         "narrow_loops": _each(passes.narrow_loops),
-        "spread_prefetches": _each(prefetches.spread_prefetches),
         "flatten_buffers": passes.flatten_buffers,
         "split_vectors": _each(partial(passes.split_vectors, vector_bytes=vector_bytes)),
+        "spread_prefetches": _each(prefetches.spread_prefetches),
         "specialize_tiles": _each(tiles.specialize_tiles),
         "unroll_loops": _each(passes.unroll_loops),
     }

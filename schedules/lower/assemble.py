@@ -187,7 +187,7 @@ class _Extras(Decorator):
                 f"cannot prefetch '{tensor.name}' in '{self.stage.name}': it is not stored whole. "
                 "Prefetch what it is computed from."
             )
-        accesses = []
+        accesses: list[Access] = [self.nest.element] if source is self.stage else []
         for reader in placement.readers[source]:
             around, _, nest, _ = placement.placed[reader.stage]
             if nest is self.nest or loop.var in {outer.var for outer in around}:

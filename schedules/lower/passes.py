@@ -131,17 +131,13 @@ def split_vectors(stmt: Stmt, vector_bytes: int) -> Stmt:
     vector, lane = Var(stmt.var.name, 0, count - 1), Var("lane", 0, lanes - 1)
     offset = vector.index * lanes + lane.index
     body = when(holds(extent - 1 - offset), substitute(stmt.body, {stmt.var: stmt.start + offset}))
-    in_registers = any(
-        isinstance(x, Load) and x.buffer.scope == REGISTER and stmt.var in x.indices[0].variables
-        for x in values
-    )
-    unroll = not count.terms and (
-        in_registers or count.constant <= (1 if maths else _MAX_UNROLLED_VECTORS)
-    )
+    registers = [x for x in values if isinstance(x, Load) and x.buffer.scope == REGISTER]
+    is_short = count.high <= (1 if maths else _MAX_UNROLLED_VECTORS)
+    needs_constants = any(stmt.var in x.indices[0].variables for x in registers)
+    unroll = not count.terms and (is_short or needs_constants)
     inner = For(lane, ZERO, Index.of(lanes), LoopKind.VECTORIZED, body, stmt.reduces)
-    return For(
-        vector, ZERO, count, LoopKind.UNROLLED if unroll else LoopKind.SERIAL, inner, stmt.reduces
-    )
+    kind = LoopKind.UNROLLED if unroll else LoopKind.SERIAL
+    return For(vector, ZERO, count, kind, inner, stmt.reduces)
 
 
 def serialize_inner_parallel_loops(stmt: Stmt, inside: bool = False) -> Stmt:
@@ -155,9 +151,8 @@ def unrolled_size(stmt: Stmt) -> int:
     """How many statements this will be."""
     if isinstance(stmt, For) and stmt.kind is LoopKind.UNROLLED:
         return (stmt.count or 0) * unrolled_size(stmt.body)
-    return sum(map(unrolled_size, ir.children(stmt))) + isinstance(
-        stmt, Assign | ir.Hint | ir.Invoke
-    )
+    is_leaf = isinstance(stmt, Assign | ir.Hint | ir.Invoke)
+    return is_leaf + sum(map(unrolled_size, ir.children(stmt)))
 
 
 def check_unrolling(stmt: Stmt) -> Stmt:
@@ -184,10 +179,5 @@ def unroll_loops(stmt: Stmt, values: Mapping[Var, Index] | None = None) -> Stmt:
         steps = [{**values, loop.var: loop.start + n} for n in range(loop.count)]
         return block(unroll_loops(loop.body, step) for step in steps)
     result = map_children(loop, lambda child: unroll_loops(child, values))
-    if (
-        isinstance(result, For)
-        and isinstance(result := narrowed(result), For)
-        and result.count == 1
-    ):
-        return unroll_loops(result)
-    return result
+    result = narrowed(result) if isinstance(result, For) else result
+    return unroll_loops(result) if isinstance(result, For) and result.count == 1 else result

@@ -7,12 +7,14 @@ from dataclasses import replace
 
 from schedules.lower import ir
 from schedules.lower.build import block, map_children, substitute
-from schedules.lower.ir import Block, For, Hint, Stmt
+from schedules.lower.ir import Apply, Block, For, Hint, Stmt
 from schedules.state import LoopKind
 from te.arith import ZERO, Var, minimum, product, unravel
+from te.expr import TRANSCENDENTALS
 
 # About as many cache misses as a core can have under way.
 _BURST = 12
+_MATHS_OPERATIONS = 15
 
 
 def spread_prefetches(stmt: Stmt) -> Stmt:
@@ -46,18 +48,17 @@ def _as_one_loop(stmt: Stmt) -> For | None:
 
 def _spread(run: For, count: int, stmt: Stmt) -> Stmt:
     """`stmt`, with a run of at most `count` prefetches shared among its iterations."""
-    if count > _BURST and isinstance(stmt, Block) and stmt.body:
-        longest = max(stmt.body, key=_work)
-        return block(
-            [_spread(run, count, x) if x is longest else x for x in stmt.body], stmt.buffers
-        )
-    is_serial = isinstance(stmt, For) and stmt.kind is LoopKind.SERIAL and not stmt.reduces
-    if count <= _BURST or not (isinstance(stmt, For) and is_serial) or math.isinf(_trips(stmt)):
-        return block([run, stmt])
-    share = math.ceil(count / _trips(stmt))
-    start = run.start + (stmt.var.index - stmt.var.first) * share
-    part = replace(run, start=start, stop=minimum(start + share, run.stop))
-    return replace(stmt, body=_spread(part, share, stmt.body))
+    match stmt:
+        case Block(body, buffers) if count > _BURST and body:
+            longest = max(body, key=_work)
+            return block([_spread(run, count, x) if x is longest else x for x in body], buffers)
+        case For(kind=LoopKind.SERIAL, reduces=False) if count > _BURST and _trips(stmt) < math.inf:
+            share = math.ceil(count / _trips(stmt))
+            start = run.start + (stmt.var.index - stmt.var.first) * share
+            part = replace(run, start=start, stop=minimum(start + share, run.stop))
+            return replace(stmt, body=_spread(part, share, stmt.body))
+    is_short = run.count is not None and run.count <= _BURST
+    return block([replace(run, kind=LoopKind.UNROLLED) if is_short else run, stmt])
 
 
 def _trips(loop: For) -> float:
@@ -65,5 +66,10 @@ def _trips(loop: For) -> float:
 
 
 def _work(stmt: Stmt) -> float:
-    inside = sum(map(_work, ir.children(stmt))) or 1
+    """Roughly, in operations. A maths function is many."""
+    values = ir.parts(ir.own_values(stmt))
+    own = sum(
+        _MATHS_OPERATIONS if isinstance(x, Apply) and x.op in TRANSCENDENTALS else 1 for x in values
+    )
+    inside = own + sum(map(_work, ir.children(stmt)))
     return inside * _trips(stmt) if isinstance(stmt, For) else inside

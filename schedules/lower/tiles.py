@@ -55,54 +55,43 @@ def _specialize(tile: Stmt, loops: Sequence[For], retest: bool) -> Stmt:
         worst = lowest(index if truth else -1 - index, running)
         if worst is not None and worst.high >= 0:
             enough[index] = worst
-
-    settled = {index: TRUE if expected[index] else FALSE for index in enough}
-    tests = necessary(enough.values())
-    if (
-        len(enough) == len(expected)
-        and enough
-        and (ragged := _ragged(tile, enough, tests, running))
-    ):
-        return ragged
-    interior = _replace(tile, settled)
+    if enough and len(enough) == len(expected) and _guards(tile).issuperset(enough):
+        ragged = _ragged(tile, enough, running, _MAX_RAGGED_AXES)
+        if ragged is not None:
+            return ragged
+    interior = _replace(tile, {index: TRUE if expected[index] else FALSE for index in enough})
     if retest and len(enough) < len(expected):
         interior = _retest_innermost(interior)
-    return when(all_of(map(holds, tests)), interior, tile)
+    return when(all_of(map(holds, necessary(enough.values()))), interior, tile)
 
 
-def _ragged(
-    tile: Stmt, enough: Mapping[Index, Index], tests: Sequence[Index], running: Set[Var]
-) -> Stmt | None:
-    """If the only edges are the last tiles along one or two axes, each has a constant shape."""
-    guards = _guards(tile)
-    if len(tests) > _MAX_RAGGED_AXES or not guards.issuperset(enough):
-        return None
-    if not tests:
-        return _replace(tile, dict.fromkeys(enough, TRUE))
-    test, *others = tests
-    mine = [index for index, worst in enough.items() if simplest_test(worst).terms == test.terms]
-    parts = [index.partition(lambda atom, _: atom.variables.isdisjoint(running)) for index in mine]
-    lead, step = next(iter(test.terms.items()))
-    scales = [outer.terms.get(lead, 0) // step for outer, _ in parts]
-    if any(
-        outer != (test - test.constant) * k for (outer, _), k in zip(parts, scales, strict=True)
-    ):
-        return None
+def _ragged(tile: Stmt, enough: Mapping[Index, Index], running: Set[Var], axes: int) -> Stmt | None:
+    """If the only edges are the last tiles along so many axes, each has a constant shape."""
+    tests = necessary(enough.values())
+    if not tests or len(tests) > axes:
+        return None if tests else _replace(tile, dict.fromkeys(enough, TRUE))
+    # Each guard that this test stands for is a multiple of it, plus terms of the tile's own loops.
+    test = tests[0]
+    moving, (lead, step) = test - test.constant, next(iter(test.terms.items()))
+    guards: dict[Index, tuple[int, Index]] = {}
+    for guard in (x for x, worst in enough.items() if simplest_test(worst).terms == test.terms):
+        outer, inner = guard.partition(lambda atom, _: atom.variables.isdisjoint(running))
+        if outer != moving * (scale := outer.terms.get(lead, 0) // step):
+            return None
+        guards[guard] = scale, inner
 
     def where_test_is(value: int) -> Stmt:
-        inside = (
-            inner + (value - test.constant) * k for (_, inner), k in zip(parts, scales, strict=True)
-        )
-        return _replace(tile, dict(zip(mine, map(holds, inside), strict=True)))
+        known = value - test.constant
+        return _replace(tile, {x: holds(inner + k * known) for x, (k, inner) in guards.items()})
 
     if test.low < -1 and where_test_is(-2) is not NOTHING:
         return None
-    rest = {index: worst for index, worst in enough.items() if index not in mine}
-    whole, last = _replace(tile, dict.fromkeys(mine, TRUE)), where_test_is(-1)
-    bodies = [_ragged(body, rest, others, running) for body in (whole, last)]
-    if bodies[0] is None or bodies[1] is None:
+    rest = {guard: worst for guard, worst in enough.items() if guard not in guards}
+    whole = _ragged(_replace(tile, dict.fromkeys(guards, TRUE)), rest, running, axes - 1)
+    last = _ragged(where_test_is(-1), rest, running, axes - 1)
+    if whole is None or last is None:
         return None
-    return when(holds(test), bodies[0], when(holds(test + 1), bodies[1]))
+    return when(holds(test), whole, when(holds(test + 1), last))
 
 
 def _replace(tile: Stmt, conditions: Mapping[Index, Value]) -> Stmt:
@@ -151,12 +140,8 @@ def _peel(stmt: Stmt) -> Stmt:
             return stmt
         middle = minimum(middle, end)
     middle = maximum(middle, stmt.start)
-    return block(
-        [
-            _over(stmt, stmt.start, middle, stmt.body.then),
-            _over(stmt, middle, stmt.stop, stmt.body.otherwise),
-        ]
-    )
+    before = _over(stmt, stmt.start, middle, stmt.body.then)
+    return block([before, _over(stmt, middle, stmt.stop, stmt.body.otherwise)])
 
 
 def _over(loop: For, start: Index, stop: Index, body: Stmt) -> Stmt:
@@ -164,9 +149,8 @@ def _over(loop: For, start: Index, stop: Index, body: Stmt) -> Stmt:
     if start.loop_variables or stop.loop_variables:
         return replace(loop, start=start, stop=stop, body=body)
     var = Var(loop.var.name, start, stop - 1)
-    return replace(
-        loop, var=var, start=start, stop=stop, body=substitute(body, {loop.var: var.index})
-    )
+    body = substitute(body, {loop.var: var.index})
+    return replace(loop, var=var, start=start, stop=stop, body=body)
 
 
 def _loops(stmt: Stmt) -> list[For]:

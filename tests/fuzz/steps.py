@@ -187,7 +187,9 @@ def storage_align(pick):
 
 def prefetch(pick):
     state, stage = pick.stage()
-    stage.prefetch(pick.one(state.op.input_tensors), pick.loop(state), pick.rng.randint(0, 3))
+    stage.prefetch(
+        pick.one(state.op.input_tensors + state.outputs), pick.loop(state), pick.rng.randint(0, 3)
+    )
 
 
 def pragma(pick):

@@ -6,6 +6,12 @@ import pytest
 import schedules
 import targets
 import te
+from schedules.lower import ir
+from schedules.lower.build import all_of, holds, when
+from schedules.lower.tiles import specialize_tiles
+from schedules.state import LoopKind
+from te.arith import Index, Var
+from tests.fuzz.accesses import check_accesses
 
 
 @pytest.mark.parametrize("columns", [6, 37])
@@ -56,3 +62,14 @@ def test_a_prefetch_in_a_loop_of_one_iteration_stays_after_the_stage_that_it_rea
     assert code.index("= A[") < code.index("prefetch")
     a = np.arange(columns, dtype="int32")[None]
     np.testing.assert_array_equal(targets.build(s, [A, C])(a), (a + 1) * 2)
+
+
+def test_a_guard_that_whole_tiles_imply_is_kept_in_the_ragged_one():
+    a, b, x, y = (Var(name, 0, last) for name, last in zip("abxy", (6, 3, 3, 1), strict=True))
+    row, column = 4 * a.index + x.index, a.index + b.index + y.index
+    out = ir.Buffer.dense("out", "int32", [Index.of(27), Index.of(10)])
+    store = ir.Assign((ir.Load(out, [row, column]),), (ir.Literal(0, "int32"),))
+    body = when(all_of([holds(26 - row), holds(9 - column)]), store)
+    for var, kind in [(y, "unrolled"), (x, "unrolled"), (b, "range"), (a, "range")]:
+        body = ir.For(var, var.first, var.last + 1, LoopKind(kind), body)
+    check_accesses(ir.Program((out,), (), (), (), ir.NOTHING, specialize_tiles(body)), {})

@@ -26,11 +26,6 @@ AT_THE_CALL = [
     ("", "c.tile(i, i, 2, 2)", "cannot tile axis 'i' of 'C': it was given twice"),
     ("", "c.tile(i, j, 2, -1)", "cannot tile axis 'j' of 'C': factor must be"),
     ("b.compute_at(c, j); c.vectorize(r)", "c.reorder(r, j)", "while 'r' is vectorized"),
-    (
-        "io, ii = c.split(i, 2); b.compute_at(c, io); c.vectorize(r)",
-        "c.tile(ii, j, 2, 2)",
-        "tile before you vectorize and attach producers",
-    ),
     ("", "c.fuse(j, i)", "it does not come right after 'j'; reorder the loops first"),
     ("", "c.fuse(j, r)", "is a reduction and the other is not. Use s.rfactor"),
     ("", "c.reorder(j, i, j)", "cannot reorder axis 'j' of 'C': it was given twice"),

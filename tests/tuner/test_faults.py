@@ -18,7 +18,9 @@ import tuner
 from targets.llvm import jit
 from targets.llvm.executable import compile_schedule
 from targets.target import parse_target
+from targets.timing import Timing
 from tests.tuner.common import TUNE, assert_multiplies, matmul, python, recorded, tune_command
+from tuner.measure import worker
 from tuner.measure.bench import Bench
 
 SMALL = ["run", "matmul", "m=32", "n=32", "k=32"]
@@ -92,8 +94,8 @@ def test_lucky_times_of_slow_candidates_do_not_displace_the_default(sabotage, mo
     s = schedules.create_schedule(c)
     slow = compile_schedule(s, [a, b, c], parse_target("llvm"))[2].code  # scalar, on one thread
     sabotage(lambda n: n and slow)
-    measure, calls = Bench.measure, itertools.count()
-    monkeypatch.setattr(Bench, "measure", lambda *x: measure(*x) / (1e4 if next(calls) else 1))
+    measure = Bench.measure
+    monkeypatch.setattr(Bench, "measure", lambda *arguments: measure(*arguments) / 1e6)
     kernel = tuner.tune(args, trials=4)
     default, *others = recorded(db)
     assert all(trial.seconds < default.seconds for trial in others)
@@ -209,3 +211,24 @@ def test_the_users_own_tuner_py_and_targets_py_are_not_mistaken_for_ours(tmp_pat
     result = tune_command("run", "tuner.py:double", "--trials", 2, cwd=tmp_path, env=environment)
     assert result.returncode == 0, result.stderr
     assert [trial.status for trial in recorded(db)] == ["ok", "ok"]
+
+
+def test_a_finalist_that_drops_out_does_not_win_when_the_machine_slows(monkeypatch):
+    drift = iter([1, 1, 1, 1, 1, 1, 3, 3, 3, 3])
+    fake = lambda cost, *_, **__: Timing(cost * next(drift), 0, 0, 1)  # noqa: E731
+    monkeypatch.setattr(worker, "time_calls", fake)
+    assert worker._in_turns({0: 1.5, 1: 1.0}, time.monotonic() + 1000) == {0: 4.5, 1: 3.0}
+
+
+def test_a_worker_that_is_killed_while_idle_is_replaced(monkeypatch, db):
+    measure = Bench.measure
+
+    def measure_and_kill_the_last_worker(bench, *arguments):
+        ratio = measure(bench, *arguments)
+        bench._workers[bench.size - 1]._process.kill()
+        bench._workers[bench.size - 1]._process.wait()
+        return ratio
+
+    monkeypatch.setattr(Bench, "measure", measure_and_kill_the_last_worker)
+    assert_multiplies(tuner.tune(matmul(), trials=10))
+    assert [trial.status for trial in recorded(db)] == ["ok"] * 10

@@ -119,6 +119,18 @@ def test_a_hand_schedule_is_tried_and_raced(db):
     assert by_hand.retimed
 
 
+def test_hand_schedules_that_contradict_each_other_are_refused():
+    *_, c = args = matmul()
+    plain, split = schedules.create_schedule(c), schedules.create_schedule(c)
+    split[c].split(c.op.axis[0], 2)
+    with pytest.raises(tuner.TuningError, match="must begin with the steps of fixed="):
+        tuner.tune(args, start=plain, fixed=split)
+    with pytest.raises(tuner.TuningError, match="takes no start= or fixed="):
+        tuner.tune(args, start=plain, template=print)
+    with pytest.raises(tuner.TuningError, match="created from the very tensors"):
+        tuner.tune(args, fixed=schedules.create_schedule(matmul()[2]))
+
+
 def test_a_fixed_schedule_begins_every_candidate_and_sets_the_layouts(db):
     a, b, c = matmul()
     tuner.tune([a, b, c], trials=2)

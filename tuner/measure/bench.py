@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 import os
 import time
+from collections import deque
 from collections.abc import Sequence
 from multiprocessing.connection import wait
-from types import TracebackType
 from typing import Any
 
 from te.dtypes import Array
@@ -20,8 +20,8 @@ _MAX_WORKERS = 6
 _CALLS_PER_WORKER = 2000
 _COMPILE_SECONDS = 20.0
 _DAY = 86400.0
-# A candidate may take this long, plus so many times the default's time.
-_HANG_SECONDS, _HANG_FACTOR = 3.0, 30
+# A candidate may take this long, plus so many times what checking and timing the default did.
+_HANG_SECONDS, _HANG_FACTOR = 3.0, 5
 
 
 class OutOfTime(Exception):
@@ -55,50 +55,41 @@ class Bench:
         self._workers = {n: WorkerProcess() for n in range(self.size)}
         return self
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        trace: TracebackType | None,
-    ) -> None:
+    def __exit__(self, *_: object) -> None:
         for worker in self._workers.values():
             worker.kill()
 
     def compile(self, traces: Sequence[str]) -> list[Candidate | Failure]:
         results: dict[int, Candidate | Failure] = {}
-        waiting = list(reversed(list(enumerate(traces))))
-        busy: dict[int, tuple[int, float]] = {}  # worker: its job, and when that is overdue
-        while waiting or busy:
-            for slot in range(self.size):
-                if waiting and slot not in busy:
-                    job, trace = waiting.pop()
-                    self._worker(slot).send("compile", trace)
-                    patience = _COMPILE_SECONDS if self._default else _DAY
-                    busy[slot] = job, time.monotonic() + patience
-            soonest = min(self.deadline, *(due for _, due in busy.values()))
-            ready = wait(
-                [self._workers[slot].connection for slot in busy], soonest - time.monotonic()
-            )
-            for slot, (job, due) in list(busy.items()):
-                if self._workers[slot].connection in ready or time.monotonic() >= min(
-                    due, self.deadline
-                ):
-                    del busy[slot]
-                    try:
-                        results[job] = self._receive(self._workers[slot], 0)
-                    except Failure as failure:
-                        results[job] = failure
-                    except OutOfTime:
-                        for other in busy:  # their answers would be taken for those of later calls
-                            self._workers[other].kill()
-                        raise
+        waiting = deque(enumerate(traces))
+        busy: dict[int, tuple[int, float]] = {}  # for each worker: its job, and when that is due
+        patience = _COMPILE_SECONDS if self._default else _DAY
+        try:
+            while waiting or busy:
+                for slot in range(self.size):
+                    if waiting and slot not in busy:
+                        job, trace = waiting.popleft()
+                        self._worker(slot).send("compile", trace)
+                        busy[slot] = job, min(time.monotonic() + patience, self.deadline)
+                soonest = min(due for _, due in busy.values()) - time.monotonic()
+                ready = wait([self._workers[slot].connection for slot in busy], soonest)
+                for slot, (job, due) in list(busy.items()):
+                    if self._workers[slot].connection in ready or time.monotonic() >= due:
+                        del busy[slot]
+                        try:
+                            results[job] = self._receive(self._workers[slot], 0)
+                        except Failure as failure:
+                            results[job] = failure
+        finally:
+            for slot in busy:  # their answers would be taken for those of later calls
+                self._workers[slot].kill()
         return [results[job] for job in range(len(traces))]
 
     def calibrate(self, default: Candidate) -> float:
         """Check the kernel that the others will be compared with, and return its time."""
-        self._default = default
+        self._default, start = default, time.monotonic()
         self._timer()
-        self._patience = _HANG_SECONDS + _HANG_FACTOR * self._default_seconds
+        self._patience = _HANG_SECONDS + _HANG_FACTOR * (time.monotonic() - start)
         return self._default_seconds
 
     def measure(self, candidate: Candidate, best: float) -> float:
@@ -126,14 +117,8 @@ class Bench:
 
     def _timer(self) -> WorkerProcess:
         if (worker := self._worker(0)) is not self._calibrated:
-            self._default_seconds = self._call(
-                worker,
-                math.inf,
-                "calibrate",
-                self._default,
-                self._workload.constant_values,
-                self._inputs,
-            )
+            data = self._default, self._workload.constant_values, self._inputs
+            self._default_seconds = self._call(worker, math.inf, "calibrate", *data)
             self._calibrated = worker
         return worker
 

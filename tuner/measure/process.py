@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import multiprocessing
 import os
@@ -50,14 +51,13 @@ class WorkerProcess:
 
     @property
     def is_alive(self) -> bool:
-        return not self.connection.closed
+        return self._process.poll() is None
 
     def send(self, method: str, *arguments: Any) -> None:
+        """If the worker has died, the `receive` that follows says so."""
         self.calls += 1
-        try:
+        with contextlib.suppress(OSError):
             self.connection.send((method, arguments))
-        except OSError:
-            raise self._crash() from None
 
     def receive(self, timeout: float) -> Any:
         """The answer to the oldest open call. A worker that is late is killed."""

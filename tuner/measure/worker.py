@@ -106,21 +106,8 @@ class Worker:
                 running[n] = run
             except WrongAnswer as fault:
                 results[n] = str(fault)
-        times: dict[int, list[float]] = {n: [] for n in running}
-        for turn in range(_ROUNDS):
-            share = (stop - time.monotonic()) / (_ROUNDS - turn) / max(len(running), 1)
-            if turn >= _ROUNDS_FOR_ALL and share <= 0:
-                break
-            for n, run in running.items():
-                times[n].append(time_calls(run, share, samples=1).median)
-            if running and turn + 1 >= _ROUNDS_FOR_ALL:
-                lead = min(statistics.median(times[n]) for n in running)
-                running = {
-                    n: run
-                    for n, run in running.items()
-                    if statistics.median(times[n]) <= _OUT_OF_THE_RACE * lead
-                }
-        return [results.get(n) or statistics.median(times[n]) for n in range(len(candidates))]
+        times = _in_turns(running, stop) if running else {}
+        return [results.get(n) or times[n] for n in range(len(candidates))]
 
     def _use_random_inputs(self, default: Candidate) -> None:
         for halvings in _HALVINGS:
@@ -170,6 +157,26 @@ class Worker:
         seconds = time.perf_counter() - start
         self._judge.check(self._outputs)
         return seconds
+
+
+def _in_turns(runners: Mapping[int, Callable[[], None]], stop: float) -> dict[int, float]:
+    """Seconds per call. Each runner is compared with the leader in the rounds that it ran."""
+    times: dict[int, list[float]] = {n: [] for n in runners}
+    running = list(runners)
+
+    def behind(n: int, leader: int) -> float:
+        return statistics.median(a / b for a, b in zip(times[n], times[leader], strict=False))
+
+    for turn in range(_ROUNDS):
+        share = (stop - time.monotonic()) / (_ROUNDS - turn) / len(running)
+        if turn >= _ROUNDS_FOR_ALL and share <= 0:
+            break
+        for n in running:
+            times[n].append(time_calls(runners[n], share, samples=1).median)
+        leader = min(running, key=lambda n: behind(n, running[0]))
+        if turn + 1 >= _ROUNDS_FOR_ALL:
+            running = [n for n in running if behind(n, leader) <= _OUT_OF_THE_RACE]
+    return {n: behind(n, leader) * statistics.median(times[leader]) for n in runners}
 
 
 def serve(descriptor: int) -> None:

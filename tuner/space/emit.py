@@ -67,7 +67,7 @@ class _Emitter:
         self.vector_axis, self.row_axis = int(tiling.vector_axis[0]), int(tiling.row_axis[0])
         self.sweep_axis = int(tiling.sweep_axis[0])
         self.order = knobs.orders[tiling.order[0]]
-        self.apart, self.prefetch = bool(tiling.finish_apart[0]), bool(tiling.prefetch[0])
+        self.apart, self.prefetch = bool(tiling.finish_apart[0]), int(tiling.prefetch[0])
         self.parallel = bool(tiling.parallel[0])
         self.places = dict(zip(group.feeders, tiling.places[0], strict=True))
         self.blocked = dict(zip(group.feeders, tiling.blocked[0], strict=True))
@@ -92,8 +92,10 @@ class _Emitter:
         if self.prefetch:
             copies = {x.use.tensor: stored[x] for x in stored if self.places[x] == ROOT}
             fastest = max(n for n in self.spatial if self.tile[n] < self.extents[n])
-            for access in (x for x in self.knobs.streamed if x.depends[fastest]):
-                self.head.prefetch(copies.get(access.tensor) or self._read_by(access), tasks[0], 1)
+            for access in self.knobs.streamed:
+                if access.depends[fastest] and self.knobs.prefetch_level(access) <= self.prefetch:
+                    tensor = copies.get(access.tensor) or self._read_by(access)
+                    self.head.prefetch(tensor, tasks[0], 1)
 
     def _schedule_head(self) -> _Loops:
         head, loops, axes = self.head, _Loops(), self._axes(self.group.head)

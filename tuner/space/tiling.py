@@ -25,7 +25,7 @@ from schedules.state import LoopKind
 from targets.llvm.cpu import Cpu
 from te.dtypes import Array
 from tuner.space.base import Knob, Knobs
-from tuner.space.groups import Feeder, Group, through
+from tuner.space.groups import Feeder, Group, over, through
 from tuner.space.summary import NO_AXIS, Access
 
 # Where a feeder is computed, from the outside in. An inlined copy is no copy.
@@ -49,7 +49,7 @@ class Tiling:
     slides: Array  # the unrolled reduce axes along which the rows' windows overlap
     order: Array  # an index into `GroupKnobs.orders`
     finish_apart: Array  # whether the head waits for the core's whole cache tile
-    prefetch: Array  # of the next task's inputs
+    prefetch: Array  # of the next task: 0 for nothing, 1 for its inputs, 2 for its output too
     parallel: Array
     places: Array  # a column for each feeder
     blocked: Array  # likewise: whether it is stored in register-tile blocks
@@ -92,7 +92,7 @@ class GroupKnobs(Knobs):
             "reduction order": list(range(len(self.orders))),
             "unroll": [n for n in _UNROLL_BUDGETS if n <= math.prod(core.extents[reduced])],
             "finish apart": [0, 1] if core is not group.head else [0],
-            "prefetch": [0, 1] if self.streamed else [0],
+            "prefetch": [0, *sorted({self.prefetch_level(access) for access in self.streamed})],
             "parallel": [0, 1] if can_parallelize else [0],
         }
         for n, feeder in enumerate(group.feeders):
@@ -146,11 +146,14 @@ class GroupKnobs(Knobs):
             slides=(is_row @ self._overlaps) & (unrolled > 1),
             order=order,
             finish_apart=apart,
-            prefetch=(chosen["prefetch"] > 0) & has_tasks & moves.any(axis=1),
+            prefetch=chosen["prefetch"] * (has_tasks & moves.any(axis=1)),
             parallel=(chosen["parallel"] > 0) & has_tasks,
             places=places,
             blocked=blocked,
         )
+
+    def prefetch_level(self, access: Access) -> int:
+        return 2 if access.source is self.group.head.stage else 1
 
     def _feeders(
         self, chosen: dict[str, Array], register: Array, has_rows: Array, finishes_late: Array
@@ -209,8 +212,9 @@ class GroupKnobs(Knobs):
 
 
 def _streamed(group: Group, cpu: Cpu) -> list[Access]:
-    """The group's reads of tensors that are stored whole, and too large to stay near the core."""
+    """The group's uses of tensors that are stored whole, and too large to stay near the core."""
     reads = group.core.step.accesses + [through(x, y) for x in group.feeders for y in x.sources]
+    reads.append(over(group.head.store, len(group.core.axes)))
     inside = {feeder.use.source for feeder in group.feeders if feeder.summary}
     outside = [x for x in reads if x.source not in inside and not x.source.attachment]
     large = [x for x in outside if x.shape.prod() * x.item_bytes > cpu.caches[1]]

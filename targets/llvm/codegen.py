@@ -8,6 +8,7 @@ and `tilewright_prepare` likewise, if there is work to do at build. `buffers` li
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
@@ -32,6 +33,8 @@ PARALLEL_FOR = "tilewright_parallel_for"
 
 # Per function. Anything more goes in the workspace.
 _MAX_STACK_BYTES = 32 << 10
+# Statements without loops, as unrolling leaves them, share a function up to this many.
+_STRAIGHT_STATEMENTS = 128
 # Keys for the two addresses that every function has.
 _STATUS, _WORKSPACE = "status", "workspace"
 
@@ -107,26 +110,22 @@ class _StatementWriter:
         self.values = ValueWriter(function, unit.operations, self._fail)
 
     def stages(self, body: ir.Stmt) -> None:
-        """Each top-level statement gets a function, since LLVM is slow on a long one.
+        """Each stage gets a function, since LLVM is slow on a long one.
 
-        A buffer holds its place from the first statement that uses it to the last.
+        A buffer holds its place from the first stage that uses it to the last.
         """
-        block = body if isinstance(body, ir.Block) else ir.Block((body,))
-        scratch, needs = set(block.buffers), list(map(_Uses, block.body))
+        stages, unplaced = _stages(body)
+        needs = list(map(_Uses, stages))
         last_uses = {name: n for n, uses in enumerate(needs) for name in uses.names}
         dying: dict[int, list[tuple[Index, Index]]] = defaultdict(list)
-        for n, stmt in enumerate(block.body):
-            for name in needs[n].names:
-                if (
-                    isinstance(name, ir.Buffer)
-                    and name in scratch
-                    and name not in self.values.known
-                ):
+        for n, (stmt, uses) in enumerate(zip(stages, needs, strict=True)):
+            for name in uses.names:
+                if isinstance(name, ir.Buffer) and name in unplaced:
+                    unplaced.remove(name)
                     dying[last_uses[name]] += self._allocate(name)
-            names, self.unit.uses = self._with_sizes(needs[n].names), needs[n]
-            function = self._outline(
-                "stage", names, self.workspace, [], partial(_StatementWriter.write, stmt=stmt)
-            )
+            names, self.unit.uses = self._with_sizes(uses.names), uses
+            write = partial(_StatementWriter.write, stmt=stmt)
+            function = self._outline("stage", names, self.workspace, [], write)
             self.function.call(VOID, function, *(self.values.known[name] for name in names))
             for place in dying.pop(n, []):
                 self.workspace.give_back(*place)
@@ -167,15 +166,8 @@ class _StatementWriter:
             case ir.Invoke():
                 self._invoke(stmt)
             case ir.Hint(element):
-                for_reading, second_level, as_data = (f.constant(I32, n) for n in (0, 2, 1))
-                f.call(
-                    VOID,
-                    "llvm.prefetch.p0",
-                    values.address(element),
-                    for_reading,
-                    second_level,
-                    as_data,
-                )
+                options = [f.constant(I32, n) for n in (0, 2, 1)]  # to read, into level 2, as data
+                f.call(VOID, "llvm.prefetch.p0", values.address(element), *options)
 
     def _invoke(self, call: ir.Invoke) -> None:
         values, f, callee = self.values, self.function, call.callee
@@ -187,12 +179,8 @@ class _StatementWriter:
             with f.when(f.call(I32, intrinsics.symbol(call.stage), *arguments).compare("ne", 0)):
                 self._fail(f"extern '{callee.name}' raised an exception")
             return
-        name = (
-            intrinsics.built_in(callee, self.unit.module)
-            if isinstance(callee, TensorIntrin)
-            else None
-        )
-        f.call(VOID, name or intrinsics.symbol(call.stage), *arguments)
+        own = isinstance(callee, TensorIntrin) and intrinsics.built_in(callee, self.unit.module)
+        f.call(VOID, own or intrinsics.symbol(call.stage), *arguments)
 
     def _scoped(self, stmt: ir.Stmt) -> None:
         with self.values.scope():
@@ -290,6 +278,22 @@ class _StatementWriter:
         self.function.emit(
             VOID, f"store atomic i32 {code}, {self.values.known[_STATUS]} monotonic, align 4"
         )
+
+
+def _stages(body: ir.Stmt) -> tuple[list[ir.Stmt], set[ir.Buffer]]:
+    """The parts of a program that are worth a function each, and the scratch that they share."""
+    if not isinstance(body, ir.Block) or any(x.scope == ir.REGISTER for x in body.buffers):
+        return [body], set()
+
+    def is_straight(stmt: ir.Stmt) -> bool:
+        loops = (x for x in ir.statements(stmt) if isinstance(x, ir.For))
+        return all(loop.kind is LoopKind.VECTORIZED for loop in loops)
+
+    stages: list[ir.Stmt] = []
+    for straight, group in itertools.groupby(body.body, is_straight):
+        run, step = tuple(group), _STRAIGHT_STATEMENTS if straight else 1
+        stages += [ir.Block(run[n : n + step]) for n in range(0, len(run), step)]
+    return stages, set(body.buffers)
 
 
 class _Uses:

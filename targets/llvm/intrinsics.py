@@ -129,7 +129,7 @@ def _callback(op: ExternOp) -> Any:
             arrays = list(map(_view, words, shapes, (tensor.dtype for tensor in op.arguments)))
             call_extern(op, arrays[: len(op.inputs)], arrays[len(op.inputs) :], sizes)
         except BaseException as error:  # ctypes would print it and carry on
-            raised.error = error
+            vars(raised).setdefault("error", error)
             return 1
         return 0
 

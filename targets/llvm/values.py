@@ -58,7 +58,8 @@ class ValueWriter:
         """Code for the lanes where `condition` holds, which is skipped if there are none."""
         with self.scope():
             if condition.type.lanes > 1:
-                self.mask = condition if self.mask is None else self.mask & condition
+                # A selection, since `and` would let junk in the lanes that are off turn to poison.
+                self.mask = condition if self.mask is None else self.mask.select(condition, 0)
                 name = f"llvm.vector.reduce.or.{self.mask.type.suffix}"
                 condition = self.function.call(I1, name, self.mask)
             with self.function.when(condition) as merge:
@@ -135,30 +136,15 @@ class ValueWriter:
         mask, zeros = None if element.harmless else self.mask, f.constant(vector, 0)
         stride, first = self._ramp(element.indices[0])
         if stride == 1 and mask is not None:
-            return f.call(
-                vector,
-                f"llvm.masked.load.{vector.suffix}.p0",
-                self.address(element, first),
-                mask,
-                zeros,
-            )
-        if stride and abs(stride) <= _MAX_SHUFFLED_STRIDE and mask is None:
-            reach = stride * (vector.lanes - 1)
-            run = f.load(
-                Type(scalar.element, abs(reach) + 1), self.address(element, first + min(reach, 0))
-            )
-            return (
-                run
-                if stride == 1
-                else run.shuffle([stride * n - min(reach, 0) for n in range(vector.lanes)])
-            )
+            address = self.address(element, first)
+            return f.call(vector, f"llvm.masked.load.{vector.suffix}.p0", address, mask, zeros)
         if stride and mask is None:
-            return f.pack(
-                [
-                    f.load(scalar, self.address(element, first + stride * n))
-                    for n in range(vector.lanes)
-                ]
-            )
+            steps = [stride * n for n in range(vector.lanes)]
+            if abs(stride) > _MAX_SHUFFLED_STRIDE:
+                return f.pack([f.load(scalar, self.address(element, first + x)) for x in steps])
+            covered = Type(scalar.element, abs(steps[-1]) + 1)
+            run = f.load(covered, self.address(element, first + min(steps)))
+            return run if stride == 1 else run.shuffle([step - min(steps) for step in steps])
         addresses = self.address(element)
         name = f"llvm.masked.gather.{vector.suffix}.{addresses.type.suffix}"
         return f.call(vector, name, addresses, mask or f.constant(vector.of("i1"), 1), zeros)
@@ -265,11 +251,8 @@ def _divide(atom: Div | Mod, a: Value, b: Value) -> Value:
     if divisor.terms:
         b = b.intrinsic("smax", 1)  # a size of 0 empties the loops, but this may be outside them
     if max(dividend.high, divisor.high) < 1 << 32:
-        return (
-            a.convert("trunc", "i32")
-            .binary(opcode, b.convert("trunc", "i32"))
-            .convert("zext", "i64")
-        )
+        narrow = a.convert("trunc", "i32").binary(opcode, b.convert("trunc", "i32"))
+        return narrow.convert("zext", "i64")
     return a.binary(opcode, b)
 
 

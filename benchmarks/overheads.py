@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -37,7 +38,10 @@ def call() -> Iterator[Row]:
 
 def imports() -> Iterator[Row]:
     command = [sys.executable, "-c", "import te, schedules, targets, tuner"]
-    seconds = _median_time(lambda: subprocess.run(command, check=True))
+    with tempfile.TemporaryDirectory() as folder:
+        # An installed package has its bytecode, even where the environment forbids writing any.
+        cached = os.environ | {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": folder}
+        seconds = _median_time(lambda: subprocess.run(command, check=True, env=cached))
     yield "A new interpreter that imports the four packages", f"{seconds:.2f} s"
 
 

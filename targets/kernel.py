@@ -186,7 +186,7 @@ def build(
 def _allocator(output: Argument) -> Callable[[], Array]:
     if math.prod(output.shape) * dtypes.size_of(output.dtype) >= _ALIGNED_FROM_BYTES:
         return functools.partial(aligned_empty, output.shape, output.dtype)
-    return functools.partial(np.empty, output.shape, dtypes.NUMPY[output.dtype])
+    return functools.partial(np.empty, output.shape, dtypes.to_numpy(output.dtype))
 
 
 def _as_argument(value: Any, parameter: Parameter) -> Array:
@@ -199,7 +199,7 @@ def _as_argument(value: Any, parameter: Parameter) -> Array:
 
 def _in_memory_order(array: Array, parameter: Parameter) -> Array:
     """An input is copied if need be; an output must be right as it is."""
-    dtype, flags = dtypes.NUMPY[parameter.dtype], array.flags
+    dtype, flags = dtypes.to_numpy(parameter.dtype), array.flags
     if parameter.is_output:
         problems = {
             "read-only": not flags.writeable,

@@ -46,7 +46,7 @@ class Parameter:
         logical, sizes = self._checked(array, self.tensor.extents)
         if self._layout is None:
             return logical
-        stored = np.zeros(concrete_shape(stored_extents(self), sizes), dtypes.NUMPY[self.dtype])
+        stored = np.zeros(concrete_shape(stored_extents(self), sizes), dtypes.to_numpy(self.dtype))
         stored[self._layout.places(logical.shape, sizes)] = logical
         return stored
 

@@ -67,7 +67,7 @@ def constant(
     value: npt.ArrayLike, dtype: npt.DTypeLike | None = None, name: str = "constant"
 ) -> Tensor:
     """A copy of an array, built into the kernel. Whatever depends only on it is computed once."""
-    wanted = None if dtype is None else dtypes.NUMPY[dtypes.canonical(dtype)]
+    wanted = None if dtype is None else dtypes.to_numpy(dtypes.canonical(dtype))
     try:
         if is_foreign_tensor(value):
             array = from_dlpack(value)
@@ -75,7 +75,7 @@ def constant(
             array = np.asarray(value, None if hasattr(value, "dtype") else wanted)
     except (BufferError, RuntimeError, TypeError, ValueError, OverflowError) as error:
         raise DeclarationError(f"cannot make an array of the value of '{name}': {error}") from None
-    native = dtypes.NUMPY[dtypes.canonical(array.dtype)]
+    native = dtypes.to_numpy(dtypes.canonical(array.dtype))
     array = np.array(cast(array, native if wanted is None else wanted), order="C", copy=None)
     array.flags.writeable = False
     checked_shape(array.shape, name)

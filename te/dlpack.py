@@ -49,4 +49,4 @@ def from_dlpack(tensor: Any) -> Array:
         raise BufferError("it is a lazily negated view; use tensor.resolve_neg()")
     source: Any = _Relabelled(tensor)
     array = np.from_dlpack(source)
-    return array.view(dtypes.NUMPY["bfloat16"]) if source.was_bfloat else array
+    return array.view(dtypes.to_numpy("bfloat16")) if source.was_bfloat else array

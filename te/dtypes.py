@@ -1,8 +1,8 @@
 """Element types. A dtype is named by a string, and means what it means in NumPy."""
 
+import functools
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 import numpy.typing as npt
 
@@ -17,25 +17,31 @@ INTEGERS = SIGNED + UNSIGNED
 ALL = ("bool", *INTEGERS, *FLOATS)
 INDEX = "int64"
 
-NUMPY: dict[str, np.dtype[Any]] = {
-    name: np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name) for name in ALL
-}
+
+@functools.cache
+def to_numpy(dtype: str) -> np.dtype[Any]:
+    """NumPy's dtype of this name: always the same object, so that kernels may compare addresses."""
+    if dtype == "bfloat16":
+        # This teaches NumPy the name. It takes over a second, which other dtypes should not cost.
+        import ml_dtypes  # noqa: F401
+    return np.dtype(dtype)
 
 
 def canonical(dtype: npt.DTypeLike) -> str:
     """The name of a dtype given in any way that NumPy accepts."""
     try:
-        name = None if dtype is None else np.dtype(dtype).name
+        known = to_numpy(dtype) if isinstance(dtype, str) else dtype
+        name = None if known is None else np.dtype(known).name
     except (TypeError, ValueError, SyntaxError):
         name = None
-    if name not in NUMPY:
+    if name is None or name not in ALL:
         raise DeclarationError(f"dtype {dtype!r} is not supported; use one of {', '.join(ALL)}")
     return name
 
 
 def size_of(dtype: str) -> int:
     """Bytes per element."""
-    return NUMPY[dtype].itemsize
+    return to_numpy(dtype).itemsize
 
 
 def integer_range(dtype: str) -> tuple[int, int]:
@@ -48,6 +54,10 @@ def integer_range(dtype: str) -> tuple[int, int]:
 
 def float_limits(dtype: str) -> Any:
     """`np.finfo`, for bfloat16 too."""
+    if dtype != "bfloat16":
+        return np.finfo(dtype)
+    import ml_dtypes
+
     return ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
 
 

@@ -172,7 +172,7 @@ class Const(Expr):
         super().__init__(dtype)
         try:
             with np.errstate(over="ignore"):
-                self.value: float = dtypes.NUMPY[dtype].type(value).item()
+                self.value: float = dtypes.to_numpy(dtype).type(value).item()
         except (OverflowError, ValueError):
             raise DeclarationError(
                 f"{value} does not fit {dtype}; widen the other operand with .astype"
@@ -385,7 +385,7 @@ def _promote(function: np.ufunc, operands: Sequence[ExprLike]) -> tuple[list[Exp
             kinds.append(int if isinstance(operand, int) else float)
         else:
             # `total / n` keeps its dtype whether the extent `n` is a Python int or symbolic.
-            kinds.append(int if meets_float and _is_extent(expr) else dtypes.NUMPY[expr.dtype])
+            kinds.append(int if meets_float and _is_extent(expr) else dtypes.to_numpy(expr.dtype))
     try:
         *inputs, result = function.resolve_dtypes((*kinds, None))
     except TypeError:

@@ -112,7 +112,7 @@ def format_call(op: Op, dtype: str, operands: Sequence[Code], module: str = "") 
 def format_number(value: float, dtype: str) -> Code:
     if dtype in dtypes.FLOATS and not math.isfinite(value):
         return Code(f'float("{value}")')
-    text = str(dtypes.NUMPY[dtype].type(value)) if dtype == "float32" else repr(value)
+    text = str(dtypes.to_numpy(dtype).type(value)) if dtype == "float32" else repr(value)
     return Code(text, UNARY if text.startswith("-") else ATOM)
 
 

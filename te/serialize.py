@@ -259,7 +259,7 @@ class _Reader:
 
     def _constant(self, name: str, dtype: str, shape: tuple[int, ...]) -> Array:
         if self.constants is None:
-            return np.broadcast_to(np.zeros((), dtypes.NUMPY[dtype]), shape)
+            return np.broadcast_to(np.zeros((), dtypes.to_numpy(dtype)), shape)
         if (value := next(self.constants, None)) is None:
             raise ArgumentError(f"no array was given for constant '{name}'")
         check_array(value, name, dtype, shape)

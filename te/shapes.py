@@ -29,7 +29,7 @@ def as_array(value: Any, name: str, dtype: str) -> Array:
     try:
         if is_foreign_tensor(value):
             return from_dlpack(value)
-        array = np.asarray(value, dtypes.NUMPY[dtype] if _is_literal_of(dtype, value) else None)
+        array = np.asarray(value, dtypes.to_numpy(dtype) if _is_literal_of(dtype, value) else None)
     except (BufferError, RuntimeError, ValueError, OverflowError) as error:
         raise ArgumentError(f"'{name}' cannot be read as an array on the CPU: {error}") from None
     if array.dtype == object:

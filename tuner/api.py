@@ -212,7 +212,7 @@ def _with_inputs(
     )
     for tensor, array in arrays.items():
         check_array(array, tensor.name, tensor.dtype, workload.shape(tensor))
-    return workload, [np.asarray(array, dtypes.NUMPY[x.dtype]) for x, array in arrays.items()]
+    return workload, [np.asarray(array, dtypes.to_numpy(x.dtype)) for x, array in arrays.items()]
 
 
 def _explain_miss(

@@ -100,4 +100,4 @@ def aligned_empty(shape: tuple[int, ...], dtype: str) -> Array:
     size = math.prod(shape) * dtypes.size_of(dtype)
     memory = np.empty(size + _CACHE_LINE, np.uint8)
     start = -ctypes.addressof(ctypes.c_char.from_buffer(memory.data)) % _CACHE_LINE
-    return np.ndarray(shape, dtypes.NUMPY[dtype], memory, start)
+    return np.ndarray(shape, dtypes.to_numpy(dtype), memory, start)

@@ -140,4 +140,4 @@ def _callback(op: ExternOp) -> Any:
 def _view(address: int, shape: Sequence[int], dtype: str) -> dtypes.Array:
     size = math.prod(shape) * dtypes.size_of(dtype)
     memory: Any = (ctypes.c_char * size).from_address(address) if size else None
-    return np.ndarray(shape, dtypes.NUMPY[dtype], memory)
+    return np.ndarray(shape, dtypes.to_numpy(dtype), memory)

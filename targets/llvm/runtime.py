@@ -80,7 +80,7 @@ def entry_point(
     words += [addresses.ctypes.data, lengths[0].ctypes.data, id(np.ndarray), object.__basicsize__]
     for (dtype, shape, is_output), stored in zip(arguments, lengths[1:], strict=True):
         flags = _CONTIGUOUS_AND_ALIGNED | (_WRITEABLE if is_output else 0)
-        words += [id(dtypes.NUMPY[dtype]), flags, len(shape), stored.ctypes.data]
+        words += [id(dtypes.to_numpy(dtype)), flags, len(shape), stored.ctypes.data]
         words += [min(math.prod(shape) * dtypes.size_of(dtype), 1 << 62), is_output]
     plan = _Plan(struct.pack(f"{len(words)}Q", *words))
     plan.owners = library, buffers, addresses, lengths

@@ -62,7 +62,7 @@ class Exact:
         return Sample(values)
 
     def call(self, op: Op, dtype: str, operands: Sequence[Sample]) -> Sample:
-        return Sample(apply(op, dtypes.NUMPY[dtype], [operand.value for operand in operands]))
+        return Sample(apply(op, dtypes.to_numpy(dtype), [operand.value for operand in operands]))
 
     def fold(self, op: Op, terms: Sample, dtype: str, count: int) -> Sample:
         """Sum, max or min along the last axis, which holds some of `count` terms in all."""
@@ -82,7 +82,7 @@ class Bounded(Exact):
         return Sample(values if values.dtype.kind in "iub" else values.astype(np.float64))
 
     def call(self, op: Op, dtype: str, operands: Sequence[Sample]) -> Sample:
-        working = dtypes.NUMPY["float64" if dtype in dtypes.FLOATS else dtype]
+        working = dtypes.to_numpy("float64" if dtype in dtypes.FLOATS else dtype)
         value = apply(op, working, [operand.value for operand in operands])
         error = _inherited_error(op, working, value, operands)
         if dtype not in dtypes.FLOATS or op in _EXACT_OPS:
@@ -91,7 +91,7 @@ class Bounded(Exact):
             return _rounded(value, error, dtype, _MATHS_ULPS)
         if error is None and dtype != "float64":
             # Exact operands whose result is representable: index arithmetic in floats, say.
-            return _rounded(value, None, dtype, value.astype(dtypes.NUMPY[dtype]) != value)
+            return _rounded(value, None, dtype, value.astype(dtypes.to_numpy(dtype)) != value)
         return _rounded(value, error, dtype, 1)
 
     def fold(self, op: Op, terms: Sample, dtype: str, count: int) -> Sample:

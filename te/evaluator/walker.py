@@ -121,7 +121,7 @@ class _Walker:
         )
         for tensor, array in given.items():
             check_array(array, tensor.name, tensor.dtype, self.shape(tensor))
-            self.whole[tensor] = Sample(np.asarray(array, dtypes.NUMPY[tensor.dtype], order="C"))
+            self.whole[tensor] = Sample(np.asarray(array, dtypes.to_numpy(tensor.dtype), order="C"))
 
     def shape(self, tensor: Tensor) -> tuple[int, ...]:
         return concrete_shape(tensor.extents, self.sizes)
@@ -182,9 +182,9 @@ class _Walker:
 
     def _extern(self, op: ExternOp) -> Recursion[None]:
         def call(inputs: Sequence[Array]) -> list[Array]:
-            outputs = [np.zeros(self.shape(x), dtypes.NUMPY[x.dtype]) for x in op.outputs]
+            outputs = [np.zeros(self.shape(x), dtypes.to_numpy(x.dtype)) for x in op.outputs]
             typed = [
-                np.asarray(x, dtypes.NUMPY[y.dtype], order="C")
+                np.asarray(x, dtypes.to_numpy(y.dtype), order="C")
                 for x, y in zip(inputs, op.inputs, strict=True)
             ]
             call_extern(op, typed, outputs, self.sizes)
@@ -209,7 +209,7 @@ class _Walker:
         return results
 
     def _blank(self, tensor: Tensor, shape: tuple[int, ...]) -> Sample:
-        dtype = self.arithmetic.load(np.zeros(0, dtypes.NUMPY[tensor.dtype])).value.dtype
+        dtype = self.arithmetic.load(np.zeros(0, dtypes.to_numpy(tensor.dtype))).value.dtype
         return Sample(np.zeros(shape, dtype))
 
     def _chunk(self, op: ComputeOp) -> int:
@@ -300,7 +300,7 @@ class _Walker:
             match node:
                 case Const():
                     scope[node] = self.arithmetic.load(
-                        np.array(node.value, dtypes.NUMPY[node.dtype])
+                        np.array(node.value, dtypes.to_numpy(node.dtype))
                     )
                 case Size():
                     scope[node] = Sample(np.array(self.sizes[node.var]))
@@ -322,7 +322,7 @@ class _Walker:
     def _read(self, tensor: Tensor, indices: Sequence[Sample]) -> Recursion[tuple[Sample, Array]]:
         shape = self.shape(tensor)
         if not math.prod(shape):
-            return self.arithmetic.load(np.zeros((), dtypes.NUMPY[tensor.dtype])), np.array(True)
+            return self.arithmetic.load(np.zeros((), dtypes.to_numpy(tensor.dtype))), np.array(True)
         offsets, outside, doubt = np.array(0), np.array(False), None
         for (index, error), extent in zip(indices, shape, strict=True):
             if (beyond := (index < 0) | (index >= extent)).any():

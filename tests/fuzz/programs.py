@@ -97,7 +97,7 @@ class Draft:
     def array(self, shape, dtype, limits=None):
         low, high = limits or (0 if dtype == "bool" or dtype in dtypes.UNSIGNED else -9, 10)
         values = self.data.integers(low, 2 if dtype == "bool" else high, shape)
-        return np.asarray(values / 4 if dtype in dtypes.FLOATS else values, dtypes.NUMPY[dtype])
+        return np.asarray(values / 4 if dtype in dtypes.FLOATS else values, dtypes.to_numpy(dtype))
 
     def input(self, shape, dtype, limits=None):
         if all(isinstance(x, int) for x in shape) and self.rng.random() < 0.2:

@@ -38,7 +38,7 @@ def build_vectorized(function, x, target):
     B = te.compute(x.shape, lambda i: function(A[i]), "B")
     s = schedules.create_schedule(B)
     s[B].vectorize(B.op.axis[0])
-    return executors.build(s, [A, B], target), np.empty(x.shape, dtypes.NUMPY[B.dtype])
+    return executors.build(s, [A, B], target), np.empty(x.shape, dtypes.to_numpy(B.dtype))
 
 
 def apply(function, x, target):
@@ -81,7 +81,7 @@ def test_maths_functions_are_within_four_ulps_and_exact_at_the_edges(name, dtype
 @each_cpu
 @pytest.mark.parametrize("half", test_halves.HALVES)
 def test_every_half_widens_exactly(half, target):
-    x = test_halves.EVERY_PATTERN.view(dtypes.NUMPY[half])
+    x = test_halves.EVERY_PATTERN.view(dtypes.to_numpy(half))
     assert_identical(apply(lambda v: v.astype("float32"), x, target), x.astype(np.float32))
 
 
@@ -90,7 +90,7 @@ def test_every_half_widens_exactly(half, target):
 @pytest.mark.parametrize("source", [np.float32, np.float64])
 def test_narrowing_to_a_half_matches_numpy_around_every_tie(half, source, target):
     x = test_halves.around_every_tie(half, source)
-    assert_identical(apply(lambda v: v.astype(half), x, target), x.astype(dtypes.NUMPY[half]))
+    assert_identical(apply(lambda v: v.astype(half), x, target), x.astype(dtypes.to_numpy(half)))
 
 
 @needs_qemu

@@ -193,6 +193,15 @@ def test_a_bad_request_is_refused_before_anything_is_written(arguments, options,
 
 
 def test_importing_the_packages_loads_nothing_heavy():
-    heavy = "{'xgboost', 'scipy', 'typer', 'rich'}"
+    heavy = "{'xgboost', 'scipy', 'typer', 'rich', 'ml_dtypes'}"
     result = python(f"import sys, te, schedules, targets, tuner; print({heavy} & set(sys.modules))")
     assert result.stdout == "set()\n"
+
+
+def test_bfloat16_is_tuned_by_name_alone():
+    result = python(
+        "import te, tuner; A = te.placeholder((8,), 'bfloat16');"
+        "kernel = tuner.tune([A, te.compute((8,), lambda i: A[i] * 2)], trials=2);"
+        "import numpy; print(kernel(numpy.ones(8, 'bfloat16')).sum())"
+    )
+    assert result.stdout == "16\n"

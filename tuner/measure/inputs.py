@@ -26,7 +26,7 @@ def random_inputs(
     )
     arrays = {}
     for tensor in workload.inputs:
-        shape, dtype = workload.shape(tensor), dtypes.NUMPY[tensor.dtype]
+        shape, dtype = workload.shape(tensor), dtypes.to_numpy(tensor.dtype)
         if tensor.dtype in dtypes.FLOATS:
             values = random.standard_normal(
                 shape, np.float64 if dtype == np.float64 else np.float32

@@ -6,7 +6,7 @@ from collections.abc import Sequence, Set
 from dataclasses import replace
 
 from schedules.lower.build import map_children
-from schedules.lower.ir import NOTHING, Buffer, For, Hint, Load, Stmt, statements
+from schedules.lower.ir import NOTHING, Buffer, DataVar, For, Hint, Load, Stmt, statements
 from schedules.lower.passes import unrolled_size
 from schedules.lower.windows import Access
 from schedules.state import LoopKind
@@ -19,14 +19,22 @@ _CACHE_LINE = 64
 def prefetch(
     buffer: Buffer, accesses: Sequence[Access], fixed: Set[Var], var: Var, distance: int
 ) -> Stmt:
-    """Touch each cache line that the accesses will read `distance` iterations of `var` from now."""
+    """Touch each cache line that the accesses will read `distance` iterations of `var` from now.
+
+    An access that depends on data is left out: where it will read is not known yet.
+    """
+    accesses = [
+        access
+        for access in accesses
+        if not any(isinstance(x, DataVar) for index in access for x in index.variables)
+    ]
     running = {x for access in accesses for index in access for x in index.loop_variables} - fixed
     later = {var: var.index + distance}
     indices, loops = [], []
     for n in range(len(buffer.shape)):
         needed = union([span(access[n], running) for access in accesses])
         if needed is None or needed.width.high >= max(buffer.shape[n].high, 1) * 2:
-            return NOTHING  # nothing is read here, or the reads depend on data
+            return NOTHING  # nothing is read here, or the reads are scattered far beyond the buffer
         step = _CACHE_LINE // dtypes.size_of(buffer.dtype) if n == len(buffer.shape) - 1 else 1
         count = ceil_div(needed.width + 1, step)
         loops.append((Var("line", 0, count - 1), count))

@@ -64,6 +64,22 @@ def test_a_prefetch_in_a_loop_of_one_iteration_stays_after_the_stage_that_it_rea
     np.testing.assert_array_equal(targets.build(s, [A, C])(a), (a + 1) * 2)
 
 
+@pytest.mark.parametrize("dtype", ["uint8", "int32", "uint64"])
+def test_a_prefetch_leaves_out_the_reads_that_depend_on_data(dtype):
+    A = te.placeholder((te.var("n"), 7), "int32", "A")
+    rows = te.placeholder((3,), dtype, "rows")
+    B = te.compute((3, 7), lambda i, j: A[rows[i], j] + A[rows[2 - i], 0], "B")
+    s = schedules.create_schedule(B.op)
+    s[B].prefetch(A, B.op.axis[1], 3)
+    s[B].prefetch(rows, B.op.axis[0], 1)
+    code = str(schedules.lower(s, [A, rows, B]))
+    assert "prefetch(rows[" in code
+    assert "prefetch(A[" not in code
+    a, chosen = np.arange(35, dtype="int32").reshape(5, 7), np.array([4, 0, 2], dtype)
+    result = targets.build(s, [A, rows, B])(a, chosen)
+    np.testing.assert_array_equal(result, a[chosen] + a[chosen[::-1], :1])
+
+
 def test_a_guard_that_whole_tiles_imply_is_kept_in_the_ragged_one():
     a, b, x, y = (Var(name, 0, last) for name, last in zip("abxy", (6, 3, 3, 1), strict=True))
     row, column = 4 * a.index + x.index, a.index + b.index + y.index

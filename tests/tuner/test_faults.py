@@ -43,6 +43,13 @@ CRASH = "store volatile i32 0, ptr inttoptr (i64 8 to ptr)\nret i32 0"
 HANG = "br label %again\nagain:\nload volatile i8, ptr %buffers\nbr label %again"
 
 
+@pytest.fixture(autouse=True)
+def leaves_no_process():
+    before = set(psutil.Process().children())  # such as multiprocessing's resource tracker
+    yield
+    assert set(psutil.Process().children()) <= before
+
+
 @pytest.fixture
 def sabotage(monkeypatch):
     """Swaps the code of the n-th candidate to be compiled, the default being the 0th."""
@@ -71,7 +78,6 @@ def test_bad_candidates_are_recorded_with_their_cause_and_never_chosen(sabotage,
     assert failed == {2: "wrong", 4: "wrong", 5: "crash", 7: "timeout"} and len(trials) == 10
     assert "expected" in trials[2].error and "SIGSEGV" in trials[5].error
     assert kernel.trace not in {trials[n].trace for n in bad}
-    assert not psutil.Process().children()
 
 
 def test_if_every_other_candidate_fails_the_search_stops_early_and_says_why(sabotage, db):
@@ -86,7 +92,6 @@ def test_if_the_default_fails_there_is_no_kernel(sabotage):
     sabotage(lambda n: kernel_of(CRASH))
     with pytest.raises(tuner.TuningError, match=r"default schedule failed.*SIGSEGV"):
         tuner.tune(matmul(), trials=500)
-    assert not psutil.Process().children()
 
 
 def test_lucky_times_of_slow_candidates_do_not_displace_the_default(sabotage, monkeypatch, db):

@@ -24,6 +24,7 @@ from targets.llvm.values import Lanes, ValueWriter
 from targets.llvm.workspace import Workspace
 from te import dtypes
 from te.arith import ZERO, Index, Var, maximum
+from te.expr import Op
 from te.foreign import is_c_function
 from te.intrinsic import TensorIntrin
 from te.tensor import ExternOp
@@ -158,7 +159,7 @@ class _StatementWriter:
                     self.workspace.give_back(*place)
             case ir.Assign(targets, sources):
                 if values.lanes and values.lanes.reduces and not values.varies(targets[0]):
-                    results = [self._across_lanes(sources[0], values.lanes.width)]
+                    results = [self._across_lanes(targets[0], sources[0], values.lanes.width)]
                 else:
                     results = values.values(sources)
                 for target, result in zip(targets, results, strict=True):
@@ -195,9 +196,12 @@ class _StatementWriter:
                     self.values.index(part)
             self.write(loop.body)
 
-    def _across_lanes(self, update: ir.Value, width: int) -> Value:
+    def _across_lanes(self, target: ir.Load, update: ir.Value, width: int) -> Value:
         """`total + term`, where each lane has a term."""
-        assert isinstance(update, ir.Apply)
+        if not isinstance(update, ir.Apply):
+            # A constant has folded `and` or `or` to one operand, but idle lanes still do not count.
+            is_true = isinstance(update, ir.Literal) and update.number
+            update = ir.Apply(Op.OR if is_true else Op.AND, "bool", target, update)
         operations, dtype = self.unit.operations, update.dtype
         total, terms = self.values.values(update.operands)
         term = operations.across_lanes(update.op, dtype, terms.broadcast(width), self.values.mask)

@@ -89,3 +89,20 @@ def test_a_guard_that_whole_tiles_imply_is_kept_in_the_ragged_one():
     for var, kind in [(y, "unrolled"), (x, "unrolled"), (b, "range"), (a, "range")]:
         body = ir.For(var, var.first, var.last + 1, LoopKind(kind), body)
     check_accesses(ir.Program((out,), (), (), (), ir.NOTHING, specialize_tiles(body)), {})
+
+
+@pytest.mark.parametrize("reducer", ["min", "max"])
+@pytest.mark.parametrize("constant", [False, True])
+def test_a_vector_reduction_of_bools_whose_term_folds_to_a_constant(reducer, constant):
+    A, r = te.placeholder((4, 6), "bool", "A"), te.reduce_axis((0, 6), "r")
+
+    def row(i):
+        return getattr(te, reducer)(te.if_then_else(i < 2, A[i, r], constant), axis=r)
+
+    B = te.compute((4,), row, "B")
+    s = schedules.create_schedule(B.op)
+    s[B].unroll(B.op.axis[0])
+    s[B].vectorize(r)
+    a = np.array([[True] * 6, [False] * 6] * 2)
+    result = targets.build(s, [A, B])(a)
+    np.testing.assert_array_equal(result, [True, False, constant, constant])

@@ -6,7 +6,7 @@ from collections.abc import Sequence, Set
 from dataclasses import replace
 
 from schedules.lower.build import map_children
-from schedules.lower.ir import NOTHING, Buffer, DataVar, For, Hint, Load, Stmt, statements
+from schedules.lower.ir import NOTHING, Buffer, For, Hint, Load, Stmt, depends_on_data, statements
 from schedules.lower.passes import unrolled_size
 from schedules.lower.windows import Access
 from schedules.state import LoopKind
@@ -23,11 +23,7 @@ def prefetch(
 
     An access that depends on data is left out: where it will read is not known yet.
     """
-    accesses = [
-        access
-        for access in accesses
-        if not any(isinstance(x, DataVar) for index in access for x in index.variables)
-    ]
+    accesses = [access for access in accesses if not depends_on_data(*access)]
     running = {x for access in accesses for index in access for x in index.loop_variables} - fixed
     later = {var: var.index + distance}
     indices, loops = [], []

@@ -50,6 +50,10 @@ class DataVar(Var):
     """An index that a `Let` computes from data."""
 
 
+def depends_on_data(*indices: Index) -> bool:
+    return any(isinstance(var, DataVar) for index in indices for var in index.variables)
+
+
 class Value:
     """A scalar. One that is `harmless` may be computed even where its guards are false."""
 

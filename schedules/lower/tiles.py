@@ -22,7 +22,7 @@ from schedules.lower.build import (
     substitute,
     when,
 )
-from schedules.lower.ir import FALSE, NOTHING, TRUE, DataVar, For, Holds, If, Stmt, Value
+from schedules.lower.ir import FALSE, NOTHING, TRUE, For, Holds, If, Stmt, Value, depends_on_data
 from schedules.lower.nests import necessary
 from schedules.lower.passes import solve, unrolled_size
 from schedules.state import LoopKind
@@ -122,8 +122,7 @@ def _expectations(tile: Stmt) -> dict[Index, bool]:
     expected = {
         value.index: not value.index.low + value.index.high < 0
         for value in ir.values(tile)
-        if isinstance(value, Holds)
-        and not any(isinstance(x, DataVar) for x in value.index.variables)
+        if isinstance(value, Holds) and not depends_on_data(value.index)
     }
     expected |= dict.fromkeys(_guards(tile) & expected.keys(), True)
     return expected if len(expected) <= _MAX_CONDITIONS else {}

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Iterator, Sequence, Set
 from dataclasses import dataclass
 
-from schedules.lower.ir import DataVar
+from schedules.lower.ir import depends_on_data
 from te.arith import ZERO, Div, Index, Mod, Span, Var, invert, product, prove, span, union
 from te.expr import Axis
 
@@ -91,7 +91,7 @@ def _spans(
         everything = span(coordinate, set(axes))
         assert everything is not None
         needed = union([span(point[n], running) for point in points])
-        on_data = any(isinstance(x, DataVar) for point in points for x in point[n].variables)
+        on_data = depends_on_data(*(point[n] for point in points))
         spans.append(needed if needed and _is_smaller(needed, everything, on_data) else everything)
     return spans
 

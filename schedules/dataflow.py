@@ -10,7 +10,7 @@ from schedules.state import Fuse, Graph, Split, StageState, axis_offsets
 from te.arith import ZERO
 from te.expr import TRUE, Axis, Expr, Read, Reduce, Safety, rewrite, select
 from te.indexing import from_index
-from te.tensor import ComputeOp, Tensor, spatial_axes
+from te.tensor import ComputeOp, Tensor, axes_of, spatial_axes
 
 
 def cache_read(
@@ -22,8 +22,7 @@ def cache_read(
                 f"cannot cache '{tensor.name}' for '{reader.name}': that has no formula that reads "
                 f"it directly. It reads {[x.name for x in reader.op.input_tensors]}."
             )
-    names = [axis.name for axis in tensor.op.axis] or [f"i{n}" for n in range(tensor.ndim)]
-    axes = spatial_axes(names, tensor.extents)
+    axes = axes_of(tensor)
     cache = graph.add(ComputeOp(f"{tensor.name}.{scope}", axes, [Read(tensor, axes)]))
     cache.scope = scope
 

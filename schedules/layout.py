@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from schedules.errors import ScheduleError
 from te.arith import ZERO, Index, invert, maximum, prove
 from te.dtypes import Array
+from te.errors import DeclarationError
 from te.evaluator import formula_at
 from te.expr import Axis, Call, Expr, Op
+from te.formats import LINEAR, named_mapping
 from te.indexing import as_index, exact_index, from_index
 from te.shapes import Sizes
 from te.tensor import spatial_axes
@@ -22,6 +24,7 @@ class Layout:
     """`axes` are stored at `mapping`, which `stored_axes` run over.
 
     `earlier` is the layout that `axes` themselves are the stored axes of, if there is one.
+    `format` is the name of the whole, if it is a format.
     """
 
     axes: tuple[Axis, ...]
@@ -29,6 +32,15 @@ class Layout:
     stored_axes: tuple[Axis, ...]
     inverse: tuple[Index, ...]
     earlier: Layout | None
+    format: str | None = None
+
+    @staticmethod
+    def named(axes: Sequence[Axis], name: str, earlier: Layout | None = None) -> Layout:
+        try:
+            layout = Layout.of(axes, named_mapping(name, axes), earlier)
+        except DeclarationError as error:
+            raise ScheduleError(str(error)) from None
+        return layout if earlier or "->" in name else replace(layout, format=name)
 
     @staticmethod
     def of(axes: Sequence[Axis], mapping: Sequence[Expr], earlier: Layout | None) -> Layout:
@@ -85,6 +97,10 @@ class Layout:
     def __str__(self) -> str:
         step = f"({', '.join(map(str, self.axes))}) -> ({', '.join(map(str, self.mapping))})"
         return f"{self.earlier}, then {step}" if self.earlier else step
+
+
+def format_of(layout: Layout | None) -> str | None:
+    return layout.format if layout else LINEAR
 
 
 def _extent(expr: Expr, axes: Sequence[Axis]) -> Index:

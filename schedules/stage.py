@@ -8,8 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 from schedules.errors import ScheduleError
-from schedules.formats import named_mapping
-from schedules.layout import Layout
+from schedules.layout import Layout, format_of
 from schedules.state import (
     SCOPES,
     Attachment,
@@ -24,8 +23,9 @@ from schedules.state import (
 from schedules.trace import AxisRef, IndexMap, Step
 from te.arith import ZERO, Index, product
 from te.expr import Axis, Const, Expr, as_expr
+from te.formats import LINEAR
 from te.intrinsic import TensorIntrin
-from te.tensor import ComputeOp, Operation, Tensor, spatial_axes
+from te.tensor import ComputeOp, Operation, Tensor, axes_of
 
 _PRAGMAS = ("auto_unroll_max_step", "unroll_explicit")
 _VERBS = {
@@ -231,18 +231,17 @@ class Stage:
         loops = {axis for axis in state.loops if not state.use_of(axis)}
         if state.alignments or (state.loops and not loops.issuperset(state.stored_axes)):
             self._refuse(action, None, "its loops are scheduled already. Change the layout first")
-        extents = state.outputs[0].extents
-        axes = state.stored_axes or spatial_axes((f"i{n}" for n in range(len(extents))), extents)
+        axes = state.stored_axes or axes_of(state.outputs[0])
         try:
-            mapping = _apply(mapping_function, axes)
-            layout = Layout.of(axes, mapping, state.layout)
+            if isinstance(mapping_function, str):
+                layout = Layout.named(axes, mapping_function, state.layout)
+            else:
+                layout = Layout.of(axes, _apply(mapping_function, axes), state.layout)
         except ScheduleError as error:
             self._refuse(action, None, str(error).removesuffix("."))
-        state.layout = layout
-        state.axes += layout.stored_axes
-        if isinstance(state.op, ComputeOp):
-            state.loops = [*layout.stored_axes, *(x for x in state.loops if x.is_reduction)]
-        given = mapping_function if isinstance(mapping_function, str) else IndexMap(axes, mapping)
+        state.lay_out(layout)
+        is_named = isinstance(mapping_function, str)
+        given = mapping_function if is_named else IndexMap(axes, layout.mapping)
         self._record("transform_layout", given, results=layout.stored_axes)
         return layout.stored_axes
 
@@ -360,7 +359,9 @@ class Stage:
 
     def _check_not_pinned(self, action: str) -> None:
         if user := self._state.stored_for:
-            why = f"'{user.name}' needs it whole and row-major. Add a stage that copies it"
+            how = format_of(self._state.layout_of(self._state.outputs[0]))
+            how = "row-major" if how == LINEAR else f"in format {how}"
+            why = f"'{user.name}' needs it whole and {how}. Add a stage that copies it"
             self._refuse(action, None, why)
 
     def _check_loop(self, action: str, axis: Axis) -> None:
@@ -407,9 +408,7 @@ def _check_guests_outside_vector(
             )
 
 
-def _apply(mapping: Callable[..., Any] | str, axes: Sequence[Axis]) -> list[Expr]:
-    if isinstance(mapping, str):
-        return named_mapping(mapping, axes)
+def _apply(mapping: Callable[..., Any], axes: Sequence[Axis]) -> list[Expr]:
     try:
         inspect.signature(mapping).bind(*axes)
     except TypeError:

@@ -7,9 +7,11 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from schedules.layout import Layout
+from schedules.errors import ScheduleError
+from schedules.layout import Layout, format_of
 from te.arith import ZERO, Index, ceil_div, product, unravel
 from te.expr import Axis
+from te.formats import LINEAR
 from te.intrinsic import TensorIntrin
 from te.shapes import size_variables
 from te.tensor import (
@@ -19,6 +21,7 @@ from te.tensor import (
     Operation,
     ScanOp,
     Tensor,
+    axes_of,
     whole_program,
 )
 from te.walk import postorder
@@ -74,7 +77,7 @@ class StageState:
     outputs: tuple[Tensor, ...]
     is_output: bool = False
     is_update: bool = False  # of a scan
-    stored_for: Operation | None = None  # the scan or extern that needs it whole and row-major
+    stored_for: Operation | None = None  # the scan or extern that needs it whole, as it is
     axes: list[Axis] = field(default_factory=list)  # all it has ever had; traces index this
     loops: list[Axis] = field(default_factory=list)  # the current ones, outermost first
     relations: list[Split | Fuse] = field(default_factory=list)
@@ -84,6 +87,8 @@ class StageState:
     guests: dict[StageState, Axis] = field(default_factory=dict)  # the stages attached to it
     scope: str = "global"
     layout: Layout | None = None
+    # The outputs of an extern have a shape each, and so a layout each.
+    output_layouts: dict[Tensor, Layout] = field(default_factory=dict)
     alignments: dict[Axis, tuple[int, int]] = field(default_factory=dict)
     prefetches: list[Prefetch] = field(default_factory=list)
     unroll_limits: dict[Axis, int] = field(default_factory=dict)
@@ -111,8 +116,18 @@ class StageState:
         first = next(n for n, loop in enumerate(self.loops) if loop is self.intrinsic[0])
         return dict.fromkeys(self.loops[first:])
 
+    def layout_of(self, tensor: Tensor) -> Layout | None:
+        return self.output_layouts.get(tensor, self.layout)
+
     def stored_extents(self, tensor: Tensor) -> tuple[Index, ...]:
-        return tuple(x.extent for x in self.layout.stored_axes) if self.layout else tensor.extents
+        layout = self.layout_of(tensor)
+        return tuple(x.extent for x in layout.stored_axes) if layout else tensor.extents
+
+    def lay_out(self, layout: Layout) -> None:
+        self.layout = layout
+        self.axes += layout.stored_axes
+        if isinstance(self.op, ComputeOp):
+            self.loops = [*layout.stored_axes, *(x for x in self.loops if x.is_reduction)]
 
     def use_of(self, axis: Axis) -> str | None:
         """What depends on this loop staying as it is, in words."""
@@ -142,10 +157,27 @@ class Graph:
             stage.is_output = True
         for op in self.declared:
             if isinstance(op, ScanOp | ExternOp):
-                for tensor in (*op.input_tensors, *op.outputs):
-                    self.producer(tensor).stored_for = op
+                self._pin_arguments(op)
             for tensor in op.update if isinstance(op, ScanOp) else ():
                 self.producer(tensor).is_update = True
+
+    def _pin_arguments(self, op: ScanOp | ExternOp) -> None:
+        """A scan or an extern decides how its inputs and outputs are stored."""
+        in_scan = [(tensor, LINEAR) for tensor in (*op.input_tensors, *op.outputs)]
+        wanted = zip(op.arguments, op.formats, strict=True) if isinstance(op, ExternOp) else in_scan
+        for tensor, name in wanted:
+            stage = self.producer(tensor)
+            if tensor.op is op:
+                if name != LINEAR:
+                    stage.output_layouts[tensor] = Layout.named(axes_of(tensor), name)
+            elif stage.stored_for and (held := format_of(stage.layout_of(tensor))) != name:
+                raise ScheduleError(
+                    f"'{op.name}' needs '{tensor.name}' in format {name}, but "
+                    f"'{stage.stored_for.name}' has it in {held}. Add a stage that copies it."
+                )
+            elif not stage.stored_for and name != LINEAR:
+                stage.lay_out(Layout.named(stage.op.axis or axes_of(tensor), name))
+            stage.stored_for = op
 
     def add(self, op: Operation) -> StageState:
         axes = [*op.axis, *op.reduce_axis]

@@ -206,6 +206,10 @@ class _PythonWriter:
     def _value(self, value: Any) -> str:
         match value:
             case AxisRef(stage, axis, op):
+                if axis not in self.names and axis not in {*op.axis, *op.reduce_axis}:
+                    # No step has returned it, so it is of the format that an extern has imposed.
+                    loops = f"{self._value(stage)}.leaf_iter_vars[:{len(stage.stored_axes)}]"
+                    self._bind(stage.stored_axes, loops, unpack=True)
                 if axis not in self.names:
                     group = "reduce_axis" if axis.is_reduction else "axis"
                     self._bind(getattr(op, group), f"{self._value(stage)}.op.{group}", unpack=True)

@@ -22,12 +22,17 @@ from targets.timing import Timing, time_calls
 from te import dtypes
 from te.dtypes import Array
 from te.errors import ArgumentError
+from te.indexing import from_index
+from te.profiles import Profile
+from te.protocol.report import Choice, Reformat
 from te.shapes import (
+    Sizes,
     as_array,
     check_array,
     check_sizes,
     concrete_shape,
     doubtful_extents,
+    listed_sizes,
     solve_sizes,
 )
 from te.tensor import Tensor
@@ -45,6 +50,7 @@ class _Plan(NamedTuple):
     run: Callable[..., int]
     shapes: Shapes
     outputs: list[tuple[int, Callable[[], Array]]]  # each one's position, and its allocator
+    check: Callable[[int], None]
 
 
 class Kernel:
@@ -62,7 +68,7 @@ class Kernel:
 
         def parameter(tensor: Tensor) -> Parameter:
             stage = graph.find(tensor.op)
-            return Parameter(tensor, stage.layout if stage else None)
+            return Parameter(tensor, stage.layout_of(tensor) if stage else None)
 
         self.name = name
         self.target = target
@@ -70,6 +76,10 @@ class Kernel:
         self.schedule = schedule.to_python()
         self.trace = schedule.to_json()
         self.origin = "scheduled by hand"
+        self.choices: tuple[Choice, ...] = ()
+        self.reformats: tuple[Reformat, ...] = ()
+        self._profile: Profile | None = None
+        self._versions: tuple[Kernel, ...] = ()
         self._inputs = [x for x in self.parameters if not x.is_output]
         self._sizes = program.sizes
         self._doubtful_extents = doubtful_extents(graph.declared)
@@ -80,19 +90,39 @@ class Kernel:
             if not self._sizes:
                 self._static_plan = self._plan([], ())
 
+    @property
+    def versions(self) -> tuple[Kernel, ...]:
+        """The kernel of each profile. The other members describe the first."""
+        return self._versions or (self,)
+
+    @property
+    def profile(self) -> dict[str, tuple[int, int, int]] | None:
+        """The (min, opt, max) of each symbolic size, by name, if it was built for a profile."""
+        return {var.name: x for var, x in self._profile.items()} if self._profile else None
+
+    @property
+    def workspace_bytes(self) -> Any:
+        """The most heap that a call takes for intermediates; an expression if nothing bounds it."""
+        if self._versions:
+            return max(version.workspace_bytes for version in self._versions)
+        size = self._binary.workspace
+        if self._profile:
+            return self._profile.range_of(size).max
+        return from_index(size) if size.terms else size.constant
+
     def __call__(self, *arrays: Any) -> Any:
         plan = self._static_plan or self._plans.get(
             tuple([tuple(getattr(x, "shape", ())) for x in arrays])
         )
         if plan is not None:
-            run, shapes, outputs = plan
+            run, shapes, outputs, check = plan
             everything = list(arrays)
             if len(arrays) + len(outputs) == len(shapes):
                 for position, allocate in outputs:
                     everything.insert(position, allocate())
             if (status := run(*everything)) != NOT_AS_PLANNED:
                 if status:
-                    self._executable.check(status)
+                    check(status)
                 if len(outputs) == 1:
                     return everything[outputs[0][0]]
                 return tuple([everything[position] for position, _ in outputs])
@@ -101,7 +131,7 @@ class Kernel:
     def benchmark(self, *arrays: Any, seconds: float = 0.5) -> Timing:
         """Time the kernel on these arguments, apart from converting them and allocating."""
         plan, ready = self._prepare(arrays)
-        self._executable.check(plan.run(*ready))
+        plan.check(plan.run(*ready))
         return time_calls(functools.partial(plan.run, *ready), seconds)
 
     def source(self, language: str = "llvm") -> str:
@@ -113,9 +143,11 @@ class Kernel:
         )
 
     def __repr__(self) -> str:
-        return "\n  ".join(
-            [f"Kernel {self.name!r} for {self.target} ({self.origin})", *map(repr, self.parameters)]
-        )
+        lines = [f"Kernel {self.name!r} for {self.target} ({self.origin})"]
+        lines += [*map(repr, self.parameters), *map(str, self.choices)]
+        lines += [f"reformats {reformat}" for reformat in self.reformats]
+        lines += [f"serves {x._profile}" for x in self.versions if x._profile]
+        return "\n  ".join(lines)
 
     def __deepcopy__(self, memo: object) -> Kernel:
         """Like a function, a kernel is its own copy: its code must be unloaded only once."""
@@ -126,7 +158,7 @@ class Kernel:
 
     def _convert_and_call(self, arrays: Sequence[Any]) -> Any:
         plan, ready = self._prepare(arrays)
-        self._executable.check(plan.run(*ready))
+        plan.check(plan.run(*ready))
         given = arrays if len(arrays) == len(ready) else ready
         results = tuple(given[position] for position, _ in plan.outputs)
         return results[0] if len(results) == 1 else results
@@ -165,6 +197,21 @@ class Kernel:
         sizes = solve_sizes(
             [(x.name, stored_extents(x), shape) for x, shape in zip(given, shapes, strict=True)]
         )
+        check_sizes(sizes, self._profile or (), ())
+        return self._version_for(sizes)._plan_at(sizes)
+
+    def _version_for(self, sizes: Sizes) -> Kernel:
+        """Of the profiles that cover the sizes, the one that was tuned nearest to them."""
+        profiles = {version: version._profile for version in self.versions if version._profile}
+        covering = [version for version, profile in profiles.items() if profile.covers(sizes)]
+        if profiles and not covering:
+            raise ArgumentError(
+                f"the arrays have {listed_sizes(sizes)}, but the kernel was built for "
+                + "; or ".join(map(str, profiles.values()))
+            )
+        return min(covering, key=lambda version: profiles[version].distance(sizes), default=self)
+
+    def _plan_at(self, sizes: Sizes) -> _Plan:
         check_sizes(sizes, self._sizes, self._doubtful_extents)
         arguments = [
             Argument(x.dtype, concrete_shape(stored_extents(x), sizes), x.is_output)
@@ -173,7 +220,7 @@ class Kernel:
         bound = [sizes[var] for var in self._sizes]
         run = self._executable.entry_point(arguments, bound, self._binary.workspace.at(sizes))
         outputs = [(n, _allocator(x)) for n, x in enumerate(arguments) if x.is_output]
-        return _Plan(run, tuple(x.shape for x in arguments), outputs)
+        return _Plan(run, tuple(x.shape for x in arguments), outputs, self._executable.check)
 
 
 def build(
@@ -181,6 +228,20 @@ def build(
 ) -> Kernel:
     """Compile a schedule. `args` lists its placeholders and outputs, in the order of the call."""
     return Kernel(schedule, args, target, name)
+
+
+def restrict(kernel: Kernel, profile: Profile) -> None:
+    """Make a new kernel refuse sizes outside a profile."""
+    kernel._profile = profile
+
+
+def dispatching(versions: Sequence[Kernel]) -> Kernel:
+    """One kernel that calls whichever of these fits. They have profiles, and equal parameters."""
+    if len(versions) == 1:
+        return versions[0]
+    kernel = Kernel.__new__(Kernel)
+    vars(kernel).update(vars(versions[0]), _versions=tuple(versions), _plans={})
+    return kernel
 
 
 def _allocator(output: Argument) -> Callable[[], Array]:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 
-from schedules.layout import Layout
+from schedules.layout import Layout, format_of
 from te import dtypes
 from te.arith import Index
 from te.dtypes import Array
@@ -36,6 +38,11 @@ class Parameter:
     def layout(self) -> str:
         """Where each element is stored: "row-major", or the index map."""
         return str(self._layout or "row-major")
+
+    @property
+    def format(self) -> str | None:
+        """The layout's name, such as "LINEAR" or "HWC", if it was given as a format."""
+        return format_of(self._layout)
 
     def __repr__(self) -> str:
         role = "output" if self.is_output else "input"
@@ -75,6 +82,38 @@ class Parameter:
                 )
         check_array(array, self.name, self.dtype, array.shape)  # solving has checked the shape
         return array, sizes
+
+
+class Storage:
+    """Between the row-major offsets of a parameter's elements and those of its array."""
+
+    def __init__(self, parameter: Parameter, sizes: Sizes) -> None:
+        self.parameter = parameter
+        self.shape = concrete_shape(parameter.tensor.extents, sizes)
+        self._stored_shape = concrete_shape(stored_extents(parameter), sizes)
+        self._places = parameter._layout.places(self.shape, sizes) if parameter._layout else ()
+
+    def stored(self, offsets: Array) -> Array:
+        if not self._places or not offsets.size:
+            return offsets
+        indices = np.unravel_index(offsets, self.shape) if self.shape else ()
+        places = [np.broadcast_to(x[indices], offsets.shape) for x in self._places]
+        return np.asarray(np.ravel_multi_index(places, self._stored_shape))
+
+    def logical(self, offsets: Array) -> Array:
+        return np.asarray(self._sources[offsets]) if self._places else offsets
+
+    @cached_property
+    def padding(self) -> Array:
+        """The offsets in the array that hold no element."""
+        is_dense = math.prod(self.shape) == math.prod(self._stored_shape)
+        return np.zeros(0, np.int64) if is_dense else np.flatnonzero(self._sources < 0)
+
+    @cached_property
+    def _sources(self) -> Array:
+        sources = np.full(self._stored_shape, -1)
+        sources[self._places] = np.arange(math.prod(self.shape)).reshape(self.shape)
+        return sources.reshape(-1)
 
 
 def stored_extents(parameter: Parameter) -> tuple[Index, ...]:

@@ -3,8 +3,15 @@
 The names in `__all__` are the public interface; the submodules are private.
 """
 
+from te import ops
 from te.declare import compute, const, constant, max_value, min_value, placeholder, reduce_axis, var
-from te.errors import ArgumentError, DeclarationError, OutOfBoundsError, TilewrightError
+from te.errors import (
+    ArgumentError,
+    DeclarationError,
+    OperatorError,
+    OutOfBoundsError,
+    TilewrightError,
+)
 from te.evaluator import evaluate
 from te.expr import Axis, Expr
 from te.external import extern
@@ -33,6 +40,8 @@ from te.functions import (
     tanh,
 )
 from te.intrinsic import TensorIntrin, decl_tensor_intrin
+from te.protocol.operator import Descriptor, Operator, Tactic
+from te.protocol.realize import with_tactics
 from te.recurrence import scan
 from te.tensor import Operation, Tensor
 from te.version import __version__
@@ -41,9 +50,13 @@ __all__ = [
     "ArgumentError",
     "Axis",
     "DeclarationError",
+    "Descriptor",
     "Expr",
     "Operation",
+    "Operator",
+    "OperatorError",
     "OutOfBoundsError",
+    "Tactic",
     "Tensor",
     "TensorIntrin",
     "TilewrightError",
@@ -70,6 +83,7 @@ __all__ = [
     "max_value",
     "min",
     "min_value",
+    "ops",
     "placeholder",
     "power",
     "reduce_axis",
@@ -82,4 +96,5 @@ __all__ = [
     "sum",
     "tanh",
     "var",
+    "with_tactics",
 ]

@@ -9,6 +9,10 @@ class DeclarationError(TilewrightError, ValueError, TypeError):
     """A tensor or an expression has no meaning as it is written."""
 
 
+class OperatorError(DeclarationError):
+    """An operator refused its inputs, broke the protocol, or raised what is now `__cause__`."""
+
+
 class ArgumentError(TilewrightError, ValueError, TypeError):
     """An array does not fit the tensor that it is passed for."""
 

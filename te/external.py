@@ -8,8 +8,10 @@ from typing import Any
 import numpy.typing as npt
 
 from te import dtypes
+from te.arith import Index
 from te.declare import checked_shape
 from te.errors import DeclarationError
+from te.formats import checked_format
 from te.tensor import ExternOp, Tensor, listed_tensors
 
 
@@ -19,12 +21,16 @@ def extern(
     fcompute: Callable[..., Any],
     name: str = "extern",
     dtype: npt.DTypeLike | Sequence[npt.DTypeLike] | None = None,
+    *,
+    formats: Sequence[str] = (),
 ) -> Any:
     """A tensor that `fcompute` fills, once in each call; several, if `shape` is a list of shapes.
 
     A Python function is called as `fcompute(ins, outs)` with lists of NumPy arrays, which it must
     not keep. It fills `outs`, or returns their values. A `ctypes` function gets the address of each
     input and output, then each symbolic size as an int64. `dtype` defaults to the inputs'.
+
+    `formats` gives the format in which the function sees each input, and then each output.
     """
     tensors = listed_tensors(inputs, f"extern '{name}'")
     several = isinstance(shape, list | tuple) and bool(shape) and isinstance(shape[0], list | tuple)
@@ -42,5 +48,24 @@ def extern(
         raise DeclarationError(
             f"extern '{name}' needs a Python or ctypes function, got {fcompute!r}"
         )
-    op = ExternOp(str(name), tensors, shapes, list(map(dtypes.canonical, types)), fcompute)
+    op = checked_extern(str(name), tensors, shapes, types, fcompute, formats)
     return op.outputs if len(op.outputs) > 1 else op.output(0)
+
+
+def checked_extern(
+    name: str,
+    inputs: Sequence[Tensor],
+    shapes: Sequence[Sequence[Index]],
+    types: Sequence[npt.DTypeLike],
+    function: Callable[..., Any],
+    formats: Sequence[str],
+) -> ExternOp:
+    op = ExternOp(name, inputs, shapes, list(map(dtypes.canonical, types)), function, formats)
+    if len(op.formats) != len(op.arguments):
+        raise DeclarationError(
+            f"extern '{name}' needs a format for each of its {len(op.arguments)} inputs and "
+            f"outputs, got {formats!r}"
+        )
+    for tensor, format_name in zip(op.arguments, op.formats, strict=True):
+        checked_format(format_name, tensor.ndim)
+    return op

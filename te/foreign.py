@@ -43,17 +43,23 @@ def call_extern(
     views = [array.view() for array in inputs]
     for view in views:
         view.flags.writeable = False
-    result = op.function(views, list(outputs))
-    if result is not None:
-        results = result if isinstance(result, list | tuple) else [result]
-        # What `np.add(a, b, out=outs[0])` returns is in its place already.
-        if len(results) != len(outputs) and any(result is output for output in outputs):
-            return
-        if len(results) != len(outputs):
-            raise ArgumentError(
-                f"extern '{op.name}' returned {len(results)} arrays for {len(outputs)} outputs"
-            )
-        for tensor, output, value in zip(op.outputs, outputs, results, strict=True):
-            array = as_array(value, tensor.name, tensor.dtype)
-            check_array(array, tensor.name, tensor.dtype, output.shape)
-            np.copyto(output, array)
+    keep_returned(op.function(views, list(outputs)), outputs, op.name)
+
+
+def keep_returned(result: Any, outputs: Sequence[Array], name: str) -> None:
+    """A Python function fills its outputs, or returns their values."""
+    if result is None:
+        return
+    results = result if isinstance(result, list | tuple) else [result]
+    # What `np.add(a, b, out=outs[0])` returns is in its place already.
+    if len(results) != len(outputs) and any(result is output for output in outputs):
+        return
+    if len(results) != len(outputs):
+        raise ArgumentError(
+            f"extern '{name}' returned {len(results)} arrays for {len(outputs)} outputs"
+        )
+    for n, (output, value) in enumerate(zip(outputs, results, strict=True)):
+        label = name if len(outputs) == 1 else f"{name}.v{n}"
+        array = as_array(value, label, output.dtype.name)
+        check_array(array, label, output.dtype.name, output.shape)
+        np.copyto(output, array)

@@ -175,6 +175,7 @@ class _Printer:
             function = self.name(op, getattr(op.function, "__name__", "function"))
             inputs = self._tensors(op.inputs)
             options = f"name={op.name!r}, dtype={[x.dtype for x in op.outputs]}"
+            options += "" if op.is_row_major else f", formats={list(op.formats)}"
             return [
                 f"def {function}(ins, outs):",
                 "    raise NotImplementedError  # put your function here",

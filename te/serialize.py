@@ -36,6 +36,7 @@ from te.expr import (
     power,
     select,
 )
+from te.external import checked_extern
 from te.functions import checked_reduce, checked_reducer, plain_reducer
 from te.indexing import as_extent, from_index
 from te.recurrence import checked_scan
@@ -52,7 +53,8 @@ from te.tensor import (
     spatial_axes,
 )
 
-FORMAT = 1
+# Format 2 added the formats of externs. What needs nothing of it is still written as format 1.
+FORMAT = 2
 
 Json = dict[str, Any]
 
@@ -63,7 +65,7 @@ def dump(outputs: Sequence[Tensor]) -> Json:
     sizes: dict[Var, int] = {}
     entries = [_Writer(op, positions, sizes).entry() for op in ops]
     return {
-        "format": FORMAT,
+        "format": FORMAT if any("formats" in entry for entry in entries) else 1,
         "operations": entries,
         "outputs": [[positions[tensor.op], tensor.value_index] for tensor in outputs],
         "names": {
@@ -156,6 +158,7 @@ class _Writer:
                 "function": function,
                 "inputs": inputs,
                 "results": results,
+                **({} if op.is_row_major else {"formats": list(op.formats)}),
                 **entry,
             }
         if not isinstance(op, ComputeOp):
@@ -246,11 +249,10 @@ class _Reader:
                 shapes = [
                     checked_shape([table[n] for n in shape], name) for _, shape in entry["results"]
                 ]
-                types = [dtypes.canonical(dtype) for dtype, _ in entry["results"]]
+                types = [dtype for dtype, _ in entry["results"]]
                 function = next(self.functions, None) or _absent(str(entry["function"]))
-                self.ops.append(
-                    ExternOp(name, self._tensors(entry["inputs"]), shapes, types, function)
-                )
+                inputs, formats = self._tensors(entry["inputs"]), entry.get("formats", ())
+                self.ops.append(checked_extern(name, inputs, shapes, types, function, formats))
             case kind:
                 raise ValueError(f"unknown kind of operation {kind!r}")
 

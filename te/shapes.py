@@ -99,11 +99,11 @@ def solve_sizes(arrays: Sequence[tuple[str, Sequence[Index], Sequence[int]]]) ->
 def _check_shape(name: str, extents: Sequence[Index], shape: tuple[int, ...], sizes: Sizes) -> None:
     if shape != (expected := concrete_shape(extents, sizes)):
         used = {var: n for var, n in sizes.items() if any(var in x.variables for x in extents)}
-        why = f": that is {tuple(extents)} with {_listed(used)}" if used else ""
+        why = f": that is {tuple(extents)} with {listed_sizes(used)}" if used else ""
         raise ArgumentError(f"'{name}' has shape {shape}, expected {expected}{why}")
 
 
-def _listed(sizes: Sizes) -> str:
+def listed_sizes(sizes: Sizes) -> str:
     return ", ".join(f"{var.name}={value}" for var, value in sizes.items())
 
 
@@ -117,7 +117,7 @@ def check_sizes(sizes: Sizes, needed: Iterable[Var], extents: Iterable[tuple[str
     for name, extent in extents:
         if (length := extent.at(sizes)) < 0:
             raise ArgumentError(
-                f"with {_listed(sizes)}, extent {extent} of '{name}' would be {length}"
+                f"with {listed_sizes(sizes)}, extent {extent} of '{name}' would be {length}"
             )
 
 

@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from te import dtypes
 from te.arith import ZERO, Index
 from te.dtypes import Array
 from te.errors import DeclarationError
 from te.expr import Axis, Expr, Read, Reduce, Safety, as_expr, nodes
+from te.formats import LINEAR
 from te.indexing import from_index
 from te.walk import postorder
+
+if TYPE_CHECKING:
+    from te.protocol.operator import Operator
 
 
 class _ShortOfIndices:
@@ -39,6 +44,17 @@ class Tensor(_ShortOfIndices):
         self.dtype = dtype
         self.name = name
         self.value_index = value_index
+        self._application: Application | None = None
+
+    @property
+    def operator(self) -> Operator | None:
+        """The operator that returned this tensor, if one did."""
+        return self._application.operator if self._application else None
+
+    @property
+    def operands(self) -> tuple[Tensor, ...]:
+        """What that operator was applied to."""
+        return self._application.inputs if self._application else ()
 
     @cached_property
     def shape(self) -> tuple[Any, ...]:
@@ -83,6 +99,15 @@ class Tensor(_ShortOfIndices):
                 "divide with //, or convert with .astype('int64')"
             )
         return expr
+
+
+@dataclass(frozen=True, eq=False)
+class Application:
+    """One call of an operator: a node of the graph that tensors form."""
+
+    operator: Operator
+    inputs: tuple[Tensor, ...]
+    outputs: tuple[Tensor, ...]
 
 
 class _Row(_ShortOfIndices):
@@ -185,7 +210,10 @@ class ScanOp(Operation):
 
 
 class ExternOp(Operation):
-    """A call of the user's function. `arguments` are its inputs, then its outputs."""
+    """A call of the user's function. `arguments` are its inputs, then its outputs.
+
+    The function sees each of them in its entry of `formats`.
+    """
 
     def __init__(
         self,
@@ -194,6 +222,7 @@ class ExternOp(Operation):
         shapes: Sequence[Sequence[Index]],
         types: Sequence[str],
         function: Callable[..., Any],
+        formats: Sequence[str] = (),
     ) -> None:
         self.name = name
         self.inputs = tuple(inputs)
@@ -201,6 +230,11 @@ class ExternOp(Operation):
         self.function = function
         self._name_outputs(shapes, types)
         self.arguments = (*self.inputs, *self.outputs)
+        self.formats = tuple(formats) or (LINEAR,) * len(self.arguments)
+
+    @property
+    def is_row_major(self) -> bool:
+        return set(self.formats) == {LINEAR}
 
 
 def listed_tensors(tensors: Tensor | Sequence[Tensor], user: str) -> list[Tensor]:
@@ -214,6 +248,12 @@ def listed_tensors(tensors: Tensor | Sequence[Tensor], user: str) -> list[Tensor
 def spatial_axes(names: Iterable[str], extents: Iterable[Index]) -> list[Axis]:
     pairs = zip(names, extents, strict=True)
     return [Axis(name, ZERO, extent, is_reduction=False) for name, extent in pairs]
+
+
+def axes_of(tensor: Tensor) -> list[Axis]:
+    """New axes over a tensor's elements, named like those of its formula if it has one."""
+    names = [axis.name for axis in tensor.op.axis] or [f"i{n}" for n in range(tensor.ndim)]
+    return spatial_axes(names, tensor.extents)
 
 
 def operations(outputs: Iterable[Operation]) -> list[Operation]:

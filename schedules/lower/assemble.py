@@ -80,7 +80,7 @@ class _Writer:
         if isinstance(op := stage.op, ScanOp):
             return self._scan(stage, op)
         if isinstance(op, ExternOp):
-            addresses = [Load(self.buffer(x), [ZERO] * x.ndim) for x in op.arguments]
+            addresses = [Load(x, [ZERO] * len(x.shape)) for x in map(self.buffer, op.arguments)]
             sizes = [Position(var.index) for var in extern_sizes(op)]
             return Invoke(stage.position, op, (*addresses, *sizes))
         return self._loops(stage)

@@ -117,9 +117,8 @@ class Translator:
                 if self._work > MAX_INLINED_OPERATIONS:
                     self._refuse(f"a formula of more than {MAX_INLINED_OPERATIONS:,} operations")
             else:
-                value = Load(
-                    self.whole(tensor), stage.layout.stored(indices) if stage.layout else indices
-                )
+                layout = stage.layout_of(tensor)
+                value = Load(self.whole(tensor), layout.stored(indices) if layout else indices)
             self._elements[tensor, indices] = value
         return self._elements[tensor, indices]
 

@@ -17,6 +17,7 @@ from targets.llvm.builder import I64, PTR, VOID, Function, Module, Type
 from targets.llvm.operations import memory_type
 from te import dtypes, serialize
 from te.foreign import call_extern, extern_sizes, is_c_function
+from te.formats import stored_shape
 from te.intrinsic import FUNCTIONS, TensorIntrin
 from te.printer import Names, declaration_source
 from te.shapes import concrete_shape
@@ -125,7 +126,8 @@ def _callback(op: ExternOp) -> Any:
     def call(*words: int) -> int:
         try:
             sizes = dict(zip(variables, words[count:], strict=True))
-            shapes = [concrete_shape(tensor.extents, sizes) for tensor in op.arguments]
+            logical = [concrete_shape(tensor.extents, sizes) for tensor in op.arguments]
+            shapes = map(stored_shape, logical, op.formats)
             arrays = list(map(_view, words, shapes, (tensor.dtype for tensor in op.arguments)))
             call_extern(op, arrays[: len(op.inputs)], arrays[len(op.inputs) :], sizes)
         except BaseException as error:  # ctypes would print it and carry on

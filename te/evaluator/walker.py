@@ -18,6 +18,7 @@ from te.errors import ArgumentError, OutOfBoundsError
 from te.evaluator.arithmetic import Bounded, Exact, Sample
 from te.expr import Axis, Call, Const, Expr, Op, Pick, Read, Reduce, Reducer, Size
 from te.foreign import call_extern
+from te.formats import from_format, to_format
 from te.shapes import Sizes, as_array, bind_sizes, check_array, concrete_shape
 from te.tensor import (
     ComputeOp,
@@ -182,13 +183,14 @@ class _Walker:
 
     def _extern(self, op: ExternOp) -> Recursion[None]:
         def call(inputs: Sequence[Array]) -> list[Array]:
-            outputs = [np.zeros(self.shape(x), dtypes.to_numpy(x.dtype)) for x in op.outputs]
-            typed = [
-                np.asarray(x, dtypes.to_numpy(y.dtype), order="C")
-                for x, y in zip(inputs, op.inputs, strict=True)
+            shapes, count = [self.shape(tensor) for tensor in op.arguments], len(inputs)
+            logical = [*inputs, *(np.zeros(shape, bool) for shape in shapes[count:])]
+            stored = [
+                to_format(np.asarray(array, dtypes.to_numpy(tensor.dtype)), name)
+                for array, tensor, name in zip(logical, op.arguments, op.formats, strict=True)
             ]
-            call_extern(op, typed, outputs, self.sizes)
-            return outputs
+            call_extern(op, stored[:count], stored[count:], self.sizes)
+            return list(map(from_format, stored[count:], op.formats[count:], shapes[count:]))
 
         inputs = yield from each(map(self._everything, op.inputs))
         self.whole.update(zip(op.outputs, self.arithmetic.opaque(call, inputs), strict=True))

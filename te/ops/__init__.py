@@ -1,0 +1,145 @@
+"""The operator library. Each operator is one formula, for every rank, layout and format.
+
+The names in `__all__` are the public interface; the submodules are private.
+"""
+
+from te.ops.activations import (
+    clip,
+    elu,
+    gelu,
+    hard_sigmoid,
+    hard_swish,
+    leaky_relu,
+    prelu,
+    relu,
+    sigmoid,
+    silu,
+    softplus,
+    tanh,
+)
+from te.ops.blocks import batch_to_space, depth_to_space, space_to_batch, space_to_depth
+from te.ops.convolution import conv
+from te.ops.depthwise import depthwise_conv
+from te.ops.depthwise_weights import convert_depthwise_weights
+from te.ops.elementwise import (
+    abs,
+    add,
+    cast,
+    divide,
+    equal,
+    erf,
+    exp,
+    greater,
+    less,
+    log,
+    maximum,
+    minimum,
+    multiply,
+    negative,
+    power,
+    sqrt,
+    subtract,
+    where,
+)
+from te.ops.movement import concat, gather, pad, permute, reshape, slice, transpose
+from te.ops.normalization import batch_norm, layer_norm, log_softmax, softmax
+from te.ops.pooling import (
+    average_pool,
+    global_average_pool,
+    global_lp_pool,
+    global_max_pool,
+    lp_pool,
+    max_pool,
+)
+from te.ops.products import batch_matmul, dense, matmul
+from te.ops.quantization import Quantization, dequantize, quantize
+from te.ops.quantized import quantized_conv
+from te.ops.reductions import (
+    argmax,
+    argmin,
+    reduce_l2,
+    reduce_max,
+    reduce_mean,
+    reduce_min,
+    reduce_prod,
+    reduce_sum,
+)
+from te.ops.requantization import QuantizationWarning
+from te.ops.resampling import resize, upsample
+from te.ops.transposed import conv_transpose
+
+__all__ = [
+    "Quantization",
+    "QuantizationWarning",
+    "abs",
+    "add",
+    "argmax",
+    "argmin",
+    "average_pool",
+    "batch_matmul",
+    "batch_norm",
+    "batch_to_space",
+    "cast",
+    "clip",
+    "concat",
+    "conv",
+    "conv_transpose",
+    "convert_depthwise_weights",
+    "dense",
+    "depth_to_space",
+    "depthwise_conv",
+    "dequantize",
+    "divide",
+    "elu",
+    "equal",
+    "erf",
+    "exp",
+    "gather",
+    "gelu",
+    "global_average_pool",
+    "global_lp_pool",
+    "global_max_pool",
+    "greater",
+    "hard_sigmoid",
+    "hard_swish",
+    "layer_norm",
+    "leaky_relu",
+    "less",
+    "log",
+    "log_softmax",
+    "lp_pool",
+    "matmul",
+    "max_pool",
+    "maximum",
+    "minimum",
+    "multiply",
+    "negative",
+    "pad",
+    "permute",
+    "power",
+    "prelu",
+    "quantize",
+    "quantized_conv",
+    "reduce_l2",
+    "reduce_max",
+    "reduce_mean",
+    "reduce_min",
+    "reduce_prod",
+    "reduce_sum",
+    "relu",
+    "reshape",
+    "resize",
+    "sigmoid",
+    "silu",
+    "slice",
+    "softmax",
+    "softplus",
+    "space_to_batch",
+    "space_to_depth",
+    "sqrt",
+    "subtract",
+    "tanh",
+    "transpose",
+    "upsample",
+    "where",
+]

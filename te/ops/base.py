@@ -1,0 +1,117 @@
+"""How a function that declares a formula becomes an operator."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ParamSpec, TypeVar
+
+import numpy as np
+
+from te.ops.checks import expect
+from te.protocol.operator import Descriptors, Operator, Tactic, as_tensor, blamed
+from te.tensor import Tensor
+
+Parameters = ParamSpec("Parameters")
+Result = TypeVar("Result")
+# A tensor, or an array that becomes a constant.
+Operand = Any
+
+Alternatives = Callable[["BuiltIn", Descriptors], Sequence[Tactic]]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class BuiltIn(Operator):
+    """A function, with its attributes bound. `roles` has the parameter that each input is for."""
+
+    function: Callable[..., Any]
+    roles: tuple[str, ...]
+    settings: Mapping[str, Any]
+    alternatives: Alternatives | None = None
+    takes_list: bool = False
+
+    @property
+    def name(self) -> str:
+        return self.function.__name__
+
+    @property
+    def attributes(self) -> Mapping[str, Any]:
+        return self.settings
+
+    def formula(self, *inputs: Tensor) -> Any:
+        return self.through(self.function, *inputs)
+
+    def through(self, function: Callable[..., Any], *inputs: Tensor) -> Any:
+        """Call a function that has the same parameters."""
+        wanted = f"{len(self.roles)} ({', '.join(self.roles)})"
+        names = [tensor.name for tensor in inputs]
+        expect(len(inputs) == len(self.roles), f"the number of inputs {names}", len(inputs), wanted)
+        if self.takes_list:
+            return function(list(inputs), **self.settings)
+        return function(**dict(zip(self.roles, inputs, strict=True)), **self.settings)
+
+    def supports_format_combination(self, pos: int, in_out: Descriptors, num_inputs: int) -> bool:
+        """A formula reads and writes each of its tensors in whatever format that has."""
+        return True
+
+    def tactics(self, inputs: Descriptors, outputs: Descriptors) -> Sequence[Tactic]:
+        others = self.alternatives(self, inputs) if self.alternatives else []
+        return [Tactic(1, "direct", formula=self.formula), *others] if others else []
+
+    def metadata(self) -> str:
+        defaults = inspect.signature(self.function).parameters
+        given = {k: repr(v) for k, v in self.settings.items()}
+        return ", ".join(f"{k}={v}" for k, v in given.items() if v != repr(defaults[k].default))
+
+
+def built_in(
+    inputs: int = 1, alternatives: Alternatives | None = None, *, takes_list: bool = False
+) -> Callable[[Callable[Parameters, Result]], Callable[Parameters, Result]]:
+    """The first `inputs` parameters are operands, and the rest are attributes.
+
+    An operand that is left out, or given as a Python number, is an attribute too.
+    """
+
+    def decorate(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
+        signature = inspect.signature(function)
+        operands = list(signature.parameters.values())[:inputs]
+
+        @functools.wraps(function)
+        def apply(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
+            bound = signature.bind(*args, **kwargs)
+            bound.apply_defaults()
+            settings = {name: _plain(value) for name, value in bound.arguments.items()}
+            given = [
+                (x.name, bound.arguments[x.name])
+                for x in operands
+                if not _is_attribute(x, bound.arguments[x.name])
+            ]
+            for role, _ in given:
+                del settings[role]
+            if takes_list and isinstance(given[0][1], list | tuple):
+                given = [(given[0][0], value) for value in given[0][1]]
+            roles = tuple(role for role, _ in given)
+            operator = BuiltIn(function, roles, settings, alternatives, takes_list)
+            with blamed(operator.name, "its call"):
+                tensors = [as_tensor(value, role) for role, value in given]
+            result: Result = operator(*tensors)
+            return result
+
+        return apply
+
+    return decorate
+
+
+def _is_attribute(parameter: inspect.Parameter, value: object) -> bool:
+    if value is None:
+        return parameter.default is None
+    return type(value) in (bool, int, float) and "float" in str(parameter.annotation)
+
+
+def _plain(value: Any) -> Any:
+    """An attribute as Python values that cannot change, however it was given."""
+    if isinstance(value, np.ndarray | np.generic) and np.ndim(value) <= 2 and np.size(value) <= 64:
+        return _plain(value.tolist())
+    return tuple(map(_plain, value)) if isinstance(value, list | tuple | range) else value

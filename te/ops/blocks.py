@@ -1,0 +1,110 @@
+"""Moving blocks of an image between its spatial axes and its channels or its batch."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from te.ops.base import Operand, built_in
+from te.ops.checks import both_ends, called, expect, expect_choice, per_axis
+from te.ops.formulas import exact_quotient, flat, tabulate, unflat
+from te.ops.layouts import Layout
+from te.ops.windows import PerAxis, surrounded
+from te.tensor import Tensor
+
+_MODES = ("DCR", "CRD")
+
+
+@built_in()
+def depth_to_space(
+    x: Operand, block: PerAxis, *, mode: str = "DCR", layout: str | None = None
+) -> Tensor:
+    """Spread channels over blocks. The place is the major index in "DCR", else minor."""
+    view, x, sides = _prepared(x, block, layout)
+    expect_choice("mode", mode, _MODES)
+    area = math.prod(sides)
+    depth = exact_quotient(f"the channel count of {called('input', x)}", x.shape[1], area)
+
+    def element(n: Any, c: Any, *at: Any) -> Any:
+        corner, place = _split(at, sides)
+        return x(n, place * depth + c if mode == "DCR" else c * area + place, *corner)
+
+    lengths = [length * side for length, side in zip(x.shape[2:], sides, strict=True)]
+    return view.stored(tabulate([x.shape[0], depth, *lengths], element, "depth_to_space"))
+
+
+@built_in()
+def space_to_depth(
+    x: Operand, block: PerAxis, *, mode: str = "DCR", layout: str | None = None
+) -> Tensor:
+    """The inverse of `depth_to_space`."""
+    view, x, sides = _prepared(x, block, layout)
+    expect_choice("mode", mode, _MODES)
+    area, depth = math.prod(sides), x.shape[1]
+
+    def element(n: Any, c: Any, *at: Any) -> Any:
+        place, channel = (
+            unflat(c, [area, depth]) if mode == "DCR" else unflat(c, [depth, area])[::-1]
+        )
+        return x(n, channel, *_joined(at, place, sides))
+
+    shape = [x.shape[0], depth * area, *_block_counts(x, x.shape[2:], sides)]
+    return view.stored(tabulate(shape, element, "space_to_depth"))
+
+
+@built_in()
+def batch_to_space(
+    x: Operand, block: PerAxis, crops: Any = 0, *, layout: str | None = None
+) -> Tensor:
+    """Interleave images of the batch as blocks, then take `crops` off each spatial axis."""
+    view, x, sides = _prepared(x, block, layout)
+    ends = both_ends("crops", crops, len(sides))
+    batch = exact_quotient(f"the batch size of {called('input', x)}", x.shape[0], math.prod(sides))
+    lengths = [n * side - sum(pair) for n, side, pair in zip(x.shape[2:], sides, ends, strict=True)]
+    fits = all(not isinstance(length, int) or length >= 0 for length in lengths)
+    expect(fits, "crops", crops, f"no more than the blocks of {called('input', x)} hold")
+
+    def element(n: Any, c: Any, *at: Any) -> Any:
+        corner, place = _split([i + before for i, (before, _) in zip(at, ends, strict=True)], sides)
+        return x(place * batch + n, c, *corner)
+
+    return view.stored(tabulate([batch, x.shape[1], *lengths], element, "batch_to_space"))
+
+
+@built_in()
+def space_to_batch(
+    x: Operand, block: PerAxis, padding: Any = 0, *, layout: str | None = None
+) -> Tensor:
+    """The inverse of `batch_to_space`, which pads with zeros where that crops."""
+    view, x, sides = _prepared(x, block, layout)
+    ends, batch = both_ends("padding", padding, len(sides)), x.shape[0]
+    lengths = [length + sum(pair) for length, pair in zip(x.shape[2:], ends, strict=True)]
+    shape = [batch * math.prod(sides), x.shape[1], *_block_counts(x, lengths, sides)]
+    source = surrounded(x, [before for before, _ in ends], lengths)
+
+    def element(n: Any, c: Any, *at: Any) -> Any:
+        return source(n % batch, c, *_joined(at, n // batch, sides))
+
+    return view.stored(tabulate(shape, element, "space_to_batch"))
+
+
+def _prepared(x: Tensor, block: PerAxis, layout: str | None) -> tuple[Layout, Tensor, list[int]]:
+    view = Layout(layout)
+    image = view.image(x)
+    return view, image, per_axis("block", block, image.ndim - 2)
+
+
+def _block_counts(x: Tensor, lengths: Sequence[Any], sides: Sequence[int]) -> list[Any]:
+    subject = f"a spatial extent of {called('input', x)}, with any padding,"
+    return [exact_quotient(subject, n, side) for n, side in zip(lengths, sides, strict=True)]
+
+
+def _split(at: Sequence[Any], sides: Sequence[int]) -> tuple[list[Any], Any]:
+    """The block that a position is in, and its place there."""
+    pairs = list(zip(at, sides, strict=True))
+    return [i // side for i, side in pairs], flat([i % side for i, side in pairs], sides)
+
+
+def _joined(corner: Sequence[Any], place: Any, sides: Sequence[int]) -> list[Any]:
+    return [i * side + k for i, side, k in zip(corner, sides, unflat(place, sides), strict=True)]

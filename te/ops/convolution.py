@@ -1,0 +1,180 @@
+"""Convolution in one to three dimensions."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import te
+from te import dtypes
+from te.formats import spelled_dimensions
+from te.ops import winograd
+from te.ops.base import BuiltIn, Operand, built_in
+from te.ops.checks import (
+    called,
+    expect,
+    expect_dtype,
+    expect_rank,
+    expect_shape,
+    per_axis,
+    same,
+    whole,
+)
+from te.ops.formulas import exact_quotient, tabulate, wide, widened
+from te.ops.layouts import Layout
+from te.ops.windows import Padding, PerAxis, Slide, counts, padded, positions, slides, tap_axes
+from te.protocol.operator import Descriptors, Tactic
+from te.tensor import Tensor
+
+_WINOGRAD_TILES = {2: 4, 3: 2}  # by tactic
+
+
+class Convolution(NamedTuple):
+    """Channel-first operands that have been checked against each other."""
+
+    x: Tensor
+    weights: Tensor
+    window: list[Slide]
+    groups: Any
+
+    @staticmethod
+    def of(
+        x: Tensor,
+        weights: Tensor,
+        bias: Tensor | None,
+        *,
+        strides: PerAxis,
+        padding: Padding,
+        dilations: PerAxis,
+        groups: int,
+        layout: str | None,
+        weight_layout: str | None,
+    ) -> Convolution:
+        weights = Layout(weight_layout, "OI", "weight_layout").logical("weights", weights)
+        expect_rank("weights", weights, 3, 5)
+        channels = weights.shape[1] * whole("groups", groups)
+        x = Layout(layout).image(x, channels)
+        expect_rank("weights", weights, x.ndim, x.ndim)
+        wanted = (
+            f"{channels}: {groups} groups of the {weights.shape[1]} of {called('weights', weights)}"
+        )
+        expect(
+            same(x.shape[1], channels),
+            f"the channel count of {called('input', x)}",
+            x.shape[1],
+            wanted,
+        )
+        exact_quotient(
+            f"the filter count of {called('weights', weights)}", weights.shape[0], groups
+        )
+        if bias is not None:
+            expect_shape("bias", bias, weights.shape[:1])
+        return Convolution(
+            x, weights, slides(x, weights.shape[2:], strides, padding, dilations), groups
+        )
+
+    def widened(self) -> Convolution:
+        return self._replace(x=widened(self.x), weights=widened(self.weights))
+
+    def sums(self, dtype: str | None = None) -> Tensor:
+        """The direct algorithm. Terms are converted to `dtype` before they are multiplied."""
+        x, weights, window, groups = self
+        (filters, depth, *_), is_dense = weights.shape, same(groups, 1)
+        each = exact_quotient("the filter count", filters, groups)
+        if not is_dense and same(depth, 1) and not same(each, 1):
+            # With each channel repeated for its filters, neighbouring outputs read neighbours.
+            shape = [x.shape[0], filters, *x.shape[2:]]
+            x = tabulate(shape, lambda n, o, *at: self.x(n, o // each, *at), "repeated")
+            each = 1
+        source, taps = padded(x, window), tap_axes(window)
+        r = 0 if same(depth, 1) else te.reduce_axis((0, depth), name="r")
+
+        def element(n: Any, o: Any, *at: Any) -> Any:
+            channel = r if is_dense else o // each * depth + r
+            a, b = source(n, channel, *positions(window, at, taps)), weights(o, r, *taps)
+            terms = a.astype(dtype or a.dtype) * b.astype(dtype or b.dtype)
+            return te.sum(terms, axis=taps if isinstance(r, int) else [*taps, r])
+
+        return tabulate([x.shape[0], filters, *counts(window)], element, "sums")
+
+
+def with_bias(sums: Tensor, bias: Tensor | None, dtype: str, name: str) -> Tensor:
+    def element(n: Any, c: Any, *at: Any) -> Any:
+        total = sums(n, c, *at)
+        return (total if bias is None else total + wide(bias[c])).astype(dtype)
+
+    return tabulate(sums.shape, element, name)
+
+
+def expect_float_operands(x: Tensor, weights: Tensor, bias: Tensor | None) -> None:
+    expect_dtype("input", x)
+    expect_dtype("weights", weights, [x.dtype])
+    if bias is not None:
+        expect_dtype("bias", bias, dict.fromkeys([x.dtype, dtypes.accumulator(x.dtype)]))
+
+
+def _convolve(
+    algorithm: Callable[[Convolution], Tensor],
+    x: Tensor,
+    weights: Tensor,
+    bias: Tensor | None,
+    **attributes: Any,
+) -> Tensor:
+    expect_float_operands(x, weights, bias)
+    sums = algorithm(Convolution.of(x, weights, bias, **attributes).widened())
+    return Layout(attributes["layout"]).stored(with_bias(sums, bias, x.dtype, "conv"))
+
+
+def _winograd_tactics(operator: BuiltIn, inputs: Descriptors) -> Sequence[Tactic]:
+    """They need 3 taps, a constant extent, and no stride or dilation on the last two axes."""
+    settings = operator.attributes
+    lengths = _spatial(inputs[0].shape, settings["layout"])
+    taps = _spatial(inputs[1].shape, settings["weight_layout"])
+    steps = [per_axis(name, settings[name], len(taps)) for name in ("strides", "dilations")]
+    axes = list(zip(lengths, taps, *steps, strict=True))[-2:]
+    if settings["groups"] != 1 or any(n <= 0 or rest != [3, 1, 1] for n, *rest in axes):
+        return []
+
+    def formula(tile: int, *tensors: Tensor) -> Any:
+        def algorithm(checked: Convolution) -> Tensor:
+            return winograd.sums(checked.x, checked.weights, checked.window, tile)
+
+        return operator.through(functools.partial(_convolve, algorithm), *tensors)
+
+    return [
+        Tactic(
+            n,
+            f"winograd F({tile}, 3)",
+            formula=functools.partial(formula, tile),
+            algorithm="winograd",
+        )
+        for n, tile in _WINOGRAD_TILES.items()
+    ]
+
+
+def _spatial(shape: Sequence[int], spelling: str | None) -> Sequence[int]:
+    if spelling is None:
+        return shape[2:]
+    extents = dict(zip(spelled_dimensions(spelling), shape, strict=True))
+    return [extents[letter] for letter in "DHWL" if letter in extents]
+
+
+@built_in(inputs=3, alternatives=_winograd_tactics)
+def conv(
+    x: Operand,
+    weights: Operand,
+    bias: Operand | None = None,
+    *,
+    strides: PerAxis = 1,
+    padding: Padding = 0,
+    dilations: PerAxis = 1,
+    groups: int = 1,
+    layout: str | None = None,
+    weight_layout: str | None = None,
+) -> Tensor:
+    """Cross-correlate (N, C, *spatial) with weights (O, C / groups, *window), and add a bias."""
+    geometry = {"strides": strides, "padding": padding, "dilations": dilations, "groups": groups}
+    return _convolve(
+        Convolution.sums, x, weights, bias, **geometry, layout=layout, weight_layout=weight_layout
+    )

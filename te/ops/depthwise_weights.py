@@ -1,0 +1,85 @@
+"""The four formats of depthwise weights. Output channel `o` is `i * multiplier + m`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import te
+from te.ops.base import Operand
+from te.ops.checks import called, expect, expect_choice, expect_rank, same, whole
+from te.ops.formulas import exact_quotient, simplified
+from te.ops.movement import reshape, transpose
+from te.ops.quantization import Quantization, check_axis, expect_quantization
+from te.protocol.operator import as_tensor, blamed
+from te.tensor import Tensor
+
+WEIGHT_FORMATS = ("1HWO", "1OHW", "O1HW", "HWIM")
+
+
+def filter_count(weights: Tensor, weight_format: str) -> Any:
+    extents = dict(zip(weight_format, weights.shape, strict=True))
+    return extents["O"] if "O" in extents else simplified(extents["I"] * extents["M"])
+
+
+def expect_unit_axis(weights: Tensor, weight_format: str) -> None:
+    if (axis := weight_format.find("1")) >= 0:
+        subject, extent = f"axis {axis} of {called('weights', weights)}", weights.shape[axis]
+        expect(same(extent, 1), subject, extent, f"1, in format {weight_format}")
+
+
+def scale_axis(weights: Tensor, weight_format: str, quantization: Quantization) -> int:
+    """The axis that per-axis scales lie along."""
+    expect(
+        "O" in weight_format or not quantization.is_per_axis,
+        f"the quantization of {called('weights', weights)}",
+        quantization,
+        "per tensor, since no one axis of HWIM counts the output channels",
+    )
+    return weight_format.find("O")
+
+
+def converted(weights: Tensor, source: str, target: str, multiplier: Any = 1) -> Tensor:
+    if source == target:
+        return weights
+    filters = filter_count(weights, source)
+    if source == "HWIM":
+        weights, source = reshape(weights, (1, *weights.shape[:2], filters)), "1HWO"
+    order = "1HWO" if target == "HWIM" else target
+    result = transpose(weights, tuple(map(source.index, order)))
+    if target != "HWIM":
+        return result
+    channels = exact_quotient(
+        f"the channel count of {called('weights', weights)}", filters, multiplier
+    )
+    return reshape(result, (*result.shape[1:3], channels, multiplier))
+
+
+def convert_depthwise_weights(
+    weights: Operand,
+    source: str,
+    target: str,
+    quantization: Quantization | None = None,
+    *,
+    multiplier: int | None = None,
+) -> tuple[Any, Quantization | None]:
+    """The weights in another format, and their quantization with its axis moved to match.
+
+    A tensor gives a tensor, and an array an array. The target "HWIM" needs the `multiplier`.
+    """
+    with blamed("convert_depthwise_weights", "its call"):
+        tensor = as_tensor(weights, "weights")
+        expect_choice("the source format", source, WEIGHT_FORMATS)
+        expect_choice("the target format", target, WEIGHT_FORMATS)
+        expect_rank("weights", tensor, 4, 4)
+        expect_unit_axis(tensor, source)
+        if quantization is not None:
+            expect_quantization("quantization", quantization)
+            old, new = (scale_axis(tensor, name, quantization) for name in (source, target))
+            check_axis(called("weights", tensor), quantization, old, tensor.shape)
+            if quantization.is_per_axis:
+                scales, zeros = quantization.scales, quantization.zero_points
+                quantization = Quantization(scales, zeros, new, symmetric=quantization.symmetric)
+        if target == "HWIM" != source:
+            multiplier = whole("multiplier", multiplier)
+        result = converted(tensor, source, target, multiplier)
+    return result if tensor is weights else te.evaluate(result), quantization

@@ -1,0 +1,119 @@
+"""Elementwise operators. Shapes broadcast, and dtypes promote, as in NumPy."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy.typing as npt
+
+import te
+from te.ops.base import Operand, built_in
+from te.ops.checks import expect
+from te.ops.formulas import broadcast_indices, broadcast_shape, mapped, tabulate
+from te.tensor import Tensor
+
+
+def broadcast(function: Callable[..., Any], name: str, *operands: Tensor | float) -> Tensor:
+    """A function of each element. A Python number among the operands stays one."""
+    tensors = [x for x in operands if isinstance(x, Tensor)]
+    expect(tensors, "the number of tensors among its operands", 0, "at least 1")
+
+    def element(*i: Any) -> Any:
+        return function(
+            *(x[broadcast_indices(x.shape, i)] if isinstance(x, Tensor) else x for x in operands)
+        )
+
+    return tabulate(broadcast_shape(*((x.name, x.shape) for x in tensors)), element, name)
+
+
+@built_in(inputs=2)
+def add(a: Operand | float, b: Operand | float) -> Tensor:
+    return broadcast(operator.add, "add", a, b)
+
+
+@built_in(inputs=2)
+def subtract(a: Operand | float, b: Operand | float) -> Tensor:
+    return broadcast(operator.sub, "subtract", a, b)
+
+
+@built_in(inputs=2)
+def multiply(a: Operand | float, b: Operand | float) -> Tensor:
+    return broadcast(operator.mul, "multiply", a, b)
+
+
+@built_in(inputs=2)
+def divide(a: Operand | float, b: Operand | float) -> Tensor:
+    return broadcast(operator.truediv, "divide", a, b)
+
+
+@built_in(inputs=2)
+def power(a: Operand | float, b: Operand | float) -> Tensor:
+    return broadcast(te.power, "power", a, b)
+
+
+@built_in(inputs=2)
+def maximum(a: Operand | float, b: Operand | float) -> Tensor:
+    return broadcast(te.max, "maximum", a, b)
+
+
+@built_in(inputs=2)
+def minimum(a: Operand | float, b: Operand | float) -> Tensor:
+    return broadcast(te.min, "minimum", a, b)
+
+
+@built_in(inputs=2)
+def equal(a: Operand | float, b: Operand | float) -> Tensor:
+    return broadcast(operator.eq, "equal", a, b)
+
+
+@built_in(inputs=2)
+def less(a: Operand | float, b: Operand | float) -> Tensor:
+    return broadcast(operator.lt, "less", a, b)
+
+
+@built_in(inputs=2)
+def greater(a: Operand | float, b: Operand | float) -> Tensor:
+    return broadcast(operator.gt, "greater", a, b)
+
+
+@built_in(inputs=3)
+def where(condition: Operand, a: Operand | float, b: Operand | float) -> Tensor:
+    """`a` where the condition holds, else `b`."""
+    return broadcast(te.if_then_else, "where", condition, a, b)
+
+
+@built_in()
+def cast(x: Operand, dtype: npt.DTypeLike) -> Tensor:
+    return mapped(x, lambda value: value.astype(dtype), "cast")
+
+
+@built_in()
+def negative(x: Operand) -> Tensor:
+    return mapped(x, operator.neg, "negative")
+
+
+@built_in()
+def abs(x: Operand) -> Tensor:
+    return mapped(x, te.abs, "abs")
+
+
+@built_in()
+def exp(x: Operand) -> Tensor:
+    return mapped(x, te.exp, "exp")
+
+
+@built_in()
+def log(x: Operand) -> Tensor:
+    return mapped(x, te.log, "log")
+
+
+@built_in()
+def sqrt(x: Operand) -> Tensor:
+    return mapped(x, te.sqrt, "sqrt")
+
+
+@built_in()
+def erf(x: Operand) -> Tensor:
+    return mapped(x, te.erf, "erf")

@@ -1,0 +1,115 @@
+"""Pieces of formulas that many operators share. An extent is an int, or an expression."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import te
+from te import dtypes
+from te.expr import Expr
+from te.indexing import as_extent, from_index
+from te.ops.checks import expect, same
+from te.tensor import Tensor
+
+
+def tabulate(shape: Sequence[Any], element: Callable[..., Any], name: str) -> Tensor:
+    """`te.compute` of one tensor. Axes that the function does not name are those of an image."""
+    unnamed = len(shape) - element.__code__.co_argcount
+    is_image = unnamed < len(shape) and unnamed <= 3
+    names = list("dhw"[3 - unnamed :]) if is_image else None
+    tensor: Tensor = te.compute(tuple(shape), element, name=name, varargs_names=names)
+    return tensor
+
+
+def mapped(x: Tensor, function: Callable[[Any], Any], name: str) -> Tensor:
+    return tabulate(x.shape, lambda *i: function(x[i]), name)
+
+
+def wide(value: Expr) -> Expr:
+    """16-bit floats are computed in float32, so that a result is rounded once."""
+    return value.astype(dtypes.accumulator(value.dtype))
+
+
+def widened(x: Tensor) -> Tensor:
+    return x if x.dtype == dtypes.accumulator(x.dtype) else mapped(x, wide, f"{x.name}.wide")
+
+
+def larger(a: Any, b: Any) -> Any:
+    return max(a, b) if isinstance(a, int) and isinstance(b, int) else te.max(a, b + 0)
+
+
+def smaller(a: Any, b: Any) -> Any:
+    # Were `b` a bare reduce axis, this would be a reduction.
+    return min(a, b) if isinstance(a, int) and isinstance(b, int) else te.min(a, b + 0)
+
+
+def clamped(index: Any, extent: Any) -> Any:
+    return smaller(larger(index, 0), extent - 1)
+
+
+def simplified(extent: Any) -> Any:
+    """An extent in its shortest form, which is an int if it can be."""
+    index = as_extent(extent, "an extent")
+    return from_index(index) if index.terms else index.constant
+
+
+def ceil_div(extent: Any, divisor: int) -> Any:
+    return simplified((extent + divisor - 1) // divisor)
+
+
+def product(extents: Iterable[Any]) -> Any:
+    return simplified(math.prod(extents))
+
+
+def exact_quotient(subject: str, extent: Any, divisor: Any) -> Any:
+    is_zero = isinstance(divisor, int) and not divisor
+    quotient = as_extent(extent, subject) // as_extent(1 if is_zero else divisor, subject)
+    result = simplified(from_index(quotient))
+    expect(same(result * divisor, extent), subject, extent, f"a multiple of {divisor}")
+    return result
+
+
+def flat(indices: Sequence[Any], shape: Sequence[Any]) -> Any:
+    """The row-major offset of an element."""
+    pairs = list(zip(indices, shape, strict=True))
+    return functools.reduce(lambda x, to: x * to[1] + to[0], pairs[1:], pairs[0][0]) if pairs else 0
+
+
+def unflat(offset: Any, shape: Sequence[Any]) -> list[Any]:
+    indices: list[Any] = []
+    for extent in reversed(shape[1:]):
+        indices.insert(0, offset % extent)
+        offset = offset // extent
+    return [offset, *indices] if shape else []
+
+
+def replaced(items: Sequence[Any], position: int, item: Any) -> tuple[Any, ...]:
+    return (*items[:position], item, *items[position + 1 :])
+
+
+def reduce_axes(extents: Sequence[Any], names: str = "rstuv") -> list[Any]:
+    return [
+        te.reduce_axis((0, extent), name=names[n] if n < len(names) else f"r{n}")
+        for n, extent in enumerate(extents)
+    ]
+
+
+def broadcast_shape(*shapes: tuple[str, Sequence[Any]]) -> list[Any]:
+    """NumPy's rule, for shapes given with the names of their tensors."""
+    result: list[Any] = [1] * max(len(shape) for _, shape in shapes)
+    for name, shape in shapes:
+        for n, extent in enumerate(shape, len(result) - len(shape)):
+            fits = same(extent, 1) or same(result[n], 1) or same(extent, result[n])
+            wanted = f"one that broadcasts with {tuple(result)}"
+            expect(fits, f"the shape of '{name}'", tuple(shape), wanted)
+            result[n] = result[n] if same(extent, 1) else extent
+    return result
+
+
+def broadcast_indices(shape: Sequence[Any], indices: Sequence[Any]) -> tuple[Any, ...]:
+    """Where a tensor of this shape is read for an element of a broadcast result."""
+    own = indices[len(indices) - len(shape) :]
+    return tuple(0 if same(n, 1) else index for n, index in zip(shape, own, strict=True))

@@ -1,0 +1,230 @@
+"""Operators that only move elements."""
+
+from __future__ import annotations
+
+import builtins
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import te
+from te import dtypes
+from te.expr import Expr
+from te.ops.base import Operand, built_in
+from te.ops.checks import (
+    axis_of,
+    both_ends,
+    distinct_axes,
+    expect,
+    expect_choice,
+    expect_dtype,
+    expect_rank,
+    expect_shape,
+    is_whole,
+    per_axis,
+    same,
+)
+from te.ops.formulas import (
+    ceil_div,
+    clamped,
+    exact_quotient,
+    flat,
+    larger,
+    product,
+    replaced,
+    simplified,
+    smaller,
+    tabulate,
+    unflat,
+)
+from te.tensor import Tensor
+
+# No extent is larger, so a bound beyond this, as ONNX writes for "to the end", says no more.
+_FAR = 2**56
+
+
+@built_in()
+def transpose(x: Operand, axes: Sequence[int] | None = None) -> Tensor:
+    """NumPy's: axis `k` of the result is `axes[k]` of the input. By default they are reversed."""
+    order = _permutation(x, "axes", tuple(reversed(range(x.ndim))) if axes is None else axes)
+    return _reordered(x, order, "transpose")
+
+
+@built_in()
+def permute(x: Operand, mapping: Sequence[int]) -> Tensor:
+    """The inverse convention: axis `k` of the input becomes axis `mapping[k]` of the result."""
+    places = _permutation(x, "mapping", mapping)
+    return _reordered(x, [places.index(axis) for axis in range(x.ndim)], "permute")
+
+
+@built_in()
+def reshape(x: Operand, shape: Any) -> Tensor:
+    """The same elements in row-major order. One extent may be -1, for whatever is left."""
+    new = list(shape) if isinstance(shape, tuple) else [shape]
+    is_valid = all(isinstance(n, Expr) or (is_whole(n) and n >= -1) for n in new)
+    open_axes = [axis for axis, n in enumerate(new) if is_whole(n) and n == -1]
+    expect(is_valid and len(open_axes) <= 1, "shape", shape, "extents, of which one may be -1")
+    size, subject = product(x.shape), f"the size of '{x.name}' {x.shape}"
+    for axis in open_axes:
+        known = product(replaced(new, axis, 1))
+        expect(not same(known, 0), "shape", shape, "no extent of 0 beside a -1")
+        new[axis] = exact_quotient(subject, size, known)
+    expect(same(size, product(new)), subject, size, f"the {product(new)} of {tuple(new)}")
+
+    def element(*i: Any) -> Any:
+        indices: list[Any] = []
+        for before, after in _regrouped(x.shape, new):
+            indices += unflat(flat(i[after], new[after]), x.shape[before])
+        return x(*indices)
+
+    return tabulate(new, element, "reshape")
+
+
+@built_in(takes_list=True)
+def concat(tensors: Sequence[Operand], axis: int = 0) -> Tensor:
+    """Join tensors that agree in their dtype and in every other extent."""
+    expect(tensors, "the number of tensors", 0, "at least 1")
+    first = tensors[0]
+    axis = axis_of(first, axis)
+    for tensor in tensors:
+        expect_dtype("input", tensor, [first.dtype])
+        expect_rank("input", tensor, first.ndim, first.ndim)
+        expect_shape("input", tensor, replaced(first.shape, axis, tensor.shape[axis]))
+    parts = [tensor for tensor in tensors if not same(tensor.shape[axis], 0)] or [first]
+    starts = [0, *map(simplified, itertools.accumulate(part.shape[axis] for part in parts))]
+
+    def among(low: int, high: int, i: Sequence[Any]) -> Any:
+        """By bisection, so that an element of many parts takes few tests."""
+        if high - low == 1:
+            return parts[low][replaced(i, axis, i[axis] - starts[low])]
+        middle = (low + high) // 2
+        return te.if_then_else(
+            i[axis] < starts[middle], among(low, middle, i), among(middle, high, i)
+        )
+
+    return tabulate(
+        replaced(first.shape, axis, starts[-1]), lambda *i: among(0, len(parts), i), "concat"
+    )
+
+
+@built_in()
+def slice(
+    x: Operand,
+    starts: Any,
+    ends: Any,
+    axes: int | Sequence[int] | None = None,
+    steps: int | Sequence[int] = 1,
+) -> Tensor:
+    """`x[start:end:step]` along each of `axes`, by default the first ones. Bounds are Python's."""
+    starts, ends = (bound if isinstance(bound, tuple) else (bound,) for bound in (starts, ends))
+    along = distinct_axes(x, tuple(range(len(starts))) if axes is None else axes)
+    for name, bounds in (("starts", starts), ("ends", ends)):
+        is_valid = len(bounds) == len(along) and all(n is None or is_whole(n) for n in bounds)
+        expect(is_valid, name, bounds, f"a whole number or None for each of the axes {along}")
+    strides = per_axis("steps", steps, len(along), least=None)
+    expect(all(strides), "steps", steps, "no step of 0")
+    shape, walks = list(x.shape), {}
+    for axis, start, end, step in zip(along, starts, ends, strides, strict=True):
+        step = max(-_FAR, min(step, _FAR))
+        first, stop = _bounds(x.shape[axis], start, end, step)
+        shape[axis] = larger(ceil_div(stop - first if step > 0 else first - stop, abs(step)), 0)
+        walks[axis] = first, step
+
+    def element(*i: Any) -> Any:
+        return x(*(walks[n][0] + k * walks[n][1] if n in walks else k for n, k in enumerate(i)))
+
+    return tabulate(shape, element, "slice")
+
+
+@built_in()
+def pad(x: Operand, padding: Any, mode: str = "constant", value: float = 0) -> Tensor:
+    """Extend every axis, by "constant", "edge", "reflect" or "wrap". A negative amount crops."""
+    expect_choice("mode", mode, ("constant", "edge", "reflect", "wrap"))
+    ends = both_ends("padding", padding, x.ndim, least=None)
+    # What is cropped is gone before the rest is extended.
+    kept = [simplified(n + min(a, 0) + min(b, 0)) for n, (a, b) in zip(x.shape, ends, strict=True)]
+    for length, pair in zip(kept, ends, strict=True):
+        least = int(mode != "constant" and max(pair) > 0)
+        is_enough = not isinstance(length, int) or length >= least
+        expect(is_enough, f"an extent of '{x.name}', once cropped,", length, f"{least} or more")
+
+    def element(*i: Any) -> Any:
+        source, inside = [], []
+        for index, length, (before, after) in zip(i, kept, ends, strict=True):
+            index = index - max(before, 0)
+            if mode == "constant":
+                inside += [index >= 0] * (before > 0) + [index < length] * (after > 0)
+            elif before > 0 or after > 0:
+                index = _folded(index, length, mode)
+            source.append(index - min(before, 0))
+        if not inside:
+            return x(*source)
+        return te.if_then_else(te.all(*inside), x(*source), te.const(value, x.dtype))
+
+    shape = [n + before + after for n, (before, after) in zip(x.shape, ends, strict=True)]
+    return tabulate(shape, element, "pad")
+
+
+@built_in(inputs=2)
+def gather(x: Operand, indices: Operand, axis: int = 0) -> Tensor:
+    """NumPy's `take`. A negative index counts from the end; one out of range raises at the call."""
+    expect_dtype("indices", indices, dtypes.INTEGERS)
+    axis = axis_of(x, axis)
+    end = axis + indices.ndim
+
+    def element(*i: Any) -> Any:
+        index = indices[i[axis:end]]
+        if indices.dtype in dtypes.SIGNED:
+            index = index.astype("int64")
+            index = te.if_then_else(index < 0, index + x.shape[axis], index)
+        return x(*i[:axis], index, *i[end:])
+
+    return tabulate([*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]], element, "gather")
+
+
+def _permutation(x: Tensor, name: str, given: Any) -> list[int]:
+    order = distinct_axes(x, given, name)
+    expect(len(order) == x.ndim, name, given, f"each of the {x.ndim} axes of '{x.name}'")
+    return order
+
+
+def _reordered(x: Tensor, order: Sequence[int], name: str) -> Tensor:
+    shape = [x.shape[axis] for axis in order]
+    return tabulate(shape, lambda *i: x(*(i[order.index(axis)] for axis in range(x.ndim))), name)
+
+
+def _regrouped(
+    old: Sequence[Any], new: Sequence[Any]
+) -> list[tuple[builtins.slice, builtins.slice]]:
+    """The shortest runs of old and of new axes that hold the same elements."""
+    cuts = [(0, 0)]
+    for a in range(1, len(old)):
+        done = product(old[:a])
+        matches = (b for b in range(cuts[-1][1], len(new) + 1) if same(done, product(new[:b])))
+        cuts += [(a, b) for b in itertools.islice(matches, 1)]
+    ends = itertools.pairwise([*cuts, (len(old), len(new))])
+    return [(builtins.slice(a, c), builtins.slice(b, d)) for (a, b), (c, d) in ends]
+
+
+def _bounds(length: Any, start: int | None, end: int | None, step: int) -> tuple[Any, Any]:
+    """What `slice.indices` gives, for a length that may be symbolic."""
+    low, high = (0, length) if step > 0 else (-1, length - 1)
+
+    def bound(given: int | None, default: Any) -> Any:
+        if given is None or abs(given) >= _FAR:
+            return default if given is None else high if given > 0 else low
+        return simplified(smaller(given, high) if given >= 0 else larger(length + given, low))
+
+    return (
+        (bound(start, low), bound(end, high)) if step > 0 else (bound(start, high), bound(end, low))
+    )
+
+
+def _folded(index: Any, length: Any, mode: str) -> Any:
+    """An index that may be outside an axis, brought back into it."""
+    if mode == "edge":
+        return clamped(index, length)
+    if mode == "wrap":
+        return index % larger(length, 1)
+    last = length - 1
+    return last - te.abs(index % larger(2 * last, 1) - last)

@@ -1,0 +1,128 @@
+"""Softmax, and layer and batch normalization."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import te
+from te.ops.base import Operand, built_in
+from te.ops.checks import (
+    axis_of,
+    called,
+    distinct_axes,
+    expect,
+    expect_dtype,
+    expect_rank,
+    expect_shape,
+    real,
+    same_shape,
+)
+from te.ops.formulas import broadcast_indices, broadcast_shape, mapped, product, tabulate, wide
+from te.ops.layouts import Layout
+from te.ops.reductions import Axes, reduced, without
+from te.tensor import Tensor
+
+
+@built_in()
+def softmax(x: Operand, axes: Axes = -1) -> Tensor:
+    """`exp(x) / Σ exp(x)`, computed so that it cannot overflow."""
+    along = distinct_axes(x, axes)
+    powers = mapped(_below_largest(x, along), te.exp, "powers")
+    sums = reduced(powers, along, False, lambda i, r: te.sum(powers[i], r), "sums")
+    return tabulate(
+        x.shape, lambda *i: (powers[i] / sums[without(i, along)]).astype(x.dtype), "softmax"
+    )
+
+
+@built_in()
+def log_softmax(x: Operand, axes: Axes = -1) -> Tensor:
+    """`x - log(Σ exp(x))`."""
+    along = distinct_axes(x, axes)
+    shifted = _below_largest(x, along)
+    logs = reduced(x, along, False, lambda i, r: te.log(te.sum(te.exp(shifted[i]), r)), "logs")
+    return tabulate(
+        x.shape, lambda *i: (shifted[i] - logs[without(i, along)]).astype(x.dtype), "log_softmax"
+    )
+
+
+@built_in(inputs=3)
+def layer_norm(
+    x: Operand,
+    scale: Operand | None = None,
+    bias: Operand | None = None,
+    *,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+) -> Tensor:
+    """Standardise over the axes from `axis` on, then apply a scale and a bias that broadcast."""
+    expect_dtype("input", x)
+    along = list(range(axis_of(x, axis), x.ndim))
+    for role, tensor in (("scale", scale), ("bias", bias)):
+        if tensor is not None:
+            expect_dtype(role, tensor)
+            shape = broadcast_shape((x.name, x.shape), (tensor.name, tensor.shape))
+            subject, wanted = (
+                f"the shape of {called(role, tensor)}",
+                f"one that broadcasts to {x.shape}",
+            )
+            expect(same_shape(shape, x.shape), subject, tensor.shape, wanted)
+    count, epsilon = product(x.shape[along[0] :]), real("epsilon", epsilon)
+    mean = reduced(x, along, False, lambda i, r: te.sum(wide(x[i]), r) / count, "mean")
+
+    def centred(i: Any) -> Any:
+        return wide(x[i]) - mean[without(i, along)]
+
+    def inverse_deviation(i: Any, r: Any) -> Any:
+        return te.rsqrt(te.sum(centred(i) ** 2, r) / count + epsilon)
+
+    factor = reduced(x, along, False, inverse_deviation, "factor")
+
+    def element(*i: Any) -> Any:
+        value = centred(i) * factor[without(i, along)]
+        if scale is not None:
+            value *= scale[broadcast_indices(scale.shape, i)].astype(value.dtype)
+        if bias is not None:
+            value += bias[broadcast_indices(bias.shape, i)].astype(value.dtype)
+        return value.astype(x.dtype)
+
+    return tabulate(x.shape, element, "layer_norm")
+
+
+@built_in(inputs=5)
+def batch_norm(
+    x: Operand,
+    scale: Operand,
+    bias: Operand,
+    mean: Operand,
+    variance: Operand,
+    *,
+    epsilon: float = 1e-5,
+    layout: str | None = None,
+) -> Tensor:
+    """As in inference: `(x - mean) * scale / sqrt(variance + epsilon) + bias`, by channel."""
+    expect_dtype("input", x)
+    expect_rank("scale", scale, 1, 1)
+    view = Layout(layout)
+    x = view.logical("input", x, channels=scale.shape[0])
+    expect_rank("input", x, 2)
+    for role, tensor in {"scale": scale, "bias": bias, "mean": mean, "variance": variance}.items():
+        expect_dtype(role, tensor)
+        expect_shape(role, tensor, x.shape[1:2])
+    epsilon = real("epsilon", epsilon)
+    factor = tabulate(
+        scale.shape, lambda c: wide(scale[c]) / te.sqrt(wide(variance[c]) + epsilon), "factor"
+    )
+
+    def element(n: Any, c: Any, *at: Any) -> Any:
+        value = wide(x(n, c, *at))
+        shift, times, plus = (t[c].astype(value.dtype) for t in (mean, factor, bias))
+        return ((value - shift) * times + plus).astype(x.dtype)
+
+    return view.stored(tabulate(x.shape, element, "batch_norm"))
+
+
+def _below_largest(x: Tensor, along: Sequence[int]) -> Tensor:
+    expect_dtype("input", x)
+    largest = reduced(x, along, False, lambda i, r: te.max(wide(x[i]), r), "largest")
+    return tabulate(x.shape, lambda *i: wide(x[i]) - largest[without(i, along)], "shifted")

@@ -1,0 +1,194 @@
+"""Pooling in one to three dimensions."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import te
+from te import dtypes
+from te.ops.base import Operand, built_in
+from te.ops.checks import expect, expect_dtype, real
+from te.ops.formulas import (
+    flat,
+    larger,
+    mapped,
+    product,
+    reduce_axes,
+    smaller,
+    tabulate,
+    unflat,
+    wide,
+    widened,
+)
+from te.ops.layouts import Layout
+from te.ops.windows import Padding, PerAxis, Slide, counts, padded, positions, slides, tap_axes
+from te.tensor import Tensor
+
+
+@built_in()
+def max_pool(
+    x: Operand,
+    window: PerAxis,
+    *,
+    strides: PerAxis = 1,
+    padding: Padding = 0,
+    dilations: PerAxis = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+    storage_order: int = 0,
+    layout: str | None = None,
+) -> Any:
+    """The largest input in each window. With `return_indices`, also where the first of them is.
+
+    An index is an offset into the channel-first input. Its spatial part is row-major, or
+    column-major with `storage_order=1`.
+    """
+    expect(storage_order in (0, 1), "storage_order", repr(storage_order), "0 or 1")
+    view = Layout(layout)
+    x = view.image(x)
+    slid = slides(x, window, strides, padding, dilations, ceil_mode)
+    largest = _pooled(padded(x, slid, te.min_value(x.dtype)), slid, te.max, "max_pool")
+    if not return_indices:
+        return view.stored(largest)
+    return view.stored(largest), view.stored(_indices(x, largest, slid, storage_order))
+
+
+@built_in()
+def average_pool(
+    x: Operand,
+    window: PerAxis,
+    *,
+    strides: PerAxis = 1,
+    padding: Padding = 0,
+    dilations: PerAxis = 1,
+    ceil_mode: bool = False,
+    count_include_pad: bool = False,
+    layout: str | None = None,
+) -> Tensor:
+    """The mean of each window's inputs. What `ceil_mode` adds beyond the padding never counts."""
+    expect_dtype("input", x)
+    view = Layout(layout)
+    image = widened(view.image(x))
+    slid = slides(image, window, strides, padding, dilations, ceil_mode)
+    source = padded(image, slid)
+    sums = _pooled(source, slid, te.sum, "sums")
+
+    def taps(*at: Any) -> Any:
+        each = [_taps_inside(s, o, count_include_pad) for s, o in zip(slid, at, strict=True)]
+        return te.const(math.prod(each)).astype(image.dtype)
+
+    is_even = source is image or (count_include_pad and not ceil_mode)
+    divisors = None if is_even else tabulate(counts(slid), taps, "taps")
+
+    def element(n: Any, c: Any, *at: Any) -> Any:
+        divisor = math.prod(slide.taps for slide in slid) if divisors is None else divisors[at]
+        return (sums(n, c, *at) / divisor).astype(x.dtype)
+
+    return view.stored(tabulate(sums.shape, element, "average_pool"))
+
+
+@built_in()
+def lp_pool(
+    x: Operand,
+    window: PerAxis,
+    *,
+    p: float = 2,
+    strides: PerAxis = 1,
+    padding: Padding = 0,
+    dilations: PerAxis = 1,
+    ceil_mode: bool = False,
+    layout: str | None = None,
+) -> Tensor:
+    """`(Σ |x| ** p) ** (1 / p)` over each window."""
+    view = Layout(layout)
+    powers = _powers(view.image(x), p)
+    slid = slides(powers, window, strides, padding, dilations, ceil_mode)
+    sums = _pooled(padded(powers, slid), slid, te.sum, "sums")
+    return view.stored(_root(sums, p, x.dtype, "lp_pool"))
+
+
+@built_in()
+def global_max_pool(x: Operand, *, layout: str | None = None) -> Tensor:
+    """The largest value of each channel. The spatial axes stay, with extent 1."""
+    view = Layout(layout)
+    return view.stored(_over_image(view.image(x), te.max, "global_max_pool"))
+
+
+@built_in()
+def global_average_pool(x: Operand, *, layout: str | None = None) -> Tensor:
+    """The mean of each channel. The spatial axes stay, with extent 1."""
+    expect_dtype("input", x)
+    view = Layout(layout)
+    image = widened(view.image(x))
+    sums, size = _over_image(image, te.sum, "sums"), product(image.shape[2:])
+    return view.stored(mapped(sums, lambda v: (v / size).astype(x.dtype), "global_average_pool"))
+
+
+@built_in()
+def global_lp_pool(x: Operand, *, p: float = 2, layout: str | None = None) -> Tensor:
+    """The p-norm of each channel. The spatial axes stay, with extent 1."""
+    view = Layout(layout)
+    sums = _over_image(_powers(view.image(x), p), te.sum, "sums")
+    return view.stored(_root(sums, p, x.dtype, "global_lp_pool"))
+
+
+def _pooled(
+    source: Tensor, window: Sequence[Slide], reduce: Callable[..., Any], name: str
+) -> Tensor:
+    taps = tap_axes(window)
+    return tabulate(
+        [*source.shape[:2], *counts(window)],
+        lambda n, c, *at: reduce(source(n, c, *positions(window, at, taps)), axis=taps),
+        name,
+    )
+
+
+def _over_image(x: Tensor, reduce: Callable[..., Any], name: str) -> Tensor:
+    axes = reduce_axes(x.shape[2:])
+    shape = [*x.shape[:2], *[1] * len(axes)]
+    return tabulate(shape, lambda n, c, *_: reduce(x(n, c, *axes), axis=axes), name)
+
+
+def _taps_inside(slide: Slide, output: Any, with_padding: bool) -> Any:
+    """How many of a window's taps fall on the input, or on the input and its padding."""
+    start, end = slide.at(output, 0), slide.before + slide.length
+    low, high = (0, end + slide.after) if with_padding else (slide.before, end)
+    first = larger(-((start - low) // slide.dilation), 0)
+    last = smaller((high - 1 - start) // slide.dilation, slide.taps - 1)
+    return larger(last - first + 1, 0)
+
+
+def _indices(x: Tensor, largest: Tensor, window: Sequence[Slide], storage_order: int) -> Tensor:
+    """In row-major order, a window's first maximum is the one with the least offset."""
+    taps, lengths = tap_axes(window), x.shape[2:]
+    size = product(lengths)
+
+    def first(n: Any, c: Any, *at: Any) -> Any:
+        source = [i - s.before for i, s in zip(positions(window, at, taps), window, strict=True)]
+        inside = te.all(*(i >= 0 for i in source), *map(lambda i, k: i < k, source, lengths))
+        value = x(n, c, *source)
+        wins = te.any(value == largest(n, c, *at), te.isnan(value))
+        offset = te.if_then_else(wins, flat(source, lengths), size)
+        return te.min(offset, axis=taps, where=inside)
+
+    offsets = tabulate(largest.shape, first, "first")
+
+    def element(n: Any, c: Any, *at: Any) -> Any:
+        found = offset = offsets(n, c, *at)
+        if storage_order:
+            offset = flat(unflat(found, lengths)[::-1], lengths[::-1])
+        return te.if_then_else(found < size, (n * x.shape[1] + c) * size + offset, -1)
+
+    return tabulate(largest.shape, element, "max_pool.indices")
+
+
+def _powers(x: Tensor, p: float) -> Tensor:
+    expect_dtype("input", x, dtypes.FLOATS)
+    expect(0 < real("p", p) < math.inf, "p", p, "finite and positive")
+    return mapped(x, lambda value: te.abs(wide(value)) ** p, "powers")
+
+
+def _root(sums: Tensor, p: float, dtype: str, name: str) -> Tensor:
+    return mapped(sums, lambda v: (te.sqrt(v) if p == 2 else v ** (1 / p)).astype(dtype), name)

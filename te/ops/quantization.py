@@ -1,0 +1,187 @@
+"""Integers that stand for real numbers: `real = (q - zero_point) * scale`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import numpy.typing as npt
+
+import te
+from te import dtypes
+from te.dtypes import Array
+from te.errors import DeclarationError
+from te.ops.base import Operand, built_in
+from te.ops.checks import axis_of, called, expect, expect_choice, expect_dtype, is_whole, same
+from te.ops.formulas import tabulate
+from te.tensor import Tensor
+
+QUANTIZED = ("uint8", "int8", "uint16", "int16")
+
+
+@dataclass(frozen=True, init=False, repr=False)
+class Quantization:
+    """One scale and zero point for a whole tensor, or one for each index along `axis`.
+
+    `symmetric` promises a zero point of 0. Unless it is given, int16 and per-axis int8 have it.
+    """
+
+    scales: tuple[float, ...]
+    zero_points: tuple[int, ...]
+    axis: int | None
+    symmetric: bool | None
+
+    def __init__(
+        self,
+        scale: npt.ArrayLike,
+        zero_point: npt.ArrayLike = 0,
+        axis: int | None = None,
+        *,
+        symmetric: bool | None = None,
+    ) -> None:
+        expect(axis is None or is_whole(axis), "the axis of a Quantization", repr(axis), "an int")
+        fields = {
+            "scales": _numbers("scale", scale, "numbers", np.float64),
+            "zero_points": _numbers("zero_point", zero_point, "whole numbers", np.int64),
+            "axis": None if axis is None else int(axis),
+            "symmetric": symmetric,
+        }
+        vars(self).update(fields)
+
+    @property
+    def is_per_axis(self) -> bool:
+        return self.axis is not None or len(self.scales) > 1 or len(self.zero_points) > 1
+
+    def __repr__(self) -> str:
+        options = {"axis": self.axis, "symmetric": self.symmetric}
+        given = [f"{name}={value}" for name, value in options.items() if value is not None]
+        return f"Quantization({', '.join([shown(self.scales), shown(self.zero_points), *given])})"
+
+
+def shown(values: Sequence[float]) -> str:
+    listed = ", ".join(map(str, values if len(values) <= 4 else [*values[:3], "..."]))
+    return listed if len(values) == 1 else f"[{listed}]"
+
+
+def _numbers(name: str, value: npt.ArrayLike, kind: str, dtype: Any) -> tuple[Any, ...]:
+    try:
+        given = np.squeeze(np.asarray(value))
+        with np.errstate(invalid="ignore"):
+            array = given.astype(dtype)
+        is_valid = given.dtype.kind not in "USO" and np.array_equal(array, given, equal_nan=True)
+    except (TypeError, ValueError):
+        is_valid = False
+    if not (is_valid and array.size and array.ndim <= 1):
+        raise DeclarationError(
+            f"the {name} of a Quantization is {value!r}, expected one or a row of {kind}"
+        )
+    return tuple(array.reshape(-1).tolist())
+
+
+def expect_quantization(name: str, value: object) -> None:
+    expect(isinstance(value, Quantization), name, repr(value), "a te.ops.Quantization")
+
+
+def check_values(subject: str, quantization: Quantization, dtype: str) -> None:
+    """Scales are finite and positive, in float32 too, and zero points fit the dtype."""
+    with np.errstate(over="ignore"):
+        narrow = np.array(quantization.scales, np.float32)
+    for n in np.flatnonzero(~(np.isfinite(narrow) & (narrow > 0)))[:1]:
+        expect(False, f"scale {n} of {subject}", quantization.scales[n], "finite and positive")
+    low, high = (0, 0) if quantization.symmetric else dtypes.integer_range(dtype)
+    for zero in quantization.zero_points:
+        wanted = f"from {low} to {high}" if high else "0, since it is symmetric"
+        expect(low <= zero <= high, f"the zero point of {subject}", zero, wanted)
+
+
+def check_axis(subject: str, quantization: Quantization, axis: int, shape: Sequence[Any]) -> None:
+    """Per-axis values lie along `axis`, and there is one for each index."""
+    if not quantization.is_per_axis:
+        return
+    given = quantization.axis
+    expect(given in (axis, axis - len(shape)), f"the quantization axis of {subject}", given, axis)
+    count = len(quantization.scales)
+    expect(same(shape[axis], count), f"the number of scales of {subject}", count, shape[axis])
+    zeros = len(quantization.zero_points)
+    expect(zeros in (1, count), f"the number of zero points of {subject}", zeros, f"1 or {count}")
+
+
+def check_per_tensor(subject: str, quantization: Quantization) -> None:
+    expect(
+        not quantization.is_per_axis, f"the quantization of {subject}", quantization, "per tensor"
+    )
+
+
+def table(values: Sequence[float] | Array, index: Any, dtype: str, name: str) -> Any:
+    """`values[index]`, or the only value. As data, they leave layers of one shape alike."""
+    column = te.constant(np.asarray(values).reshape(-1), dtype, name=name)
+    return column[index if len(values) > 1 else 0]
+
+
+def saturated(whole: Any, zero_point: Any, dtype: str) -> Any:
+    """A whole number, which may be a float, plus a zero point, within a dtype."""
+    total = whole + zero_point.astype(whole.dtype)
+    if whole.dtype not in dtypes.FLOATS:  # the cast of a float saturates by itself
+        low, high = dtypes.integer_range(dtype)
+        total = te.min(te.max(total, low), high)
+    return total.astype(dtype)
+
+
+def round_half_away(value: Any) -> Any:
+    """Adding a half first would round up the float just below a half."""
+    size = te.abs(value)
+    below = te.floor(size)
+    rounded = te.if_then_else(size - below >= 0.5, below + 1, below)
+    return te.if_then_else(value < 0, -rounded, rounded)
+
+
+@built_in()
+def quantize(
+    x: Operand, quantization: Quantization, dtype: npt.DTypeLike = "uint8", *, ties: str = "even"
+) -> Tensor:
+    """`saturate(round(x / scale) + zero_point)`. Ties go to "even", or "away" from zero."""
+    result = dtypes.canonical(dtype)
+    expect_dtype("input", x)
+    expect(result in (*QUANTIZED, "int32"), "dtype", result, "an integer of 8 or 16 bits, or int32")
+    expect_choice("ties", ties, ("even", "away"))
+    axis = _checked_axis(x, quantization, result)
+    working = "float64" if x.dtype == "float64" else "float32"
+
+    def element(*i: Any) -> Any:
+        along = 0 if axis is None else i[axis]
+        steps = x[i].astype(working) / table(quantization.scales, along, working, "scale")
+        whole = te.round(steps) if ties == "even" else round_half_away(steps)
+        zero = table(quantization.zero_points, along, "int32", "zero_point")
+        return saturated(whole.astype("float64") if result == "int32" else whole, zero, result)
+
+    return tabulate(x.shape, element, "quantize")
+
+
+@built_in()
+def dequantize(x: Operand, quantization: Quantization, dtype: npt.DTypeLike = "float32") -> Tensor:
+    """`(x - zero_point) * scale`."""
+    result = dtypes.canonical(dtype)
+    expect_dtype("input", x, (*QUANTIZED, "int32"))
+    expect(result in dtypes.FLOATS, "dtype", result, "a float dtype")
+    axis, working = _checked_axis(x, quantization, x.dtype), dtypes.accumulator(result)
+    exact = "int64" if x.dtype == "int32" and any(quantization.zero_points) else "int32"
+
+    def element(*i: Any) -> Any:
+        along = 0 if axis is None else i[axis]
+        steps = x[i].astype(exact) - table(quantization.zero_points, along, exact, "zero_point")
+        scale = table(quantization.scales, along, working, "scale")
+        return (steps.astype(working) * scale).astype(result)
+
+    return tabulate(x.shape, element, "dequantize")
+
+
+def _checked_axis(x: Tensor, quantization: Quantization, dtype: str) -> int | None:
+    expect_quantization("quantization", quantization)
+    check_values(called("input", x), quantization, dtype)
+    if not quantization.is_per_axis:
+        return None
+    axis = axis_of(x, quantization.axis, f"the quantization axis of {called('input', x)}")
+    check_axis(called("input", x), quantization, axis, x.shape)
+    return axis

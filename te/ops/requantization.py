@@ -1,0 +1,190 @@
+"""From the integer sums of a convolution to its quantized output, in three conventions."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import traceback
+import warnings
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+import te
+from te import dtypes
+from te.dtypes import Array
+from te.ops.checks import called, expect
+from te.ops.convolution import Convolution
+from te.ops.formulas import tabulate
+from te.ops.quantization import Quantization, round_half_away, saturated, table
+from te.tensor import ConstantOp, Tensor
+
+CONVENTIONS = ("onnx", "armnn", "tflite")
+
+_BIAS_SCALE_TOLERANCE = 1e-4
+# A bias scale this close to the sums' differs only by having been rounded to float32.
+_SAME_SCALE = 1e-6
+# Sums that are scaled up to 2 to this power saturate every output dtype.
+_SATURATING_BITS = 19
+
+
+class QuantizationWarning(UserWarning):
+    """A bias has another scale than the sums that it is added to. It is honoured all the same."""
+
+
+class Scheme(NamedTuple):
+    """How each tensor of a convolution is quantized. Per-axis values go by output channel."""
+
+    input: Quantization
+    weights: Quantization
+    bias: Quantization | None
+    output: Quantization
+
+    @property
+    def sum_scales(self) -> Array:
+        return np.asarray(self.input.scales[0] * np.array(self.weights.scales))
+
+    @property
+    def bias_scales(self) -> Array:
+        return np.array(self.bias.scales) if self.bias else self.sum_scales
+
+
+def check_bias(bias: Tensor, scheme: Scheme) -> None:
+    """Its zero point is 0, and it has as many scales as the weights."""
+    if scheme.bias is None:
+        return
+    subject = called("bias", bias)
+    for zero in scheme.bias.zero_points:
+        expect(zero == 0, f"the zero point of {subject}", zero, 0)
+    count, wanted = len(scheme.bias.scales), len(scheme.weights.scales)
+    expect(count == wanted, f"the number of scales of {subject}", count, f"the weights' {wanted}")
+
+
+def warn_of_bias_scale(operator: str, bias: Tensor, scheme: Scheme) -> None:
+    gaps = np.abs(scheme.bias_scales - scheme.sum_scales)
+    for n in np.flatnonzero(gaps > _BIAS_SCALE_TOLERANCE)[:1]:
+        warnings.warn(
+            f"{operator}: scale {n} of {called('bias', bias)} is {scheme.bias_scales[n]:g}, "
+            f"expected {scheme.sum_scales[n]:g}, the input's times the weights'; it is kept",
+            QuantizationWarning,
+            stacklevel=_frames_inside_te(),
+        )
+
+
+def quantized_result(
+    convolution: Convolution,
+    bias: Tensor | None,
+    scheme: Scheme,
+    rounding: str,
+    dtype: str,
+    name: str,
+) -> Tensor:
+    """Zero points are subtracted before the input is padded, so that padding is real zero."""
+    x, weights = convolution.x, convolution.weights
+    is_8_bit = dtypes.size_of(x.dtype) == dtypes.size_of(weights.dtype) == 1
+    narrow = "int16" if is_8_bit else "int32"
+
+    def centred(tensor: Tensor, quantization: Quantization) -> Tensor:
+        def element(*i: Any) -> Any:
+            steps = tensor[i].astype(narrow) - table(
+                quantization.zero_points, i[0], narrow, "zero_point"
+            )
+            if rounding != "armnn":
+                return steps
+            return steps.astype("float32") * table(quantization.scales, i[0], "float32", "scale")
+
+        return tabulate(tensor.shape, element, f"{tensor.name}.centred")
+
+    operands = convolution._replace(
+        x=centred(x, scheme.input), weights=centred(weights, scheme.weights)
+    )
+    terms = math.prod(weights.shape[1:])
+    largest = terms * _span(x.dtype) * _span(weights.dtype) if isinstance(terms, int) else 2**62
+    sums = operands.sums(None if rounding == "armnn" else "int32" if largest < 2**31 else "int64")
+    if rounding != "armnn" and bias is not None:
+        bias = _in_steps_of_the_sums(bias, scheme)
+        largest += (
+            int(np.abs(bias.op.value.astype(np.int64)).max(initial=0))
+            if isinstance(bias.op, ConstantOp)
+            else 2**52
+        )
+
+    def element(n: Any, c: Any, *at: Any) -> Any:
+        convention = {"onnx": _onnx, "armnn": _arm_nn, "tflite": _tflite}[rounding]
+        steps = convention(sums(n, c, *at), None if bias is None else bias[c], c, scheme, largest)
+        return saturated(steps, table(scheme.output.zero_points, 0, "int32", "zero_point"), dtype)
+
+    return tabulate(sums.shape, element, name)
+
+
+def _span(dtype: str) -> int:
+    low, high = dtypes.integer_range(dtype)
+    return high - low
+
+
+def _in_steps_of_the_sums(bias: Tensor, scheme: Scheme) -> Tensor:
+    ratios = scheme.bias_scales / scheme.sum_scales
+    ratios = np.where(np.abs(ratios - 1) < _SAME_SCALE, 1, ratios)
+    if (ratios == 1).all():
+        return bias
+
+    def element(c: Any) -> Any:
+        steps = te.round(bias[c].astype("float64") * table(ratios, c, "float64", "ratio"))
+        return te.min(te.max(steps, -(2.0**52)), 2.0**52).astype("int64")
+
+    return tabulate(bias.shape, element, f"{bias.name}.rescaled")
+
+
+def _onnx(total: Any, bias: Any, channel: Any, scheme: Scheme, largest: int) -> Any:
+    """One product in float32, with ties to even."""
+    x, w, y = (
+        np.array(q.scales, np.float32) for q in (scheme.input, scheme.weights, scheme.output)
+    )
+    if bias is not None:
+        # float64 is exact here, and has the vector conversions that int64 lacks.
+        exact = total.dtype if largest < 2**31 else "float64"
+        total = total.astype(exact) + bias.astype(exact)
+    return te.round(total.astype("float32") * table(x * w / y, channel, "float32", "multiplier"))
+
+
+def _arm_nn(total: Any, bias: Any, channel: Any, scheme: Scheme, largest: int) -> Any:
+    """The sum is a real number already. It is divided by the scale, with ties away from zero."""
+    if bias is not None:
+        total += bias.astype("float32") * table(scheme.bias_scales, channel, "float32", "scale")
+    return round_half_away(total / table(scheme.output.scales, 0, "float32", "scale"))
+
+
+def _tflite(total: Any, bias: Any, channel: Any, scheme: Scheme, largest: int) -> Any:
+    """A 31-bit fixed-point multiplier and a shift, each with its own rounding."""
+    fractions, exponents = np.frexp(scheme.sum_scales / scheme.output.scales[0])
+    fixed = np.floor(fractions * 2**31 + 0.5).astype(np.int64)
+    fixed, exponents = np.where(fixed == 2**31, 2**30, fixed), exponents + (fixed == 2**31)
+    left, right = (
+        np.clip(exponents, 0, _SATURATING_BITS),
+        np.clip(-exponents, 0, 62).astype(np.int64),
+    )
+
+    def column(values: Array, name: str) -> Any:
+        return table(values, channel, "int64", name)
+
+    total = total.astype("int64") if bias is None else total.astype("int64") + bias.astype("int64")
+    if left.any():
+        limit = column(
+            np.where(left, 1 << _SATURATING_BITS - left.astype(np.int64), 2**62), "limit"
+        )
+        total = te.min(te.max(total, -limit), limit) << column(left, "left_shift")
+    multiplier = column(fixed, "multiplier")
+    if largest < 2**32:
+        high = (total * multiplier + 2**30) >> 31
+    else:  # in two halves, since the whole product would not fit 64 bits
+        high = (total >> 31) * multiplier + (((total & 2**31 - 1) * multiplier + 2**30) >> 31)
+    size = (te.abs(high) + column((1 << right) >> 1, "half")) >> column(right, "right_shift")
+    return te.if_then_else(high < 0, -size, size)
+
+
+def _frames_inside_te() -> int:
+    """The stack level of the user's call."""
+    package, frames = Path(te.__file__).parent, reversed(traceback.extract_stack()[:-1])
+    inside = itertools.takewhile(lambda x: Path(x.filename).is_relative_to(package), frames)
+    return 1 + len(list(inside))

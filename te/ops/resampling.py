@@ -1,0 +1,224 @@
+"""Resizing: nearest, linear and cubic, along any axes."""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import te
+from te import dtypes
+from te.ops.base import Operand, built_in
+from te.ops.checks import distinct_axes, expect, expect_choice, expect_dtype, real
+from te.ops.coordinates import (
+    ASPECTS,
+    COORDINATES,
+    NEAREST_MODES,
+    Coordinate,
+    Stretch,
+    by_scales,
+    by_sizes,
+    coordinate,
+)
+from te.ops.formulas import clamped, mapped, replaced, tabulate
+from te.ops.layouts import Layout
+from te.tensor import Tensor
+
+_RADII = {"linear": 1, "cubic": 2}
+# With more taps than this, a sum is a loop.
+_WRITTEN_OUT_TAPS = 4
+_WHOLE = (0.0, 1.0)
+
+
+class _Filter(NamedTuple):
+    mode: str
+    cubic_coefficient: float
+    exclude_outside: bool
+    antialias: bool
+
+    def weight(self, t: Any) -> Any:
+        """Of an input at distance `t`."""
+        if self.mode == "linear":
+            return te.max(1 - t, 0)
+        a = self.cubic_coefficient
+        near, far = ((a + 2) * t - (a + 3)) * t * t + 1, a * (((t - 5) * t + 8) * t - 4)
+        return te.if_then_else(t <= 1, near, te.if_then_else(t < 2, far, 0))
+
+
+@built_in()
+def resize(
+    x: Operand,
+    *,
+    scales: float | Sequence[float] | None = None,
+    sizes: Any = None,
+    axes: int | Sequence[int] | None = None,
+    mode: str = "nearest",
+    coordinates: str = "half_pixel",
+    nearest_mode: str = "round_prefer_floor",
+    cubic_coefficient: float = -0.75,
+    exclude_outside: bool = False,
+    antialias: bool = False,
+    aspect: str = "stretch",
+    roi: Sequence[float] | None = None,
+    extrapolation_value: float = 0,
+    layout: str | None = None,
+) -> Tensor:
+    """Resample by `scales`, or to `sizes`, as ONNX's Resize does.
+
+    Either is one number for every spatial axis, or a value for each spatial axis, for each of
+    `axes`, or for all axes. Axes are counted in channel-first order, whatever the layout.
+    """
+    expect_choice("mode", mode, ("nearest", *_RADII))
+    expect_choice("coordinates", coordinates, COORDINATES)
+    expect_choice("nearest_mode", nearest_mode, NEAREST_MODES)
+    expect_choice("aspect", aspect, ASPECTS)
+    given = [name for name, value in (("scales", scales), ("sizes", sizes)) if value is not None]
+    expect(len(given) == 1, "what is given", given, "either scales or sizes")
+    view = Layout(layout)
+    x = view.logical("input", x)
+    along, amounts = _resized_axes(x, given[0], sizes if scales is None else scales, axes)
+    lengths = [x.shape[axis] for axis in along]
+    stretches = (
+        by_sizes(lengths, amounts, aspect) if scales is None else by_scales(lengths, amounts)
+    )
+    crops = coordinates == "tf_crop_and_resize"
+    regions = _regions(roi if crops else None, len(along))
+    moved = {
+        axis: (stretch, coordinate(stretch, coordinates, region))
+        for axis, stretch, region in zip(along, stretches, regions, strict=True)
+        if not (stretch.changes_nothing and region == _WHOLE)
+    }
+    if mode == "nearest" or not moved:
+        y = _nearest(x, moved, nearest_mode)
+    else:
+        a = real("cubic_coefficient", cubic_coefficient)
+        y = _interpolated(x, moved, _Filter(mode, a, exclude_outside, antialias))
+    if crops:
+        y = _extrapolated(y, moved, real("extrapolation_value", extrapolation_value))
+    return view.stored(y)
+
+
+@built_in()
+def upsample(
+    x: Operand,
+    scales: float | Sequence[float],
+    *,
+    mode: str = "nearest",
+    coordinates: str = "asymmetric",
+    layout: str | None = None,
+) -> Tensor:
+    """`resize` by scales of 1 or more, by default as ONNX's Upsample does."""
+    for scale in scales if isinstance(scales, tuple) else [scales]:
+        expect(real("a scale", scale) >= 1, "a scale", scale, "1 or more; use resize to shrink")
+    return resize.__wrapped__(  # type: ignore[attr-defined, no-any-return]
+        x, scales=scales, mode=mode, coordinates=coordinates, nearest_mode="floor", layout=layout
+    )
+
+
+Moved = dict[int, tuple[Stretch, Coordinate]]
+
+
+def _resized_axes(x: Tensor, name: str, given: Any, axes: Any) -> tuple[list[int], Sequence[Any]]:
+    is_for_all = isinstance(given, tuple) and len(given) == x.ndim
+    along = distinct_axes(x, axes) if axes is not None or is_for_all else list(range(2, x.ndim))
+    amounts = given if isinstance(given, tuple) else [given] * len(along)
+    wanted = f"one for each of the axes {along}" if along else "one for each axis"
+    expect(amounts and len(amounts) == len(along), name, given, f"{wanted} of '{x.name}'")
+    return along, amounts
+
+
+def _regions(roi: Sequence[float] | None, count: int) -> list[tuple[float, float]]:
+    if roi is None:
+        return [_WHOLE] * count
+    wanted = f"{2 * count} finite numbers: all starts, then all ends"
+    expect(isinstance(roi, tuple) and len(roi) == 2 * count, "roi", roi, wanted)
+    expect(all(math.isfinite(real("roi", end)) for end in roi), "roi", roi, wanted)
+    return list(zip(roi[:count], roi[count:], strict=True))
+
+
+def _nearest(x: Tensor, moved: Moved, mode: str) -> Tensor:
+    def source(axis: int, index: Any) -> Any:
+        if axis not in moved:
+            return index
+        stretch, where = moved[axis]
+        rounding = mode
+        if mode == "ceil_if_shrinking":
+            rounding = "ceil" if _known_scale(stretch, "nearest_mode", repr(mode)) < 1 else "floor"
+        return clamped(where.nearest(index, rounding), stretch.length)
+
+    shape = [moved[axis][0].count if axis in moved else n for axis, n in enumerate(x.shape)]
+    return tabulate(shape, lambda *i: x(*map(source, range(x.ndim), i)), "resize")
+
+
+def _interpolated(x: Tensor, moved: Moved, how: _Filter) -> Tensor:
+    """One axis at a time. Integers are interpolated as floats, then rounded and saturated."""
+    expect_dtype("input", x, (*dtypes.FLOATS, *dtypes.INTEGERS))
+    is_wide = x.dtype == "float64" or (x.dtype in dtypes.INTEGERS and dtypes.size_of(x.dtype) > 2)
+    y = mapped(x, lambda value: value.astype("float64" if is_wide else "float32"), "samples")
+
+    def cost(axis: int) -> tuple[bool, int]:
+        """Axes that shrink go first. The last one gathers, so it goes while little is there."""
+        grows = (moved[axis][0].scale or 1) >= 1
+        return grows, -axis if grows else axis
+
+    for axis in sorted(moved, key=cost):
+        y = _along(y, axis, *moved[axis], how)
+    rounded = te.round if x.dtype in dtypes.INTEGERS else operator.pos
+    return mapped(y, lambda value: rounded(value).astype(x.dtype), "resize")
+
+
+def _along(x: Tensor, axis: int, stretch: Stretch, where: Coordinate, how: _Filter) -> Tensor:
+    narrowing = min(_known_scale(stretch, "antialias", True), 1) if how.antialias else 1
+    radius = math.ceil(_RADII[how.mode] / narrowing)
+    taps = 2 * radius
+
+    def source(output: Any, tap: Any) -> Any:
+        return where.numerator(output) // where.unit + 1 - radius + tap
+
+    def weight(output: Any, tap: Any) -> Any:
+        index = source(output, tap)
+        gap = (index * where.unit - where.numerator(output)).astype("float64") / where.unit
+        value = how.weight(te.abs(gap) * float(narrowing))
+        inside = te.all(index >= 0, index < stretch.length)
+        return te.if_then_else(inside, value, 0) if how.exclude_outside else value
+
+    # Tap by tap, so that the weights of neighbouring outputs lie together.
+    raw = te.compute((taps, stretch.count), lambda tap, o: weight(o, tap), name="weights")
+    k = te.reduce_axis((0, taps), name="tap")
+    if how.exclude_outside or narrowing < 1:
+        totals = te.compute((stretch.count,), lambda o: te.sum(raw[k, o], axis=k), name="total")
+        weights = tabulate(
+            raw.shape, lambda k, o: (raw[k, o] / totals[o]).astype(x.dtype), "weights"
+        )
+    else:
+        weights = mapped(raw, lambda value: value.astype(x.dtype), "weights")
+
+    def element(*i: Any) -> Any:
+        def term(tap: Any) -> Any:
+            index = clamped(source(i[axis], tap), stretch.length)
+            return x[replaced(i, axis, index)] * weights[tap, i[axis]]
+
+        if taps > _WRITTEN_OUT_TAPS:
+            return te.sum(term(k), axis=k)
+        return functools.reduce(operator.add, map(term, range(taps)))
+
+    return tabulate(replaced(x.shape, axis, stretch.count), element, f"resize.axis{axis}")
+
+
+def _extrapolated(y: Tensor, moved: Moved, value: float) -> Tensor:
+    def element(*i: Any) -> Any:
+        inside = []
+        for axis, (stretch, where) in moved.items():
+            numerator = where.numerator(i[axis])
+            inside += [numerator >= 0, numerator <= (stretch.length - 1) * where.unit]
+        return te.if_then_else(te.all(*inside), y[i], te.const(value).astype(y.dtype))
+
+    return tabulate(y.shape, element, "resize")
+
+
+def _known_scale(stretch: Stretch, name: str, value: object) -> Any:
+    wanted = f"another value, since the scale from {stretch.length} to {stretch.count} is symbolic"
+    expect(stretch.scale is not None, name, value, wanted)
+    return stretch.scale

@@ -38,6 +38,7 @@ class Result:
     """The cores that other processes kept busy during the race."""
     build_seconds: float | None
     schedule: str | None
+    workspace_bytes: int | None
 
     @property
     def ours(self) -> Timing | None:
@@ -56,10 +57,10 @@ class Result:
 def run(case: Case, workload: Workload, seconds: float | None) -> Result:
     """Race the libraries against a kernel tuned for `seconds`, or among themselves if None."""
     calls: dict[tuple[str, str], method.Call] = {}
-    build_seconds = schedule = None
+    build_seconds = schedule = workspace_bytes = None
     if seconds is not None:  # First, so that no library's threads disturb the tuner.
         kernel, build_seconds = _build(workload, seconds)
-        schedule = kernel.schedule
+        schedule, workspace_bytes = kernel.schedule, kernel.workspace_bytes
         # Like the libraries, it may allocate its output or be bound to one.
         call = calls[OURS, "allocating"] = partial(kernel, *workload.inputs.values())
         calls[OURS, "bound"] = partial(call, call())
@@ -88,6 +89,7 @@ def run(case: Case, workload: Workload, seconds: float | None) -> Result:
         other_load=other_load(),
         build_seconds=build_seconds,
         schedule=schedule,
+        workspace_bytes=workspace_bytes,
     )
 
 

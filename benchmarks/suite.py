@@ -22,17 +22,19 @@ def _case(name: str, target: float, workload: Callable[..., Workload], **sizes: 
 
 _dense_gelu = partial(workloads.dense, gelu=True)
 _conv_nchw = partial(workloads.conv, nchw=True)
+# Written as a plain formula, a 3×3 convolution is direct, and so aims at 1.0 and no more.
+_conv_plain = partial(workloads.conv, plain=True)
 
-# Written in the plain DSL, the 3×3 convolutions are direct, and so aim at 1.0 and no more.
 SUITE = [
     _case("matmul", 1.0, workloads.matmul, m=1024, k=1024, n=1024),
     _case("matmul-primes", 1.0, workloads.matmul, m=509, k=383, n=1021),
     _case("batch-matmul", 1.0, workloads.batch_matmul, batch=12, m=128, k=64, n=128),
     _case("dense-gelu", 1.1, _dense_gelu, m=128, k=768, n=3072),
     _case("gemv", 1.0, workloads.dense, m=1, k=4096, n=4096),
-    _case("conv-wide-nhwc", 1.0, workloads.conv, h=300, w=1680, c=32, o=32, k=3, stride=1),
-    _case("conv-wide-nchw", 1.0, _conv_nchw, h=300, w=1680, c=32, o=32, k=3, stride=1),
-    _case("conv-3x3", 1.0, workloads.conv, h=56, w=56, c=64, o=64, k=3, stride=1),
+    _case("conv-wide-nhwc", 1.8, workloads.conv, h=300, w=1680, c=32, o=32, k=3, stride=1),
+    _case("conv-wide-nchw", 1.5, _conv_nchw, h=300, w=1680, c=32, o=32, k=3, stride=1),
+    _case("conv-3x3", 1.5, workloads.conv, h=56, w=56, c=64, o=64, k=3, stride=1),
+    _case("conv-3x3-plain", 1.0, _conv_plain, h=56, w=56, c=64, o=64, k=3, stride=1),
     _case("conv-1x1", 1.0, workloads.conv, h=14, w=14, c=1024, o=256, k=1, stride=1),
     _case("conv-stem", 1.3, workloads.conv, h=224, w=224, c=3, o=64, k=7, stride=2),
     _case("depthwise", 3.0, workloads.conv, h=112, w=112, c=32, k=3, stride=1),

@@ -144,8 +144,12 @@ def conv(
     k: int = 3,
     stride: int = 1,
     nchw: bool = False,
+    plain: bool = False,
 ) -> Workload:
-    """A k×k convolution from c to o channels, with bias and ReLU. Depthwise without `o`."""
+    """A k×k convolution from c to o channels, with bias and ReLU. Depthwise without `o`.
+
+    It comes from the operator library, unless it is to be a `plain` formula, which has no tactics.
+    """
     depthwise = o is None
     channels, groups, pad = o or c, c if depthwise else 1, k // 2
     oh, ow = ((size + 2 * pad - k) // stride + 1 for size in (h, w))
@@ -157,6 +161,11 @@ def conv(
         """Lay out a stage that is written in NHWC."""
         laid_out = (lambda n, z, y, x: body(n, y, x, z)) if nchw else body
         return te.compute(at(*shape), laid_out, name=name)
+
+    def from_library(X: te.Tensor, W: te.Tensor, B: te.Tensor) -> te.Tensor:
+        layout = "NCHW" if nchw else "NHWC"
+        Y = te.ops.conv(X, W, B, strides=stride, padding=pad, groups=groups, layout=layout)
+        return te.ops.relu(Y)
 
     def formula(X: te.Tensor, W: te.Tensor, B: te.Tensor) -> te.Tensor:
         def padded(n: Any, y: Any, x: Any, z: Any) -> Any:
@@ -230,7 +239,7 @@ def conv(
     return Workload(
         inputs={"x": normal(*at(1, h, w, c))},
         constants={"w": normal(channels, c // groups, k, k, fan_in=fan_in), "b": normal(channels)},
-        formula=formula,
+        formula=formula if plain else from_library,
         numpy=numpy,
         pytorch=pytorch,
         onnx=graphs,

@@ -7,6 +7,9 @@ def pytest_addoption(parser):
         action="store_true",
         help="fail a test that skips, unless its reason starts with 'needs hardware'",
     )
+    parser.addoption(
+        "--sweep", type=int, default=1, help="try this many times more random cases of operators"
+    )
 
 
 @pytest.hookimpl(wrapper=True)

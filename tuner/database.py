@@ -17,25 +17,39 @@ import platformdirs
 from targets.llvm.jit import LLVM_VERSION
 from te.version import __version__
 from tuner.errors import DatabaseError
-from tuner.records import Task, Trial
+from tuner.records import Entry, Task, Trial, Variant
 
-SCHEMA_VERSION = 1
+SCHEMA_VERSION = 2
 _APPLICATION_ID = int.from_bytes(b"TlWr")
 _BUSY_SECONDS = 30
-_SCHEMA = (
-    """CREATE TABLE tasks (
-        id TEXT PRIMARY KEY, key TEXT NOT NULL, family TEXT NOT NULL, name TEXT NOT NULL,
-        description TEXT NOT NULL, target TEXT NOT NULL, device TEXT NOT NULL,
-        threads INTEGER NOT NULL)""",
+_TRIALS_AND_VARIANTS = (
     """CREATE TABLE trials (
         task TEXT NOT NULL REFERENCES tasks (id) ON DELETE CASCADE,
         trace TEXT NOT NULL, status TEXT NOT NULL, seconds REAL, retimed REAL, predicted REAL,
         error TEXT, choices TEXT, release TEXT NOT NULL, llvm TEXT NOT NULL, created TEXT NOT NULL,
-        UNIQUE (task, trace))""",
-    "CREATE INDEX tasks_by_family ON tasks (family)",
-    f"PRAGMA application_id = {_APPLICATION_ID}",
-    f"PRAGMA user_version = {SCHEMA_VERSION}",
+        variant TEXT NOT NULL, UNIQUE (task, variant, trace))""",
+    """CREATE TABLE variants (
+        task TEXT NOT NULL REFERENCES tasks (id) ON DELETE CASCADE,
+        id TEXT NOT NULL, description TEXT NOT NULL, PRIMARY KEY (task, id))""",
 )
+# For each older version, the statements that bring it up to date. An empty file has version 0.
+_UPGRADES = {
+    0: (
+        """CREATE TABLE tasks (
+            id TEXT PRIMARY KEY, key TEXT NOT NULL, family TEXT NOT NULL, name TEXT NOT NULL,
+            description TEXT NOT NULL, target TEXT NOT NULL, device TEXT NOT NULL,
+            threads INTEGER NOT NULL)""",
+        "CREATE INDEX tasks_by_family ON tasks (family)",
+        *_TRIALS_AND_VARIANTS,
+        f"PRAGMA application_id = {_APPLICATION_ID}",
+    ),
+    1: (
+        "ALTER TABLE trials RENAME TO older",
+        *_TRIALS_AND_VARIANTS,
+        "INSERT INTO trials SELECT *, '' FROM older ORDER BY rowid",
+        "DROP TABLE older",
+    ),
+}
 _TRIAL_COLUMNS = ", ".join(f'"{column.name}"' for column in fields(Trial))
 
 Location = str | os.PathLike[str] | None
@@ -48,14 +62,17 @@ def database_path(location: Location) -> Path:
 
 
 class Database:
-    """Without `create`, a missing file reads as an empty database and is not made."""
+    """Without `create`, a missing file reads as an empty database and is not made.
 
-    def __init__(self, location: Location, create: bool = False) -> None:
+    One that is `in_memory` starts empty and leaves the file alone.
+    """
+
+    def __init__(self, location: Location, create: bool = False, in_memory: bool = False) -> None:
         self.path = database_path(location)
         with self._explained():
-            if create:
+            if create := create and not in_memory:
                 self.path.parent.mkdir(parents=True, exist_ok=True)
-            size = self.path.stat().st_size if self.path.exists() else 0
+            size = self.path.stat().st_size if not in_memory and self.path.exists() else 0
             if size == 1:  # which SQLite would take for an empty file, and overwrite
                 raise DatabaseError(f"{self.path} is not a tuning database")
             file = self.path.absolute() if create or size else ":memory:"
@@ -72,7 +89,7 @@ class Database:
     def __exit__(self, *_: object) -> None:
         self._connection.close()
 
-    def add(self, task: Task, trials: Iterable[Trial]) -> int:
+    def add(self, task: Task, trials: Iterable[Trial], variants: Iterable[Variant] = ()) -> int:
         """Store trials, and return how many were new. A known one keeps its own times."""
         rows = [(task.id, *map(_stored, astuple(trial))) for trial in trials]
         with self._transaction() as execute:
@@ -80,24 +97,27 @@ class Database:
                 "INSERT OR IGNORE INTO tasks VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
                 tuple(map(_stored, astuple(task))),
             )
+            for variant in variants:
+                row = task.id, variant.id, _stored(variant.to_json())
+                execute("INSERT OR IGNORE INTO variants VALUES (?, ?, ?)", row)
             marks = ", ".join("?" for _ in fields(Trial))
             insert = f"INSERT OR IGNORE INTO trials (task, {_TRIAL_COLUMNS}) VALUES (?, {marks})"
             return sum(execute(insert, row).rowcount for row in rows)
 
     def record_race(
-        self, task: Task, results: Mapping[str, float | str], beaten: Iterable[str]
+        self, task: Task, results: Mapping[Entry, float | str], beaten: Iterable[Entry]
     ) -> None:
         """Store each finalist's time or fault. Earlier finalists that are `beaten` lose theirs."""
-        where = "WHERE task = ? AND trace = ?"
+        where = "WHERE task = ? AND variant = ? AND trace = ?"
         with self._transaction() as execute:
-            for trace in beaten:
-                execute(f"UPDATE trials SET retimed = NULL {where}", (task.id, trace))
-            for trace, result in results.items():
+            for entry in beaten:
+                execute(f"UPDATE trials SET retimed = NULL {where}", (task.id, *entry))
+            for entry, result in results.items():
                 fate = ("wrong", None, result) if isinstance(result, str) else ("ok", result, None)
                 execute(
                     'UPDATE trials SET status = ?, retimed = ?, error = ?, "release" = ?, '
                     f"llvm = ? {where}",
-                    (*fate, __version__, LLVM_VERSION, task.id, trace),
+                    (*fate, __version__, LLVM_VERSION, task.id, *entry),
                 )
 
     def remove(self, task: Task) -> None:
@@ -126,21 +146,31 @@ class Database:
                 for row in rows
             ]
 
+    def variants(self, task: Task) -> dict[str, Variant]:
+        """By id. The declared workload is always there."""
+        query = "SELECT id, description FROM variants WHERE task = ? ORDER BY rowid"
+        with self._explained():
+            rows = self._connection.execute(query, [task.id])
+            return {"": Variant()} | {x: Variant.from_json(x, json.loads(text)) for x, text in rows}
+
+    def variant(self, task: Task, variant_id: str) -> Variant:
+        return self.variants(task)[variant_id]
+
     def _open(self) -> None:
         """Nothing is written until the file is known to be ours, or empty."""
         self._connection.row_factory = sqlite3.Row
-        if self._is_empty():
+        if self._version() < SCHEMA_VERSION:
             self._use_write_ahead_log()
             with self._transaction() as execute:
-                for statement in (
-                    _SCHEMA if self._is_empty() else ()
-                ):  # another process may have won
+                # Asked again, since another process may have been first.
+                for statement in _UPGRADES.get(self._version(), ()):
                     execute(statement)
+                execute(f"PRAGMA user_version = {SCHEMA_VERSION}")
         self._connection.execute("PRAGMA foreign_keys = ON")
         # In WAL mode this survives the death of the process, and never corrupts the file.
         self._connection.execute("PRAGMA synchronous = NORMAL")
 
-    def _is_empty(self) -> bool:
+    def _version(self) -> int:
         query = """SELECT application_id, user_version, (SELECT count(*) FROM sqlite_master)
                    FROM pragma_application_id, pragma_user_version"""
         owner, version, tables = self._connection.execute(query).fetchone()
@@ -151,7 +181,7 @@ class Database:
                 f"{self.path} has schema version {version}, and this release reads up to "
                 f"{SCHEMA_VERSION}; upgrade Tilewright to use it"
             )
-        return not owner
+        return int(version)
 
     def _use_write_ahead_log(self) -> None:
         # To avoid a deadlock, this change fails at once when another process attempts it too.

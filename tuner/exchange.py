@@ -6,17 +6,18 @@ import functools
 import json
 import math
 from collections import defaultdict
-from dataclasses import asdict, fields, replace
+from collections.abc import Callable
+from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from te.errors import TilewrightError
 from tuner.database import Database
 from tuner.errors import DatabaseError
-from tuner.records import STATUSES, Task, Trial
+from tuner.records import STATUSES, Task, Trial, Variant
 from tuner.workload import Workload
 
-FORMAT = 1
+FORMAT = 2
 
 _TEXT = ("name", "target", "device", "release", "llvm", "created")
 
@@ -32,6 +33,7 @@ def export_lines(database: Database, path: Path) -> int:
     records = [(task, database.trials(task)) for task in database.tasks()]
     with path.open("w", encoding="utf-8") as file:
         for task, trials in records:
+            variants = database.variants(task)
             about = {
                 "name": task.name,
                 "target": task.target,
@@ -40,10 +42,11 @@ def export_lines(database: Database, path: Path) -> int:
             }
             for trial in trials:
                 line = {"format": FORMAT, **about, **asdict(trial), "workload": task.description}
-                print(
-                    json.dumps(line | {"trace": json.loads(trial.trace)}, separators=(",", ":")),
-                    file=file,
-                )
+                line |= {
+                    "trace": json.loads(trial.trace),
+                    "variant": variants[trial.variant].to_json(),
+                }
+                print(json.dumps(line, separators=(",", ":")), file=file)
     return sum(len(trials) for _, trials in records)
 
 
@@ -52,27 +55,36 @@ def import_lines(database: Database, path: Path) -> Imported:
     workloads = functools.cache(lambda text: Workload.from_description(json.loads(text)))
     tasks: dict[str, Task] = {}
     trials: dict[str, list[Trial]] = defaultdict(list)
+    variants: dict[str, dict[str, Variant]] = defaultdict(dict)
     problems = []
     with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
         for number, text in enumerate(file, 1):
             if not text.strip():
                 continue
             try:
-                line = _parsed(text)
-                task, trial = _checked(line, workloads(json.dumps(line["workload"])))
+                task, variant, trial = _checked(_parsed(text), lambda x: workloads(json.dumps(x)))
             except KeyError as error:
                 problems.append(f"line {number}: the field {error} is missing")
-            except (TilewrightError, ValueError, TypeError, RecursionError) as error:
+            except (
+                TilewrightError,
+                ValueError,
+                TypeError,
+                AttributeError,
+                RecursionError,
+            ) as error:
                 problems.append(f"line {number}: {error}")
             else:
                 trials[tasks.setdefault(task.id, task).id].append(trial)
-    added = sum(database.add(task, trials[task.id]) for task in tasks.values())
+                variants[task.id].setdefault(variant.id, variant)
+    added = sum(database.add(task, trials[x], variants[x].values()) for x, task in tasks.items())
     return Imported(sum(map(len, trials.values())), added, problems)
 
 
 def merge(database: Database, other: Database) -> Imported:
     records = [(task, other.trials(task)) for task in other.tasks()]
-    added = sum(database.add(task, trials) for task, trials in records)
+    added = sum(
+        database.add(task, trials, other.variants(task).values()) for task, trials in records
+    )
     return Imported(sum(len(trials) for _, trials in records), added, [])
 
 
@@ -94,7 +106,9 @@ def _parsed(text: str) -> dict[str, Any]:
     return line
 
 
-def _checked(line: dict[str, Any], workload: Workload) -> tuple[Task, Trial]:
+def _checked(
+    line: dict[str, Any], workload_of: Callable[[Any], Workload]
+) -> tuple[Task, Variant, Trial]:
     def is_time(value: Any) -> bool:
         return type(value) in (int, float) and 0 < value < math.inf
 
@@ -110,7 +124,16 @@ def _checked(line: dict[str, Any], workload: Workload) -> tuple[Task, Trial]:
     for name in valid:
         if not valid[name]:
             raise DatabaseError(f"{line[name]!r} is not a valid {name}")
+    workload = workload_of(line["workload"])
     task = Task.of(workload, line["name"], line["target"], line["device"], line["threads"])
-    trace = workload.replay(json.dumps(line["trace"])).to_json()
-    stored: dict[str, Any] = {field.name: line[field.name] for field in fields(Trial)}
-    return task, replace(Trial(**stored), trace=trace)
+    variant = Variant() if line["format"] == 1 else Variant.from_json("", line["variant"])
+    own = None if variant.description is None else workload_of(variant.description)
+    variant = Variant.of(own, variant.formats, variant.choices, variant.reformats)
+    if not all(
+        isinstance(x, str)
+        for x in (*variant.formats, *(y for x in variant.choices for y in x.formats))
+    ):
+        raise DatabaseError(f"{line['variant']!r:.200} is not a valid variant")
+    trace = (own or workload).replay(json.dumps(line["trace"])).to_json()
+    line = line | {"trace": trace, "variant": variant.id}
+    return task, variant, Trial(**{field.name: line[field.name] for field in fields(Trial)})

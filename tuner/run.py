@@ -1,4 +1,4 @@
-"""One tuning run: check the default, search until the budget ends, then race the finalists."""
+"""One tuning run: check the default, time each plan, search the promising ones, and race."""
 
 from __future__ import annotations
 
@@ -7,25 +7,28 @@ import math
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
 from targets.llvm.cpu import Cpu
 from te.dtypes import Array
-from te.errors import TilewrightError
 from te.intrinsic import FUNCTIONS
+from tuner.contender import Contender, Lessons, lessons_of_others
 from tuner.database import Database
 from tuner.errors import TuningError
 from tuner.measure.bench import Bench, OutOfTime
 from tuner.measure.process import Failure
 from tuner.measure.worker import Candidate
-from tuner.model import CostModel, load_xgboost
-from tuner.records import Task, Trial, ranked
-from tuner.search import Proposal, Search
-from tuner.space import DerivedSpace
+from tuner.model import load_xgboost
+from tuner.plan import Plan
+from tuner.problem import Problem
+from tuner.progress import Progress
+from tuner.ranking import Ranking
+from tuner.records import Entry, Task, Trial, extends, ranked
+from tuner.search import Proposal
 from tuner.space.base import Space
-from tuner.workload import Workload
 
 _BATCH_PER_WORKER = 4
 _FINALISTS = 8
@@ -33,73 +36,38 @@ _RACE_SHARE, _LONGEST_RACE, _SHORTEST_RACE = 0.08, 4.0, 0.1
 # How far past the budget the race may run before its results are done without.
 _GRACE_SECONDS = 2.5
 _FAILURES_IN_A_ROW = 12
-_BORROWED_TASKS, _BORROWED_TRIALS = 6, 200
-
-
-@dataclass(frozen=True)
-class Budget:
-    """Whichever ends first. Both may be infinite."""
-
-    seconds: float
-    trials: float
-
-
-@dataclass
-class Progress:
-    """The state of a run, and at its end the result. Times are a kernel's, in seconds."""
-
-    budget: Budget
-    operations: int = 0
-    started: float = field(default_factory=time.monotonic)
-    trials: int = 0
-    failures: Counter[str] = field(default_factory=Counter)
-    best: float | None = None
-    default: float | None = None
-    default_won: bool = False
-    stopped_because: str | None = None  # set if the search was cut short
-
-    @property
-    def elapsed(self) -> float:
-        return time.monotonic() - self.started
-
-    @property
-    def fraction(self) -> float:
-        spent = (self.elapsed, self.budget.seconds), (self.trials, self.budget.trials)
-        return max(used / allowed if used < allowed else 1.0 for used, allowed in spent)
+# Timing each plan's default takes up to this share of the budget, or this many trials.
+_SCREENING_SHARE, _SCREENING_TRIALS = 0.5, 8
 
 
 @dataclass(frozen=True)
 class Job:
-    """Every candidate extends the trace `start`. `first` are traces to try before any other.
+    """`first` are traces to try before any other. Without `searches`, each plan gets one trial."""
 
-    Without a `template`, the space is the derived one. The default schedule always is.
-    """
-
-    workload: Workload
+    problem: Problem
     task: Task
     cpu: Cpu
-    start: str
     template: Space | None = None
     first: Sequence[str] = ()
     inputs: Sequence[Array] | None = None
     seed: int | None = None
+    searches: bool = True
 
 
 def run(
     job: Job, database: Database, progress: Progress, report: Callable[[Progress], None]
-) -> str:
-    """The trace of the best schedule."""
+) -> tuple[Plan, str]:
+    """The best plan, and the trace of its best schedule."""
     deadline = progress.started + progress.budget.seconds
     # Those of the user's intrinsics that a candidate may call.
-    text = "".join([job.start, *job.first, *(trial.trace for trial in database.trials(job.task))])
+    traces = [trial.trace for trial in database.trials(job.task)]
+    text = "".join([job.problem.plans[0].fixed or "", *job.first, *traces])
     intrinsics = [name for name in FUNCTIONS if job.template or json.dumps(name) in text]
-    with Bench(job.workload, job.task.target, job.inputs, deadline, intrinsics) as bench:
+    problem = job.problem
+    with Bench(
+        problem.workload, job.task.target, job.inputs, deadline, intrinsics, problem.profile
+    ) as bench:
         return _Run(job, database, bench, progress, report).run()
-
-
-def extends(trace: str, start: str) -> bool:
-    """Whether a trace begins with the steps of another. Both are as `to_json` writes them."""
-    return trace.startswith(start.removesuffix("]}"))
 
 
 class _Run:
@@ -116,25 +84,26 @@ class _Run:
         self.bench = bench
         self.progress = progress
         self.report = report
-        self.trials = {trial.trace: trial for trial in database.trials(job.task)}
-        self.compiled: dict[str, Candidate] = {}  # of this run's best few
-        derived = DerivedSpace(job.workload.outputs, job.start, job.cpu, job.workload.sizes)
-        point, self.default = derived.default(job.workload.args)
-        self.space: Space = job.template or derived
-        self.default_point = None if job.template else point
-        random = np.random.default_rng(job.seed)
-        self.search = Search(self.space, CostModel(int(random.integers(2**31))), random)
-        self.search.known |= {self.default, *job.first, *self.trials}
+        self.random = np.random.default_rng(job.seed)
+        self.ranking = Ranking(job.problem, job.cpu)
+        self.waiting = list(self.ranking.plans)
+        self.contenders: dict[str, Contender] = {}
+        self.trials = {trial.entry: trial for trial in database.trials(job.task)}
+        self.compiled: dict[Entry, Candidate] = {}  # of this run's best few
         self.unit = self.compile_seconds = math.inf
         self.failures_in_a_row: list[str] = []
+        # The default is what the others are timed against. The last winner always takes part.
+        self.default = self._enter(self.waiting.pop(0)).default
+        for winner in ranked(list(self.trials.values()))[:1]:
+            if plan := job.problem.recalled(database.variant(job.task, winner.variant)):
+                self._enter(plan)
 
-    def run(self) -> str:
+    def run(self) -> tuple[Plan, str]:
         progress, deadline = self.progress, self.bench.deadline
         if not progress.budget.trials:
             progress.stopped_because = "a budget of 0 trials is too short for one"
             return self._best()
         try:
-            self._recall()
             self._calibrate()
         except OutOfTime:
             progress.stopped_because = f"{progress.budget.seconds:g} s is too short for one trial"
@@ -158,84 +127,156 @@ class _Run:
         self.report(progress)
         return self._best()
 
-    def _recall(self) -> None:
-        """Teach the model what this device has measured before."""
-        for point, seconds in zip(*_examples(self.space, list(self.trials.values())), strict=True):
-            self.search.observe(point, seconds)
+    @cached_property
+    def _lessons(self) -> Lessons:
         job = self.job
-        if job.template:
-            return
-        others = [x for x in self.database.tasks() if x.ran_on(job.cpu) and x.id != job.task.id]
-        others.sort(key=lambda task: task.family == job.task.family)
-        for task in others[-_BORROWED_TASKS:]:
-            try:
-                workload = task.workload()
-                space = DerivedSpace(workload.outputs, workload.boundary, job.cpu, workload.sizes)
-            except TilewrightError:
-                continue  # from a later release, perhaps; it only would have helped
-            points, times = _examples(space, self.database.trials(task)[-_BORROWED_TRIALS:])
-            if np.isfinite(times).any():
-                self.search.model.borrow(space.estimate(np.array(points)), np.array(times))
+        is_idle = job.template or not job.searches
+        return [] if is_idle else list(lessons_of_others(self.database, job.task, job.cpu))
+
+    def _enter(self, plan: Plan) -> Contender:
+        if (variant := plan.variant.id) not in self.contenders:
+            space = self.ranking.space(plan)
+            contender = Contender(plan, space, self.job.template, self._lessons, self.random)
+            contender.search.known.update(self.job.first)
+            for trial in self.trials.values():
+                if trial.variant == variant:
+                    contender.note(trial)
+            self.contenders[variant] = contender
+            self.bench.add(variant, plan.workload, plan.is_as_declared)
+        return self.contenders[variant]
 
     def _calibrate(self) -> None:
-        load_xgboost()
+        """Check the declared formulas' kernel, then time the first plan whose default is right."""
+        if self.job.searches:
+            load_xgboost()
         try:
             start = time.monotonic()
-            [default] = self.bench.compile([self.default])
+            entries = list(dict.fromkeys([self._reference(), self.default]))
+            compiled = self.bench.compile(entries)
             self.compile_seconds = time.monotonic() - start
-            if isinstance(default, Failure):
-                raise default
-            seconds = self.bench.calibrate(default)
+            self.bench.calibrate(_unless_failed(compiled[0]))
+            seconds = self._set_pace(compiled[-1])
         except Failure as failure:
             hint = "; pass valid arrays as inputs=" if "out of bounds" in str(failure) else ""
             raise TuningError(
                 f"the default schedule failed, and the rest depend on it: {failure}{hint}"
             ) from None
-        self.compiled[self.default] = default
         if self.default not in self.trials:
-            self._record(Trial(self.default, "ok", seconds), self.default_point)
+            self._record(Trial(self.default.trace, "ok", seconds), self._default_of(self.default))
         # Other times are in proportion to the default's first, in whichever run that was taken.
         self.unit = self.progress.default = self.trials[self.default].seconds or seconds
         self.progress.best = min([self.unit, *(x.seconds or math.inf for x in self._eligible())])
 
+    def _reference(self) -> Entry:
+        """A kernel of the formulas as they were declared, which every tactic must agree with."""
+        firsts = [self.ranking.plans[0], self.job.problem.plans[0]]
+        for plan in (plan for plan in firsts if plan.is_as_declared):
+            return self._enter(plan).default
+        plain = Plan(self.job.problem.workload)
+        return Entry(plain.variant.id, self.ranking.space(plain).default(plain.workload.args)[1])
+
+    def _set_pace(self, compiled: Candidate | Failure) -> float:
+        while True:
+            try:
+                seconds = self.bench.set_pace(self._within_limit(compiled))
+            except Failure as failure:
+                if not self.waiting:
+                    raise
+                trial = Trial(self.default.trace, failure.status, error=str(failure))
+                self._record(trial, self._default_of(self.default))
+                self.default = self._enter(self.waiting.pop(0)).default
+                [compiled] = self.bench.compile([self.default])
+            else:
+                self.compiled[self.default] = _unless_failed(compiled)
+                return seconds
+
+    def _default_of(self, entry: Entry) -> tuple[Contender, Proposal]:
+        contender = self.contenders[entry.variant]
+        return contender, Proposal(contender.default_point, entry.trace, None)
+
     def _search(self, until: float) -> None:
         progress, started, before = self.progress, time.monotonic(), self.progress.trials
-        by_hand = [
-            Proposal(None, trace, None) for trace in self.job.first if trace not in self.trials
-        ]
+        own = self.contenders[self.default.variant]
+        untried = [x for x in self.job.first if Entry(self.default.variant, x) not in self.trials]
+        by_hand = [(own, Proposal(None, trace, None)) for trace in untried]
         while progress.trials < progress.budget.trials and (now := time.monotonic()) < until:
             pace = (progress.trials - before + 1) / (now - started + self.compile_seconds / 4)
             limits = progress.budget.trials - progress.trials, (until - now) * pace + 1
             count = int(min(_BATCH_PER_WORKER * max(self.bench.size, 2), *limits))
-            batch, by_hand = by_hand or self.search.propose(count, progress.fraction), []
-            compiled = self.bench.compile([proposal.trace for proposal in batch])
-            for (point, trace, predicted), candidate in zip(batch, compiled, strict=True):
-                self._record(replace(self._measure(trace, candidate), predicted=predicted), point)
+            batch, by_hand = by_hand or self._next_batch(count), []
+            entries = [Entry(x.default.variant, proposal.trace) for x, proposal in batch]
+            for source, entry, candidate in zip(
+                batch, entries, self.bench.compile(entries), strict=True
+            ):
+                self._record(self._measure(entry, candidate), source)
                 if progress.stopped_because or time.monotonic() >= until:
                     return
             if not batch:
                 return
             keep = self._finalists()
-            self.compiled = {trace: x for trace, x in self.compiled.items() if trace in keep}
+            self.compiled = {entry: x for entry, x in self.compiled.items() if entry in keep}
 
-    def _measure(self, trace: str, candidate: Candidate | Failure) -> Trial:
+    def _next_batch(self, count: int) -> list[tuple[Contender, Proposal]]:
+        """Plans' defaults while their share lasts, then schedules of the most hopeful plan."""
+        progress, budget = self.progress, self.progress.budget
+        trials = max(_SCREENING_SHARE * budget.trials, _SCREENING_TRIALS) - progress.trials
+        is_early = trials >= 1 and progress.elapsed < _SCREENING_SHARE * budget.seconds
+        if is_early and (batch := self._defaults(int(min(count, trials)))):
+            return batch
+        hopeful = [x for x in self.contenders.values() if not x.is_exhausted and x.best < math.inf]
+        for contender in sorted(hopeful, key=lambda x: x.hope) if self.job.searches else ():
+            if proposals := contender.search.propose(count, progress.fraction):
+                return [(contender, proposal) for proposal in proposals]
+            contender.is_exhausted = True
+        return self._defaults(count)
+
+    def _defaults(self, count: int) -> list[tuple[Contender, Proposal]]:
+        """Of the next plans; and when each has had its turn, of the best tactics together."""
+        entries: dict[Entry, None] = {}
+        while self.waiting and len(entries) < min(count, self.bench.size):
+            entry = self._enter(self.waiting.pop(0)).default
+            entries |= {} if entry in self.trials else {entry: None}
+        if not entries:
+            timed = {
+                x.plan: self.trials[x.default]
+                for x in self.contenders.values()
+                if x.default in self.trials
+            }
+            merged = self.job.problem.merged(
+                {plan: x.seconds or math.inf for plan, x in timed.items()}
+            )
+            entry = self._enter(merged).default
+            entries |= {} if entry in self.trials else {entry: None}
+        return list(map(self._default_of, entries))
+
+    def _within_limit(self, compiled: Candidate | Failure) -> Candidate:
+        candidate, limit = _unless_failed(compiled), self.job.problem.request.workspace_limit
+        if candidate.most_workspace > limit:
+            raise Failure(
+                "error",
+                f"it needs {candidate.most_workspace} bytes of workspace, and the limit is {limit}",
+            )
+        return candidate
+
+    def _measure(self, entry: Entry, compiled: Candidate | Failure) -> Trial:
         try:
-            if isinstance(candidate, Failure):
-                raise candidate
+            candidate = self._within_limit(compiled)
             ratio = self.bench.measure(candidate, (self.progress.best or self.unit) / self.unit)
         except Failure as failure:
-            return Trial(trace, failure.status, error=str(failure))
-        self.compiled[trace] = candidate
-        return Trial(trace, "ok", ratio * self.unit)
+            return Trial(entry.trace, failure.status, error=str(failure))
+        self.compiled[entry] = candidate
+        return Trial(entry.trace, "ok", ratio * self.unit)
 
-    def _record(self, trial: Trial, point: Array | None) -> None:
-        progress = self.progress
-        if point is not None:
-            trial = replace(trial, choices=self.space.choices(point))
-            self.search.observe(point, trial.time)
-        self.database.add(self.job.task, [trial])
-        self.trials[trial.trace] = trial
-        progress.trials += trial.trace != self.default or not self.job.template
+    def _record(self, trial: Trial, source: tuple[Contender, Proposal]) -> None:
+        progress, (contender, (point, _, predicted)) = self.progress, source
+        choices = None if point is None else contender.search.space.choices(point)
+        trial = replace(
+            trial, variant=contender.default.variant, choices=choices, predicted=predicted
+        )
+        contender.note(trial)
+        self.database.add(self.job.task, [trial], [contender.plan.variant])
+        self.trials[trial.entry] = trial
+        progress.trials += trial.entry != self.default or not self.job.template
         if trial.status == "ok":
             progress.best = min(progress.best or math.inf, trial.time)
             self.failures_in_a_row.clear()
@@ -247,17 +288,22 @@ class _Run:
                 progress.stopped_because = (
                     f"{_FAILURES_IN_A_ROW} candidates in a row failed: {cause}"
                 )
-        self.report(progress)
+        if progress.best:
+            self.report(progress)
 
     def _eligible(self) -> list[Trial]:
-        return [x for x in ranked(list(self.trials.values())) if extends(x.trace, self.job.start)]
+        return [
+            trial
+            for trial in ranked(list(self.trials.values()))
+            if (own := self.contenders.get(trial.variant)) and extends(trial.trace, own.plan.start)
+        ]
 
-    def _finalists(self) -> list[str]:
+    def _finalists(self) -> list[Entry]:
         """The fastest trials, and always the default, a hand schedule and the last winner."""
         eligible = self._eligible()
         fastest = sorted(eligible, key=lambda trial: trial.seconds or math.inf)[:_FINALISTS]
-        close = [x.trace for x in fastest if x.time <= 1.25 * fastest[0].time or x in fastest[:3]]
-        always = [x.trace for x in eligible if x is eligible[0] or x.trace in self.job.first]
+        close = [x.entry for x in fastest if x.time <= 1.25 * fastest[0].time or x in fastest[:3]]
+        always = [x.entry for x in eligible if x is eligible[0] or x.trace in self.job.first]
         return list(dict.fromkeys([self.default, *always, *close]))
 
     def _race_seconds(self) -> float:
@@ -268,32 +314,36 @@ class _Run:
 
     def _race(self, seconds: float) -> None:
         finalists = self._finalists()
-        missing = [trace for trace in finalists if trace not in self.compiled]
-        for trace, candidate in zip(missing, self.bench.compile(missing), strict=True):
+        missing = [entry for entry in finalists if entry not in self.compiled]
+        for entry, candidate in zip(missing, self.bench.compile(missing), strict=True):
             if isinstance(candidate, Failure):
-                finalists.remove(trace)
+                finalists.remove(entry)
             else:
-                self.compiled[trace] = candidate
-        outcomes = self.bench.race([self.compiled[trace] for trace in finalists], seconds)
+                self.compiled[entry] = candidate
+        outcomes = self.bench.race([self.compiled[entry] for entry in finalists], seconds)
         results = dict(zip(finalists, outcomes, strict=True))
-        beaten = [x.trace for x in self._eligible() if x.retimed and x.trace not in results]
+        eligible = {trial.entry for trial in self._eligible()}
+        # A winner whose tactic is no longer offered has lost too.
+        beaten = [
+            entry
+            for entry, trial in self.trials.items()
+            if trial.retimed
+            and entry not in results
+            and (entry in eligible or entry.variant not in self.contenders)
+        ]
         self.database.record_race(self.job.task, results, beaten)
-        self.trials = {trial.trace: trial for trial in self.database.trials(self.job.task)}
-        times = {trace: result for trace, result in results.items() if not isinstance(result, str)}
+        self.trials = {trial.entry: trial for trial in self.database.trials(self.job.task)}
+        times = {entry: result for entry, result in results.items() if not isinstance(result, str)}
         self.progress.best = min(times.values(), default=None)
         self.progress.default = times.get(self.default)
 
-    def _best(self) -> str:
-        best = next((trial.trace for trial in self._eligible()), self.default)
+    def _best(self) -> tuple[Plan, str]:
+        best = next((trial.entry for trial in self._eligible()), self.default)
         self.progress.default_won = best == self.default
-        return best
+        return self.contenders[best.variant].plan, best.trace
 
 
-def _examples(space: Space, trials: Sequence[Trial]) -> tuple[list[Array], list[float]]:
-    """The points and first times of the trials that are in a space."""
-    pairs = [(space.point(trial.choices), trial) for trial in trials if trial.choices is not None]
-    found = [(point, trial) for point, trial in pairs if point is not None]
-    times = [
-        trial.seconds if trial.status == "ok" and trial.seconds else math.inf for _, trial in found
-    ]
-    return [point for point, _ in found], times
+def _unless_failed(compiled: Candidate | Failure) -> Candidate:
+    if isinstance(compiled, Failure):
+        raise compiled
+    return compiled

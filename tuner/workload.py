@@ -27,12 +27,18 @@ _ASSUMED_SIZE = 512
 class Workload:
     """Outputs, the layouts of the arguments, and values for any symbolic sizes.
 
-    `boundary` is a trace that sets those layouts. Every candidate keeps them.
+    `boundary` is a trace that sets those layouts. Every candidate keeps them. `request` is
+    whatever else the caller has asked for that sets its record apart.
     """
 
     def __init__(
-        self, outputs: Sequence[Tensor], boundary: str | None = None, sizes: Sequence[int] = ()
+        self,
+        outputs: Sequence[Tensor],
+        boundary: str | None = None,
+        sizes: Sequence[int] = (),
+        request: Mapping[str, Any] | None = None,
     ) -> None:
+        self.request = dict(request or {})
         self.outputs = list(outputs)
         self.operations = operations(tensor.op for tensor in outputs)
         self.inputs = input_placeholders(self.operations)
@@ -79,12 +85,19 @@ class Workload:
         outputs = serialize.load(description["computation"], constants, functions)
         boundary = schedules.replay(outputs, json.dumps(description["boundary"])).to_json()
         sizes = description["sizes"]
-        workload = Workload(outputs, boundary, sizes)
+        workload = Workload(outputs, boundary, sizes, description.get("request"))
         if len(sizes) != len(workload.size_variables) or not all(
             type(n) is int and n >= 0 for n in sizes
         ):
             raise TuningError(f"{sizes!r} are not the sizes of this computation")
         return workload
+
+    def at(self, sizes: Sizes) -> Workload:
+        values = [sizes[var] for var in self.size_variables]
+        return Workload(self.outputs, self.boundary, values, self.request)
+
+    def asked(self, request: Mapping[str, Any]) -> Workload:
+        return Workload(self.outputs, self.boundary, self.size_values, request) if request else self
 
     @cached_property
     def description(self) -> dict[str, Any]:
@@ -93,6 +106,7 @@ class Workload:
             "computation": serialize.dump(self.outputs),
             "boundary": json.loads(self.boundary),
             "sizes": self.size_values,
+            **({"request": self.request} if self.request else {}),
         }
 
     @cached_property
@@ -100,7 +114,8 @@ class Workload:
         """Equal for workloads that can use each other's schedules."""
         structure = serialize.structure_key(self.description["computation"])
         steps = json.dumps(self.description["boundary"]["steps"], sort_keys=True)
-        return hashlib.sha256(f"{structure} {steps}".encode()).hexdigest()
+        request = f" {json.dumps(self.request, sort_keys=True)}" if self.request else ""
+        return hashlib.sha256(f"{structure} {steps}{request}".encode()).hexdigest()
 
     @property
     def family(self) -> str:
@@ -125,7 +140,7 @@ class Workload:
     @cached_property
     def parameters(self) -> list[Parameter]:
         graph = graph_of(self.replay(self.boundary))
-        return [Parameter(tensor, graph.producer(tensor).layout) for tensor in self.args]
+        return [Parameter(tensor, graph.producer(tensor).layout_of(tensor)) for tensor in self.args]
 
     def replay(self, trace: str) -> schedules.Schedule:
         return schedules.replay(self.outputs, trace)

@@ -10,10 +10,12 @@ import sys
 
 import pytest
 
+import te
 import tuner
 from tests.tuner.common import TUNE, assert_multiplies, matmul, recorded, tune_command
 from tuner.cli import main
 from tuner.cli.builtin import BUILT_IN
+from tuner.cli.loading import load_workload
 from tuner.records import ranked
 
 SIZES = ["m=24", "n=40", "k=32"]
@@ -91,6 +93,64 @@ def test_run_gives_json_for_a_users_function_and_passes_its_settings(tune, tmp_p
 def test_each_built_in_has_default_sizes_and_a_default_kernel(name, tune):
     status, out, err = tune("run", name, "--seconds", 0)
     assert status == 0 and "the default schedule" in out and "too short" in err
+
+
+def test_every_operator_is_a_built_in(tune):
+    functions = {x for x in te.ops.__all__ if x.islower()} - {"convert_depthwise_weights"}
+    listed = tune("workloads")[1].splitlines()
+    assert functions <= {line.split()[0] for line in listed}
+    for name, *settings in map(str.split, listed):  # the defaults can be typed back in
+        assert load_workload(name, settings)[-1].shape == load_workload(name, [])[-1].shape
+
+
+def test_a_built_in_operator_takes_shapes_and_attributes(tune):
+    words = ["max_pool", "x=1,2,5,6,7", "window=2,2,3", "strides=1", "padding=valid", "dtype=int8"]
+    summary = json.loads(tune("run", *words, "--trials", 1, "--json")[1])
+    assert summary["signature"] == "int8[1, 2, 5, 6, 7] -> int8[1, 2, 4, 5, 5]"
+
+
+CONV = ["conv", "x=1,8,9,12", "weights=16,8,3,3"]
+
+
+def test_run_reports_formats_and_tactics_and_show_rebuilds_the_winner(tune, tmp_path):
+    options = [
+        "--format",
+        "x=HWC",
+        "--format",
+        "conv=CHW8",
+        "--direct-io",
+        "--algorithms",
+        "winograd",
+    ]
+    status, out, _ = tune("run", *CONV, *options, "--trials", 3)
+    assert status == 0 and "x in HWC, conv in CHW8" in out and "winograd F(" in out
+    assert "winograd" in tune("list")[1]
+    lines, copy = tmp_path / "out.jsonl", tmp_path / "copy.db"
+    assert tune("db", "export", lines)[0] == tune("db", "import", lines, "--db", copy)[0] == 0
+    source, scope = tune("show", "conv")[1], {}
+    assert source == tune("show", "conv", "--db", copy)[1] and "# conv(padding='same')" in source
+    exec(source, scope)
+    assert [x.shape for x in scope["kernel"].parameters] == [(1, 9, 12, 8), (1, 2, 9, 12, 8)]
+
+
+def test_formats_gives_each_formats_time_and_what_a_reformat_would_cost(tune):
+    words = [*CONV, "--formats", "HWC,CHW8", "--trials", 1, "--algorithms", "direct"]
+    own, blocked = json.loads(tune("formats", *words, "--json")[1])
+    assert (own["format"], own["total_seconds"]) == ("HWC", own["seconds"])
+    parts = [blocked[f"{x}seconds"] for x in ("", "reformat_in_", "reformat_out_")]
+    assert min(parts) > 0 and blocked["total_seconds"] == pytest.approx(sum(parts))
+    header, row = tune("formats", *CONV, "--formats", "HWC", "--trials", 1)[1].splitlines()
+    assert "BACK TO HWC" in header and row.startswith("HWC")
+
+
+def test_run_takes_profiles(tune, tmp_path):
+    file = tmp_path / "rows.py"
+    file.write_text(
+        "import te\ndef op():\n    return te.ops.relu(te.placeholder((te.var('n'), 8)))\n"
+    )
+    profiles = ["--profile", "n=1,2,4", "--profile", "n=5,64,99"]
+    first, second = json.loads(tune("run", f"{file}:op", *profiles, "--trials", 2, "--json")[1])
+    assert (first["profile"], second["profile"]) == ({"n": [1, 2, 4]}, {"n": [5, 64, 99]})
 
 
 def test_list_shows_each_record(tuned, tune):
@@ -245,6 +305,14 @@ def test_an_error_in_the_users_file_shows_their_line(source, shown, tune, tmp_pa
         ("run matmul --db /", "cannot use the database /"),
         ("show 123", "has no record '123'"),
         ("db remove 123", "has no record '123'"),
+        ("run conv_2d", "such as conv2d"),
+        ("run conv x=1,3,8,8", "conv: the channel count of input 'x' is 3, expected 64"),
+        ("run conv --format NHWC", "unknown format 'NHWC'"),
+        ("run conv --format y=HWC", "--format names 'y'"),
+        ("run conv --algorithms fft", "conv has the algorithms ['direct', 'winograd']"),
+        ("run conv --profile n=1,2,3", "the profile names 'n'"),
+        ("formats matmul", "needs at least 3 dimensions"),
+        ("formats conv2d layout=NHWC", "leave layout= out"),
         ("db import absent.jsonl", "no file absent.jsonl"),
         ("db merge absent.db", "no file absent.db"),
     ],

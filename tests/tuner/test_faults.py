@@ -153,11 +153,13 @@ import os
 from dataclasses import replace
 from tests.tuner.test_faults import HANG, kernel_of, matmul
 from tuner.measure.bench import Bench
+from tuner.records import Entry
 from tuner.workload import Workload
 workload = Workload.of(matmul())
 bench = Bench(workload, "llvm", None, float("inf")).__enter__()
-[good] = bench.compile([workload.boundary])
+[good] = bench.compile([Entry("", workload.boundary)])
 bench.calibrate(good)
+bench.set_pace(good)
 timer = bench._timer()
 timer.send("measure", good._replace(binary=replace(good.binary, code=kernel_of(HANG))), 1)
 timer.connection.poll(0.5)

@@ -1,11 +1,14 @@
 """Whatever the rules derive is legal and right, and the rules find the usual good moves."""
 
+import re
+
 import numpy as np
 import pytest
 
 import schedules
 import targets
 import te
+import tuner
 from targets.target import parse_target
 from te.evaluator import Reference
 from te.evaluator.arithmetic import distance
@@ -72,7 +75,32 @@ def empty():
     return matmul(0, 3, 0)
 
 
+def of_image(operator, shape, *tactics):
+    x = te.placeholder(shape)
+    return [x, te.with_tactics(operator(x), list(tactics)) if tactics else operator(x)]
+
+
+def weights(*shape):
+    return np.random.default_rng(0).standard_normal(shape, "float32")
+
+
+def winograd(x, layout="NHWC"):
+    return te.ops.conv(x, weights(20, 12, 3, 3), weights(20), padding=1, layout=layout)
+
+
+def transposed(x):
+    return te.ops.conv_transpose(x, weights(6, 16, 3, 4), strides=2, padding=1, layout="NHWC")
+
+
+def shuffled(x):
+    return te.ops.depth_to_space(te.ops.conv(x, weights(32, 3, 3, 3), padding=1), 2)
+
+
 WORKLOADS = {
+    "winograd": lambda: of_image(winograd, (2, 9, 14, 12), 2),
+    "blocked": lambda: of_image(lambda x: winograd(x, "NCHW8c"), (1, 2, 5, 7, 8)),
+    "transposed": lambda: of_image(transposed, (1, 4, 7, 6)),
+    "shuffled": lambda: of_image(shuffled, (1, 3, 6, 9)),
     "matmul": lambda: matmul(37, 53, 130),
     "dense": lambda: builtin.dense(5, 70, 96),
     "conv2d": lambda: builtin.conv2d(2, 9, 11, 5, 20, 3, 2),
@@ -199,3 +227,18 @@ def test_a_point_survives_being_recorded():
     for point in space.sample(20, np.random.default_rng(0)):
         np.testing.assert_array_equal(space.point(space.choices(point)), point)
     assert space.point({"another": 1}) is None
+
+
+@pytest.mark.parametrize("tactic", [1, 2, 3])
+def test_no_default_of_a_wide_nhwc_convolution_stores_a_full_size_intermediate(tactic):
+    x, y = builtin.conv2d(1, 300, 1680, 32, 32)
+    kernel = tuner.build([x, te.with_tactics(y, [tactic, 0])], algorithms="direct", target=TARGET)
+    assert kernel.workspace_bytes < 4_000_000
+
+
+@pytest.mark.parametrize("name", ["HWC", "CHW8", "CHW32"])
+def test_a_convolution_in_a_format_is_one_nest_of_plain_vectors(name):
+    x, y = builtin.conv2d(1, 300, 1680, 32, 32, layout="NCHW")
+    kernel = tuner.build([x, y], TARGET, formats={x: name, y: name}, algorithms="direct")
+    assert kernel.workspace_bytes < 4_000_000
+    assert not re.search("gather|scatter", kernel.source())

@@ -27,9 +27,9 @@ def test_tuning_measures_as_many_candidates_as_asked_and_returns_the_best(db):
 def test_the_printed_schedule_rebuilds_the_kernel():
     x, y = builtin.conv2d(1, 8, 8, 4, 16)
     kernel = tuner.tune([x, y], trials=3)
-    scope = {"schedules": schedules, "Y": y}
+    scope = {"schedules": schedules, "te": te, "relu": y}
     exec(kernel.schedule, scope)
-    assert targets.build(scope["s"], [x, y]).source("asm") == kernel.source("asm")
+    assert targets.build(scope["s"], [x, scope["relu"]]).source("asm") == kernel.source("asm")
 
 
 def test_a_second_run_repeats_no_trial(db):
@@ -53,7 +53,7 @@ def test_a_space_of_three_points_takes_three_trials(db, monkeypatch):
                 owner.knobs, owner.size = knobs, 3
                 owner.counts = np.array([len(knob.options) for knob in knobs])
 
-    monkeypatch.setattr("tuner.run.DerivedSpace", ThreePoints)
+    monkeypatch.setattr("tuner.ranking.DerivedSpace", ThreePoints)
     assert_multiplies(tuner.tune(matmul(), trials=100))
     assert len(recorded(db)) == 3
 

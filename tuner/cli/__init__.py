@@ -7,7 +7,7 @@ import sys
 import typer
 
 from te.errors import TilewrightError
-from tuner.cli import db, records, run
+from tuner.cli import db, formats, loading, records, run
 
 app = typer.Typer(
     help="Tune tensor expressions for this machine, and manage what tuning has found.",
@@ -17,6 +17,8 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.command("run")(run.run)
+app.command("formats")(formats.compare)
+app.command("workloads")(loading.list_workloads)
 app.command("list")(records.list_tasks)
 app.command("show")(records.show)
 app.add_typer(db.app, name="db")

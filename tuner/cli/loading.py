@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import difflib
 import inspect
 import runpy
 import sys
@@ -24,9 +25,9 @@ def load_workload(workload: str, settings: Sequence[str]) -> list[Tensor]:
     values = _parsed(settings)
     if workload in BUILT_IN:
         function = BUILT_IN[workload]
+        parameters = inspect.signature(function).parameters
         for name, value in _bound(function, workload, values).items():
-            default = inspect.signature(function).parameters[name].default
-            if type(default) is int and not (type(value) is int and value > 0):
+            if parameters[name].annotation == "int" and not (type(value) is int and value > 0):
                 raise UsageError(
                     f"{name} of {workload} must be a positive whole number, not {value!r}"
                 )
@@ -34,7 +35,8 @@ def load_workload(workload: str, settings: Sequence[str]) -> list[Tensor]:
     file, _, name = workload.rpartition(":")
     if not file.endswith(".py"):
         raise UsageError(
-            f"unknown workload {workload!r}; give file.py:function, or one of {', '.join(BUILT_IN)}"
+            f"unknown workload {workload!r}; give file.py:function, or a name from `tune workloads`"
+            + "".join(f", such as {x}" for x in difflib.get_close_matches(workload, BUILT_IN, 1, 0))
         )
     if not Path(file).is_file():
         raise UsageError(f"there is no file {file}")
@@ -53,6 +55,25 @@ def load_workload(workload: str, settings: Sequence[str]) -> list[Tensor]:
         *(x for x in inputs if x not in tensors),
         *(x for x in tensors if not isinstance(x.op, ConstantOp)),
     ]
+
+
+def parsed_profile(text: str) -> dict[str, Any]:
+    """From "n=1,8,64 m=2,2,4"."""
+    return _parsed(text.split())
+
+
+def list_workloads() -> None:
+    """List the built-in workloads, with the default of each setting."""
+    for name, function in sorted(BUILT_IN.items()):
+        parameters = inspect.signature(function).parameters.values()
+        print(name, *(f"{x.name}={_spelled(x.default)}" for x in parameters))
+
+
+def _spelled(value: Any) -> str:
+    """As it would be typed."""
+    if isinstance(value, tuple):
+        return ",".join(map(str, value)) + "," * (len(value) == 1)
+    return str(value).lower() if isinstance(value, bool | None) else str(value)
 
 
 def _parsed(settings: Sequence[str]) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
 
@@ -23,6 +24,18 @@ JsonOption = Annotated[bool, typer.Option("--json", help="Print the result as JS
 IdArgument = Annotated[
     str, typer.Argument(metavar="ID", help="An id from `tune list`, the start of one, or a name.")
 ]
+WorkloadArgument = Annotated[
+    str, typer.Argument(help="file.py:function, or a name from `tune workloads`.")
+]
+SettingsArgument = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[NAME=VALUE]...", help="Its parameters, such as m=512."),
+]
+TargetOption = Annotated[str, typer.Option(help='For example "llvm -threads=4".')]
+TrialsOption = Annotated[int | None, typer.Option(help="Candidates to measure.")]
+AlgorithmsOption = Annotated[
+    str | None, typer.Option(metavar="NAME,...", help='Those allowed, such as "direct".')
+]
 
 
 class UsageError(TilewrightError):
@@ -42,3 +55,9 @@ def find_task(database: Database, wanted: str) -> Task:
     if len(found) > 1:
         raise UsageError(f"{wanted!r} could be any of {', '.join(task.id for task in found)}")
     return found[0]
+
+
+def print_table(rows: Sequence[Sequence[str]]) -> None:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for cells in rows:
+        print("  ".join(map(str.ljust, cells, widths)).rstrip())

@@ -15,9 +15,16 @@ from targets.llvm.executable import compile_schedule
 from targets.target import parse_target
 from targets.timing import format_seconds
 from te.printer import Names, declaration_source
-from tuner.cli.options import DatabaseOption, IdArgument, JsonOption, UsageError, find_task
+from tuner.cli.options import (
+    DatabaseOption,
+    IdArgument,
+    JsonOption,
+    UsageError,
+    find_task,
+    print_table,
+)
 from tuner.database import Database
-from tuner.records import Task, Trial, ranked
+from tuner.records import Task, one_line, ranked
 
 _IMPORTS = "import numpy as np\n\nimport schedules\nimport targets\nimport te"
 
@@ -25,23 +32,24 @@ _IMPORTS = "import numpy as np\n\nimport schedules\nimport targets\nimport te"
 def list_tasks(db: DatabaseOption = None, as_json: JsonOption = False) -> None:
     """List what has been tuned, with the best time of each."""
     with Database(db) as database:
-        rows = [_row(task, database.trials(task)) for task in database.tasks()]
+        rows = [_row(task, database) for task in database.tasks()]
     if as_json:
         print(json.dumps(rows, indent=2))
     elif not rows:
         print(f"{database.path} has no records", file=sys.stderr)
     else:
-        table = [
-            ["ID", "NAME", "BEST", "GFLOP/S", "TRIALS", "THREADS", "DEVICE", "TENSORS"],
-            *map(_cells, rows),
+        header = [
+            "ID",
+            "NAME",
+            "BEST",
+            "GFLOP/S",
+            "TRIALS",
+            "THREADS",
+            "DEVICE",
+            "TACTIC",
+            "TENSORS",
         ]
-        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-        for cells in table:
-            print(
-                "  ".join(
-                    cell.ljust(width) for cell, width in zip(cells, widths, strict=True)
-                ).rstrip()
-            )
+        print_table([header, *map(_cells, rows)])
 
 
 def show(
@@ -54,10 +62,11 @@ def show(
     """Print a record's best schedule, as Python that declares, schedules and builds the kernel."""
     with Database(db) as database:
         task = find_task(database, wanted)
-        trials = ranked(database.trials(task))
+        trials, variants = ranked(database.trials(task)), database.variants(task)
     if not trials:
         raise UsageError(f"no trial of {task.id} succeeded")
-    workload = task.workload()
+    variant = variants[trials[0].variant]
+    workload = variant.workload(task)
     schedule = workload.replay(trials[0].trace)
     if loops:
         print(schedules.lower(schedule, workload.args))
@@ -71,8 +80,9 @@ def show(
         names = Names(reserved=["kernel"])
         time = format_seconds(trials[0].time)
         about = f"{task.name}: {time} on {task.device}, {task.threads} threads"
+        notes = [about, *map(str, variant.choices), *(f"reformats {x}" for x in variant.reformats)]
         parts = [
-            f"# {' '.join(about.split())}\n{_IMPORTS}",
+            "".join(f"# {one_line(note)}\n" for note in notes) + _IMPORTS,
             declaration_source(workload.outputs, names),
             schedule_source(schedule, names),
         ]
@@ -80,9 +90,10 @@ def show(
         print(*parts, f"kernel = targets.build(s, [{args}], target={task.target!r})", sep="\n\n")
 
 
-def _row(task: Task, trials: list[Trial]) -> dict[str, Any]:
-    workload = task.workload()
-    best = next((trial.time for trial in ranked(trials)), None)
+def _row(task: Task, database: Database) -> dict[str, Any]:
+    workload, trials = task.workload(), database.trials(task)
+    winner = next(iter(ranked(trials)), None)
+    best, variant = winner and winner.time, database.variant(task, winner.variant if winner else "")
     return {
         "id": task.id,
         "name": task.name,
@@ -92,6 +103,9 @@ def _row(task: Task, trials: list[Trial]) -> dict[str, Any]:
         "trials": len(trials),
         "device": task.device,
         "threads": task.threads,
+        "request": workload.request,
+        "formats": variant.formats,
+        "operators": [choice._asdict() for choice in variant.choices],
     }
 
 
@@ -106,5 +120,9 @@ def _cells(row: dict[str, Any]) -> list[str]:
         str(row["trials"]),
         str(row["threads"]),
         row["device"],
+        one_line(
+            ", ".join(f"{x['tactic_name'] or x['tactic']}" for x in row["operators"] if x["tactic"])
+            or "-"
+        ),
         row["signature"],
     ]

@@ -5,8 +5,9 @@ from __future__ import annotations
 import json
 import math
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Annotated, Any
 
 import typer
@@ -16,47 +17,119 @@ from rich.text import Text
 
 import targets
 from targets.timing import format_seconds
-from tuner.api import Outcome, checked_budget, search
-from tuner.cli.builtin import BUILT_IN
-from tuner.cli.loading import load_workload
-from tuner.cli.options import DatabaseOption, JsonOption
+from te.formats import LINEAR, checked_format, formats_of_rank
+from te.protocol.report import Choice, Reformat
+from te.tensor import Tensor
+from tuner.cli.loading import load_workload, parsed_profile
+from tuner.cli.options import (
+    AlgorithmsOption,
+    DatabaseOption,
+    JsonOption,
+    SettingsArgument,
+    TargetOption,
+    TrialsOption,
+    UsageError,
+    WorkloadArgument,
+)
 from tuner.database import database_path
-from tuner.run import Progress
+from tuner.progress import Budget, Progress
+from tuner.request import Request
+from tuner.tuning import Options, Outcome, search
 
 # Without a terminal, progress is a line every so many seconds.
 _LOG_INTERVAL = 2.0
 
 
 def run(
-    workload: Annotated[
-        str, typer.Argument(help=f"file.py:function, or one of {', '.join(BUILT_IN)}.")
-    ],
-    settings: Annotated[
-        list[str] | None,
-        typer.Argument(metavar="[NAME=VALUE]...", help="Its parameters, such as m=512."),
-    ] = None,
-    target: Annotated[str, typer.Option(help='For example "llvm -threads=4".')] = "llvm",
+    workload: WorkloadArgument,
+    settings: SettingsArgument = None,
+    target: TargetOption = "llvm",
     seconds: Annotated[
         float | None, typer.Option(help="Time to spend. Default: 30, unless --trials is given.")
     ] = None,
-    trials: Annotated[int | None, typer.Option(help="Candidates to measure.")] = None,
+    trials: TrialsOption = None,
     seed: Annotated[int | None, typer.Option(help="Seed of the search.")] = None,
+    formats: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--format",
+            metavar="[TENSOR=]FORMAT,...",
+            help="Those allowed for one argument, or for all of a rank to have them. Repeatable.",
+        ),
+    ] = None,
+    direct_io: Annotated[
+        bool, typer.Option("--direct-io", help="Fail rather than reformat an argument.")
+    ] = False,
+    profiles: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--profile",
+            metavar='"SIZE=MIN,OPT,MAX ..."',
+            help="A range for each symbolic size. Repeat it for several profiles.",
+        ),
+    ] = None,
+    algorithms: AlgorithmsOption = None,
+    workspace_limit: Annotated[
+        int | None, typer.Option(metavar="BYTES", help="For intermediates.")
+    ] = None,
     db: DatabaseOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Search for a fast schedule, and record it."""
-    budget = checked_budget(seconds, trials)
+    budget = Budget.of(seconds, trials)
     args, name = load_workload(workload, settings or []), " ".join([workload, *(settings or [])])
+    request = Request.of(
+        args,
+        _formats(formats or [], args),
+        direct_io,
+        list(map(parsed_profile, profiles)) if profiles else None,
+        None if algorithms is None else algorithms.split(","),
+        workspace_limit,
+    )
+    outcomes = tuned(args, request, budget, Options(target, db, seed, name))
+    summaries = [_summary(x) | {"database": str(database_path(db))} for x in outcomes]
+    if as_json:
+        print(json.dumps(summaries if len(summaries) > 1 else summaries[0], indent=2))
+    else:
+        print("\n".join(map(_as_text, summaries)))
+
+
+def tuned(
+    args: Sequence[Tensor], request: Request, budget: Budget, options: Options
+) -> list[Outcome]:
+    """Search, with progress and any warning on stderr."""
     try:
         with _live_progress() as report:
-            outcome = search(args, target, budget, db, seed, name=name, report=report)
+            _, outcomes = search(args, request, budget, replace(options, report=report))
     except KeyboardInterrupt:
-        print(f"tune: interrupted; finished trials are in {database_path(db)}", file=sys.stderr)
+        where = database_path(options.db)
+        print(f"tune: interrupted; finished trials are in {where}", file=sys.stderr)
         raise typer.Exit(130) from None
-    summary = _summary(outcome) | {"database": str(database_path(db))}
-    if outcome.progress.stopped_because:
-        print(f"tune: the kernel is {outcome.kernel.origin}", file=sys.stderr)
-    print(json.dumps(summary, indent=2) if as_json else _as_text(summary))
+    for outcome in outcomes:
+        if outcome.progress.stopped_because:
+            print(f"tune: the kernel is {outcome.kernel.origin}", file=sys.stderr)
+    return outcomes
+
+
+def _formats(given: Sequence[str], args: Sequence[Tensor]) -> dict[Tensor, list[str]]:
+    formats: dict[Tensor, list[str]] = {}
+    for text in given:
+        name, _, listed = text.rpartition("=")
+        names = listed.split(",")
+        tensors = [x for x in args if x.name == name] if name else able_to_take(names, args)
+        if not tensors:
+            raise UsageError(
+                f"--format names {name!r}, but the arguments are {[x.name for x in args]}"
+            )
+        formats |= dict.fromkeys(tensors, names)
+    return formats
+
+
+def able_to_take(names: Sequence[str], args: Sequence[Tensor]) -> list[Tensor]:
+    """The arguments whose rank is high enough for some formats. At least one must be."""
+    for name in names:
+        checked_format(name, max(tensor.ndim for tensor in args))
+    return [tensor for tensor in args if set(names) <= set(formats_of_rank(tensor.ndim))]
 
 
 @contextmanager
@@ -96,12 +169,12 @@ def _status(progress: Progress) -> str:
 
 
 def _summary(outcome: Outcome) -> dict[str, Any]:
-    kernel, task, progress = outcome
+    kernel, task, progress, unrecorded = outcome
     best, default, elapsed = progress.best, progress.default, progress.elapsed
     flops = progress.operations / best if best else None
     peak = targets.peak_flops(task.target) if flops else None
     return {
-        "id": task.id if best else None,
+        "id": task.id if best and not unrecorded else None,
         "name": task.name,
         "signature": task.workload().signature,
         "device": task.device,
@@ -116,12 +189,25 @@ def _summary(outcome: Outcome) -> dict[str, Any]:
         "trials": progress.trials,
         "failures": dict(progress.failures),
         "tuning_seconds": elapsed,
+        "profile": kernel.profile,
+        "formats": {x.name: x.format for x in kernel.parameters},
+        "operators": [choice._asdict() for choice in kernel.choices],
+        "reformats": [reformat._asdict() for reformat in kernel.reformats],
+        "workspace_bytes": kernel.workspace_bytes,
         "schedule": kernel.schedule,
     }
 
 
 def _as_text(summary: dict[str, Any]) -> str:
     lines = [f"{summary['name']}: {summary['signature']}"]
+    for size, bounds in (summary["profile"] or {}).items():
+        lines.append(f"  profile  {size} from {bounds[0]} to {bounds[2]}, tuned at {bounds[1]}")
+    if set(summary["formats"].values()) != {LINEAR}:
+        lines.append(
+            f"  formats  {', '.join(f'{k} in {v}' for k, v in summary['formats'].items())}"
+        )
+    lines += [f"  tactic   {Choice(**x)}" for x in summary["operators"] if x["tactic"]]
+    lines += [f"  reformat {Reformat(**x)}" for x in summary["reformats"]]
     if summary["seconds"] is None:
         return "\n".join([*lines, f"  kernel   {summary['origin']}"])
     speed = ""
@@ -130,6 +216,8 @@ def _as_text(summary: dict[str, Any]) -> str:
             f", {summary['gflops']:.1f} GFLOP/s, {summary['share_of_peak']:.0%} of this machine's "
             f"measured float32 peak ({summary['peak_gflops']:.0f} GFLOP/s)"
         )
+        if any(choice["tactic"] for choice in summary["operators"]):
+            speed += ", counting the declared formula's operations"
     lines.append(f"  best     {format_seconds(summary['seconds'])}{speed}")
     if summary["default_seconds"]:
         lines.append(
@@ -138,5 +226,7 @@ def _as_text(summary: dict[str, Any]) -> str:
         )
     failures = "".join(f", {count} {status}" for status, count in summary["failures"].items())
     lines.append(f"  trials   {summary['trials']} in {summary['tuning_seconds']:.1f} s{failures}")
-    lines.append(f"  record   {summary['id']} in {summary['database']}")
+    lines.append(f"  scratch  {summary['workspace_bytes']:,} bytes")
+    record = f"{summary['id']} in {summary['database']}" if summary["id"] else summary["origin"]
+    lines.append(f"  record   {record}")
     return "\n".join(lines)

@@ -6,14 +6,16 @@ import math
 import os
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from multiprocessing.connection import wait
 from typing import Any
 
 from te.dtypes import Array
+from te.profiles import Profile
 from tuner.measure.process import Failure, WorkerProcess
-from tuner.measure.shipping import pack_functions
+from tuner.measure.shipping import Shipment, pack_functions
 from tuner.measure.worker import Candidate
+from tuner.records import Entry
 from tuner.workload import Workload
 
 _MAX_WORKERS = 6
@@ -22,6 +24,8 @@ _COMPILE_SECONDS = 20.0
 _DAY = 86400.0
 # A candidate may take this long, plus so many times what checking and timing the default did.
 _HANG_SECONDS, _HANG_FACTOR = 3.0, 5
+# Before there is a default, only the declared formula tells how long an external kernel may take.
+_FIRST_HANG_FACTOR = 100
 
 
 class OutOfTime(Exception):
@@ -38,17 +42,22 @@ class Bench:
         inputs: Sequence[Array] | None,
         deadline: float,
         intrinsics: Sequence[str] = (),
+        profile: Profile | None = None,
     ) -> None:
         self.deadline = deadline
         self.size = min(len(os.sched_getaffinity(0)), _MAX_WORKERS)
-        self._workload = workload
+        self._declared = workload
         self._target = target
-        self._functions = pack_functions(workload, intrinsics)
         self._inputs = inputs
+        self._intrinsics = intrinsics
+        self._profile = profile
+        self._variants: dict[str, tuple[Shipment, list[Array]]] = {}  # with its constants
         self._workers: dict[int, WorkerProcess] = {}
+        self._reference: Candidate | None = None
         self._default: Candidate | None = None
-        self._calibrated: WorkerProcess | None = None
-        self._default_seconds = self._patience = math.inf
+        self._patience = math.inf
+        self._calibration_seconds = 0.0
+        self.add("", workload, is_as_declared=True)
 
     def __enter__(self) -> Bench:
         # They import while the caller does its own preparations.
@@ -59,17 +68,30 @@ class Bench:
         for worker in self._workers.values():
             worker.kill()
 
-    def compile(self, traces: Sequence[str]) -> list[Candidate | Failure]:
+    def add(self, variant: str, workload: Workload, is_as_declared: bool) -> None:
+        """Make a plan's workload known. Its inputs are among the declared ones."""
+        profile = self._profile
+        shipment = Shipment(
+            workload.description,
+            self._target,
+            pack_functions(workload, self._intrinsics),
+            list(map(self._declared.inputs.index, workload.inputs)),
+            [profile[var] for var in workload.size_variables] if profile else None,
+            is_as_declared,
+        )
+        self._variants[variant] = shipment, workload.constant_values
+
+    def compile(self, entries: Sequence[Entry]) -> list[Candidate | Failure]:
         results: dict[int, Candidate | Failure] = {}
-        waiting = deque(enumerate(traces))
+        waiting = deque(enumerate(entries))
         busy: dict[int, tuple[int, float]] = {}  # for each worker: its job, and when that is due
         patience = _COMPILE_SECONDS if self._default else _DAY
         try:
             while waiting or busy:
                 for slot in range(self.size):
                     if waiting and slot not in busy:
-                        job, trace = waiting.popleft()
-                        self._worker(slot).send("compile", trace)
+                        job, entry = waiting.popleft()
+                        self._worker(slot, entry.variant).send("compile", entry)
                         busy[slot] = job, min(time.monotonic() + patience, self.deadline)
                 soonest = min(due for _, due in busy.values()) - time.monotonic()
                 ready = wait([self._workers[slot].connection for slot in busy], soonest)
@@ -83,44 +105,68 @@ class Bench:
         finally:
             for slot in busy:  # their answers would be taken for those of later calls
                 self._workers[slot].kill()
-        return [results[job] for job in range(len(traces))]
+        return [results[job] for job in range(len(entries))]
 
-    def calibrate(self, default: Candidate) -> float:
-        """Check the kernel that the others will be compared with, and return its time."""
-        self._default, start = default, time.monotonic()
+    def calibrate(self, reference: Candidate) -> None:
+        """Check the kernel whose outputs the others' will be compared with."""
+        self._reference, start = reference, time.monotonic()
         self._timer()
-        self._patience = _HANG_SECONDS + _HANG_FACTOR * (time.monotonic() - start)
-        return self._default_seconds
+        self._calibration_seconds = time.monotonic() - start
+
+    def set_pace(self, default: Candidate) -> float:
+        """Check the kernel that the others will be timed against, and return its time."""
+        start, patience = (
+            time.monotonic(),
+            _HANG_SECONDS + _FIRST_HANG_FACTOR * self._calibration_seconds,
+        )
+        seconds: float = self._call(self._timer(default), patience, "set_pace", default)
+        self._default = default
+        self._workers[0].knows.add("pace")
+        self._patience = _HANG_SECONDS + _HANG_FACTOR * (
+            time.monotonic() - start + self._calibration_seconds
+        )
+        return seconds
 
     def measure(self, candidate: Candidate, best: float) -> float:
         """A candidate's time as a multiple of the default's, like `best`."""
-        ratio: float = self._call(self._timer(), self._patience, "measure", candidate, best)
+        ratio: float = self._call(
+            self._timer(candidate), self._patience, "measure", candidate, best
+        )
         return ratio
 
     def race(self, candidates: Sequence[Candidate], seconds: float) -> list[float | str]:
         patience = seconds + self._patience * len(candidates)
         results: list[float | str] = self._call(
-            self._timer(), patience, "race", candidates, seconds
+            self._timer(*candidates), patience, "race", candidates, seconds
         )
         return results
 
-    def _worker(self, slot: int) -> WorkerProcess:
-        """A worker that is ready. One that has died or grown old is replaced."""
+    def _worker(self, slot: int, *variants: str) -> WorkerProcess:
+        """A worker that knows these variants. One that has died or grown old is replaced."""
         if not self._workers[slot].is_alive or self._workers[slot].calls > _CALLS_PER_WORKER:
             self._workers[slot].kill()
             self._workers[slot] = WorkerProcess()
-        if not (worker := self._workers[slot]).calls:
-            self._call(
-                worker, math.inf, "start", self._workload.description, self._target, self._functions
-            )
+        worker = self._workers[slot]
+        for variant in variants:
+            self._once(worker, ("add", variant), "add", variant, self._variants[variant][0])
         return worker
 
-    def _timer(self) -> WorkerProcess:
-        if (worker := self._worker(0)) is not self._calibrated:
-            data = self._default, self._workload.constant_values, self._inputs
-            self._default_seconds = self._call(worker, math.inf, "calibrate", *data)
-            self._calibrated = worker
+    def _timer(self, *candidates: Candidate) -> WorkerProcess:
+        """The first worker, ready to run these."""
+        needed = (x for x in (self._reference, self._default, *candidates) if x)
+        variants = dict.fromkeys(["", *(candidate.entry.variant for candidate in needed)])
+        worker = self._worker(0, *variants)
+        for variant in variants:
+            self._once(worker, ("supply", variant), "supply", variant, self._variants[variant][1])
+        self._once(worker, "calibration", "calibrate", self._reference, self._inputs)
+        if self._default:
+            self._once(worker, "pace", "set_pace", self._default)
         return worker
+
+    def _once(self, worker: WorkerProcess, topic: Hashable, method: str, *arguments: Any) -> None:
+        if topic not in worker.knows:
+            self._call(worker, math.inf, method, *arguments)
+            worker.knows.add(topic)
 
     def _call(self, worker: WorkerProcess, patience: float, method: str, *arguments: Any) -> Any:
         if time.monotonic() >= self.deadline:

@@ -7,12 +7,14 @@ is usual, the evaluator decides.
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 
 import numpy as np
 
+from targets.parameter import Storage
 from te import dtypes
 from te.dtypes import Array
 from te.evaluator import Reference
@@ -23,6 +25,8 @@ from tuner.workload import Workload
 _POINTS, _FEWEST_POINTS, _MOST_TERMS = 2048, 64, 1 << 23
 _DISPUTED_POINTS = 128
 _LEEWAY = 6
+# Of the largest output. Winograd F(4×4, 3×3) is off by about 50.
+_ALGORITHM_ULPS = 256
 _CHUNK = 1 << 16
 
 
@@ -34,7 +38,7 @@ class Judge:
     def __init__(self, workload: Workload, inputs: Mapping[Tensor, Array]) -> None:
         self._workload = workload
         self._inputs = inputs
-        self._parameters = workload.parameters[len(workload.inputs) :]
+        self._storages = _storages(workload)
         self._trusted: list[Array] = []
         self._samples = []
         self._ceilings: dict[Tensor, tuple[float, float]] = {}
@@ -50,6 +54,16 @@ class Judge:
         """Inputs outside a function's domain leave little to compare."""
         return any(2 * np.isnan(values).sum() > values.size for _, values, _ in self._samples)
 
+    def for_layouts(self, workload: Workload) -> Judge:
+        """A judge of the same outputs, as another workload stores them."""
+        judge = copy.copy(self)
+        judge._storages = _storages(workload)
+        parts = zip(self._trusted, self._storages, judge._storages, strict=False)
+        judge._trusted = [
+            new.parameter.pack(old.parameter.unpack(x, old.shape)) for x, old, new in parts
+        ]
+        return judge
+
     def trust(self, outputs: Sequence[Array]) -> None:
         """Take these as the outputs to compare with. They still have to pass `check`."""
         self._trusted = [output.copy() for output in outputs]
@@ -62,26 +76,36 @@ class Judge:
             else:
                 np.invert(_bits(trusted), out=_bits(output))
 
-    def check(self, outputs: Sequence[Array]) -> None:
-        for n, parameter in enumerate(self._parameters):
-            tensor, (offsets, values, tolerances) = parameter.tensor, self._samples[n]
-            shape = self._workload.shape(tensor)
-            got, trusted = (parameter.unpack(x[n], shape) for x in (outputs, self._trusted))
-            if got.size < outputs[n].size and not np.array_equal(
-                _bits(parameter.pack(got)), _bits(outputs[n])
-            ):
+    def check(self, outputs: Sequence[Array], is_other_algorithm: bool = False) -> None:
+        """Another algorithm rounds in other places, and spreads errors between neighbours."""
+        for n, tensor in enumerate(self._workload.outputs):
+            storage, (offsets, values, tolerances) = self._storages[n], self._samples[n]
+            got, trusted = outputs[n].reshape(-1), self._trusted[n].reshape(-1)
+            if _bits(got)[storage.padding].any():
                 raise WrongAnswer(f"the padding of '{tensor.name}' is not zero")
-            _compare(tensor, got, offsets, values, tolerances)
-            error = np.median(distance(got.reshape(-1)[offsets], values)) if offsets.size else 0
+            slack = _algorithmic_slack(tensor, values) if is_other_algorithm else 0
+            found = got[storage.stored(offsets)]
+            self._compare(tensor, found, offsets, values, tolerances + slack)
+            error = np.median(distance(found, values)) if offsets.size else 0
             if error > self._median_limits.get(tensor, np.inf):
                 raise WrongAnswer(f"half of '{tensor.name}' is off by {error:.2g} or more")
             inexact = tolerances[(tolerances > 0) & np.isfinite(tolerances)]
             usual = (
                 float(np.median(inexact)) if inexact.size and tensor.dtype in dtypes.FLOATS else 0
             )
-            disputed = _most_different(got.reshape(-1), trusted.reshape(-1), usual)
-            if disputed.size:
-                _compare(tensor, got, disputed, *self._expected(tensor, disputed))
+            if (disputed := _most_different(got, trusted, usual + slack)).size:
+                offsets = storage.logical(disputed)
+                values, tolerances = self._expected(tensor, offsets)
+                self._compare(tensor, got[disputed], offsets, values, tolerances + slack)
+
+    def _compare(
+        self, tensor: Tensor, found: Array, offsets: Array, values: Array, tolerances: Array
+    ) -> None:
+        for n in np.flatnonzero(distance(found, values) > tolerances)[:1]:
+            index = ", ".join(map(str, np.unravel_index(offsets[n], self._workload.shape(tensor))))
+            raise WrongAnswer(
+                f"{tensor.name}[{index}] is {found[n]}, expected {values[n]} ± {tolerances[n]:.2g}"
+            )
 
     def _expected(self, tensor: Tensor, offsets: Array) -> tuple[Array, Array]:
         values, bounds = Reference(self._workload.outputs, self._inputs).at(tensor, offsets)
@@ -133,17 +157,22 @@ class Judge:
         return np.unique(np.ravel_multi_index(tuple(chosen.T), shape))
 
 
+def _storages(workload: Workload) -> list[Storage]:
+    return [Storage(x, workload.sizes) for x in workload.parameters if x.is_output]
+
+
 def _bits(array: Array) -> Array:
     return array.view(f"u{array.itemsize}")
 
 
-def _compare(tensor: Tensor, got: Array, offsets: Array, values: Array, tolerances: Array) -> None:
-    found = got.reshape(-1)[offsets]
-    for n in np.flatnonzero(distance(found, values) > tolerances)[:1]:
-        index = ", ".join(map(str, np.unravel_index(offsets[n], got.shape)))
-        raise WrongAnswer(
-            f"{tensor.name}[{index}] is {found[n]}, expected {values[n]} ± {tolerances[n]:.2g}"
-        )
+def _algorithmic_slack(tensor: Tensor, values: Array) -> float:
+    if tensor.dtype not in dtypes.FLOATS:
+        return 0
+    working, own = (
+        float(dtypes.float_limits(x).eps) for x in (dtypes.accumulator(tensor.dtype), tensor.dtype)
+    )
+    largest = np.abs(values).max(initial=0, where=np.isfinite(values))
+    return float((_ALGORITHM_ULPS * working + own) * largest)
 
 
 def _most_different(got: Array, trusted: Array, usual: float) -> Array:

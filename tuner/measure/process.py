@@ -10,8 +10,11 @@ import signal
 import subprocess
 import sys
 import tempfile
+from collections.abc import Hashable
 from pathlib import Path
 from typing import Any
+
+from tuner.measure.shipping import OPERATOR_RAISED, raise_packed
 
 # A new interpreter, not `multiprocessing`'s: that would run the user's script again. It gets our
 # import path without the current folder, where the user may have a `targets.py` of their own.
@@ -35,6 +38,7 @@ class WorkerProcess:
     def __init__(self) -> None:
         self.connection, theirs = multiprocessing.Pipe()
         self.calls = 0
+        self.knows: set[Hashable] = set()  # what it has been told, and need not be told again
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 (closed by `kill`)
         path = [str(Path(__file__).parents[2]), *(str(entry) for entry in sys.path if entry)]
         with theirs:
@@ -68,6 +72,8 @@ class WorkerProcess:
             status, result = self.connection.recv()
         except (EOFError, OSError):
             raise self._crash() from None
+        if status == OPERATOR_RAISED:
+            raise_packed(result)
         if status:
             raise Failure(status, result)
         return result

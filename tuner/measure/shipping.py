@@ -1,22 +1,38 @@
-"""Getting the functions of externs and intrinsics from the running program to a worker."""
+"""Getting workloads and users' functions to a worker, and those functions' exceptions back."""
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import io
 import os
 import pickle
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, NoReturn
 
 import cloudpickle
 
 from te import serialize
+from te.errors import OperatorError
 from te.foreign import address_of, is_c_function
 from te.intrinsic import FUNCTIONS, checked_intrinsic
+from te.profiles import Range
 from te.tensor import ExternOp
 from tuner.errors import TuningError
 from tuner.workload import Workload
+
+OPERATOR_RAISED = "operator"
+
+
+class Shipment(NamedTuple):
+    """A plan's workload. `inputs` has the position of each of its inputs among those declared."""
+
+    description: Mapping[str, Any]
+    target: str
+    functions: bytes
+    inputs: list[int]
+    ranges: list[Range] | None
+    is_as_declared: bool
 
 
 class _SymbolInfo(ctypes.Structure):
@@ -65,3 +81,16 @@ def unpack_functions(packed: bytes) -> list[Any]:
     for name, pattern, function in described:
         FUNCTIONS[name] = checked_intrinsic(name, serialize.load(pattern)[0].op), function
     return list(externs)
+
+
+def pack_error(error: OperatorError) -> tuple[str, bytes | None]:
+    """The message names the cause too, so nothing is lost if that cannot travel."""
+    with contextlib.suppress(Exception):
+        pickle.loads(cause := cloudpickle.dumps(error.__cause__))
+        return str(error), cause
+    return str(error), None
+
+
+def raise_packed(packed: tuple[str, bytes | None]) -> NoReturn:
+    message, cause = packed
+    raise OperatorError(message) from (pickle.loads(cause) if cause else None)

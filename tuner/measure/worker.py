@@ -16,18 +16,19 @@ from typing import Any, NamedTuple
 
 from schedules.schedule import graph_of
 from targets.llvm import runtime
-from targets.llvm.executable import Binary, Executable, aligned_empty, compile_schedule
-from targets.parameter import stored_extents
+from targets.llvm.executable import Binary, Executable, compile_schedule
 from targets.target import parse_target
 from targets.timing import time_calls
 from te.arith import Index
 from te.dtypes import Array
-from te.errors import OutOfBoundsError, TilewrightError
-from te.shapes import concrete_shape
+from te.errors import OperatorError, OutOfBoundsError, TilewrightError
+from te.profiles import Profile
 from te.tensor import Tensor
 from tuner.measure.inputs import random_inputs
-from tuner.measure.judge import Judge, WrongAnswer
-from tuner.measure.shipping import unpack_functions
+from tuner.measure.judge import WrongAnswer
+from tuner.measure.shipping import OPERATOR_RAISED, Shipment, pack_error, unpack_functions
+from tuner.measure.stock import Arrays, Stock
+from tuner.records import Entry
 from tuner.workload import Workload
 
 _TRIAL_SECONDS, _TURN_SECONDS = 0.04, 0.002
@@ -40,39 +41,65 @@ _ROUNDS_FOR_ALL, _OUT_OF_THE_RACE = 3, 1.1
 
 
 class Candidate(NamedTuple):
-    trace: str
+    """`most_workspace` is for the whole profile, and the binary's for the sizes that are tuned."""
+
+    entry: Entry
     binary: Binary
+    most_workspace: int = 0
+
+
+class _Loaded(NamedTuple):
+    """A candidate that is ready to run on its arrays."""
+
+    run: Callable[[], None]
+    arrays: Arrays
+    is_as_declared: bool
 
 
 class Worker:
-    """The methods that the tuner calls from its own process."""
+    """The methods that the tuner calls from its own process. The variant "" is the declared one."""
 
-    def start(self, description: Mapping[str, Any], target: str, functions: bytes) -> None:
-        self._functions = unpack_functions(functions)
-        self._description = description
-        self._workload = Workload.from_description(description, None, self._functions)
-        self._cpu = parse_target(target)
+    def __init__(self) -> None:
+        self._shipments: dict[str, Shipment] = {}
+        self._workloads: dict[str, Workload] = {}
 
-    def compile(self, trace: str) -> Candidate:
-        workload = self._workload
-        *_, binary = compile_schedule(workload.replay(trace), workload.args, self._cpu)
-        return Candidate(
-            trace, replace(binary, workspace=Index.of(binary.workspace.at(workload.sizes)))
+    def add(self, variant: str, shipment: Shipment) -> None:
+        self._shipments[variant] = shipment
+        self.supply(variant, None)
+
+    def supply(self, variant: str, constants: Sequence[Array] | None) -> None:
+        """Only the worker that runs kernels needs the values of constants."""
+        shipment = self._shipments[variant]
+        functions = unpack_functions(shipment.functions)
+        self._workloads[variant] = Workload.from_description(
+            shipment.description, constants, functions
         )
 
-    def calibrate(
-        self, default: Candidate, constants: Sequence[Array], inputs: Sequence[Array] | None
-    ) -> float:
-        """Make the arrays, and check and time the kernel that the others are compared with."""
-        workload = self._workload = Workload.from_description(
-            self._description, constants, self._functions
-        )
+    def compile(self, entry: Entry) -> Candidate:
+        shipment, workload = self._shipments[entry.variant], self._workloads[entry.variant]
+        cpu = parse_target(shipment.target)
+        *_, binary = compile_schedule(workload.replay(entry.trace), workload.args, cpu)
+        most = tuned = binary.workspace.at(workload.sizes)
+        if shipment.ranges:
+            profile = Profile(zip(workload.size_variables, shipment.ranges, strict=True))
+            most = profile.range_of(binary.workspace).max
+        return Candidate(entry, replace(binary, workspace=Index.of(tuned)), most)
+
+    def calibrate(self, reference: Candidate, inputs: Sequence[Array] | None) -> None:
+        """Make the arrays, and check the kernel whose outputs the others' are compared with."""
         if inputs is None:
-            self._use_random_inputs(default)
+            loaded = self._use_random_inputs(reference)
         else:
-            self._use(dict(zip(workload.inputs, inputs, strict=True)), default)
-        self._check(self._default)
-        self._default_seconds = time_calls(self._default, 2 * _TRIAL_SECONDS, samples=1).median
+            loaded = self._use(
+                dict(zip(self._workloads[""].inputs, inputs, strict=True)), reference
+            )
+        _check(loaded)
+
+    def set_pace(self, default: Candidate) -> float:
+        """Check and time the kernel that the others are timed against."""
+        _check(loaded := self._load(default))
+        self._default = loaded.run
+        self._default_seconds = time_calls(loaded.run, 2 * _TRIAL_SECONDS, samples=1).median
         return self._default_seconds
 
     def measure(self, candidate: Candidate, best: float) -> float:
@@ -80,8 +107,8 @@ class Worker:
 
         The two take turns, since a machine's speed drifts by more than good candidates differ.
         """
-        run = self._load(candidate)
-        first = self._check(run)
+        loaded = self._load(candidate)
+        first, run = _check(loaded), loaded.run
         if first > _FAR_BEHIND * best * self._default_seconds + _WAKING_SECONDS:
             return first / self._default_seconds
         ratios: list[float] = []
@@ -102,61 +129,59 @@ class Worker:
         stop = time.monotonic() + seconds
         for n, candidate in enumerate(candidates):
             try:
-                self._check(run := self._load(candidate))
-                running[n] = run
+                _check(loaded := self._load(candidate))
+                running[n] = loaded.run
             except WrongAnswer as fault:
                 results[n] = str(fault)
         times = _in_turns(running, stop) if running else {}
         return [results.get(n) or times[n] for n in range(len(candidates))]
 
-    def _use_random_inputs(self, default: Candidate) -> None:
+    def _use_random_inputs(self, reference: Candidate) -> _Loaded:
+        declared = self._workloads[""]
         for halvings in _HALVINGS:
             try:
-                self._use(random_inputs(self._workload, False, halvings), default)
+                loaded = self._use(random_inputs(declared, False, halvings), reference)
                 break
             except OutOfBoundsError:
                 if halvings == _HALVINGS[-1]:
                     raise
-        if self._judge.is_mostly_nan:
-            self._use(random_inputs(self._workload, True, halvings), default)
+        if loaded.arrays.judge.is_mostly_nan:
+            return self._use(random_inputs(declared, True, halvings), reference)
+        return loaded
 
-    def _use(self, inputs: Mapping[Tensor, Array], default: Candidate) -> None:
-        workload = self._workload
-        self._arguments = [
-            runtime.Argument(
-                x.dtype, concrete_shape(stored_extents(x), workload.sizes), x.is_output
-            )
-            for x in workload.parameters
+    def _use(self, inputs: Mapping[Tensor, Array], reference: Candidate) -> _Loaded:
+        self._stock = Stock(self._workloads[""], inputs)
+        loaded = self._load(reference)
+        loaded.run()
+        loaded.arrays.judge.trust(loaded.arrays.outputs)
+        self._stock.judge = loaded.arrays.judge
+        return loaded
+
+    def _load(self, candidate: Candidate) -> _Loaded:
+        (variant, trace), binary = candidate.entry, candidate.binary
+        shipment, workload = self._shipments[variant], self._workloads[variant]
+        arrays = self._stock.for_workload(workload, shipment.inputs)
+        everything = [*arrays.inputs, *arrays.outputs]
+        executable = Executable(binary, graph_of(workload.replay(trace)), len(everything))
+        arguments = [
+            runtime.Argument(x.dtype, array.shape, x.is_output)
+            for x, array in zip(workload.parameters, everything, strict=True)
         ]
-        self._arrays = [aligned_empty(x.shape, x.dtype) for x in self._arguments]
-        self._outputs = self._arrays[len(inputs) :]
-        logical = {}
-        for parameter, array in zip(workload.parameters[: len(inputs)], self._arrays, strict=False):
-            array[...] = parameter.pack(inputs[parameter.tensor])
-            logical[parameter.tensor] = parameter.unpack(array, workload.shape(parameter.tensor))
-        self._judge, self._default = Judge(workload, logical), self._load(default)
-        self._default()
-        self._judge.trust(self._outputs)
+        entry = executable.entry_point(arguments, workload.size_values, int(binary.workspace))
+        call = functools.partial(entry, *everything)
+        return _Loaded(lambda: executable.check(call()), arrays, shipment.is_as_declared)
 
-    def _load(self, candidate: Candidate) -> Callable[[], None]:
-        workload = self._workload
-        graph = graph_of(workload.replay(candidate.trace))
-        executable = Executable(candidate.binary, graph, len(self._arrays))
-        entry = executable.entry_point(
-            self._arguments, workload.size_values, int(candidate.binary.workspace)
-        )
-        call = functools.partial(entry, *self._arrays)
-        return lambda: executable.check(call())
 
-    def _check(self, run: Callable[[], None]) -> float:
-        """Run once, on poisoned memory, and return the time that it took."""
-        self._judge.poison(self._outputs)
-        runtime.poison_workspace()
-        start = time.perf_counter()
-        run()
-        seconds = time.perf_counter() - start
-        self._judge.check(self._outputs)
-        return seconds
+def _check(loaded: _Loaded) -> float:
+    """Run once, on poisoned memory, and return the time that it took."""
+    _, outputs, judge = loaded.arrays
+    judge.poison(outputs)
+    runtime.poison_workspace()
+    start = time.perf_counter()
+    loaded.run()
+    seconds = time.perf_counter() - start
+    judge.check(outputs, is_other_algorithm=not loaded.is_as_declared)
+    return seconds
 
 
 def _in_turns(runners: Mapping[int, Callable[[], None]], stop: float) -> dict[int, float]:
@@ -197,6 +222,8 @@ def _answer(method: Callable[..., Any], arguments: Sequence[Any]) -> tuple[str |
         return None, method(*arguments)
     except WrongAnswer as error:
         return "wrong", str(error)
+    except OperatorError as error:
+        return OPERATOR_RAISED, pack_error(error)
     except (TilewrightError, MemoryError) as error:
         return "error", str(error)
     except Exception as error:  # a bug that one candidate meets should not end the run

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 
@@ -17,23 +18,34 @@ from te.tensor import Tensor
 from tuner.space.base import Estimate, Space
 from tuner.space.emit import emit
 from tuner.space.estimate import estimate
-from tuner.space.groups import form_groups, inline_and_factor
+from tuner.space.groups import form_groups
+from tuner.space.prelude import prepare
 from tuner.space.tiling import GroupKnobs
 
-_DEFAULT_ATTEMPTS = 8
+_DEFAULT_ATTEMPTS, _ROUGH_SAMPLES = 8, 1000
 _SAMPLES, _CLIMBERS, _MAX_CLIMBS, _PROMISING = 3000, 12, 8, 512
 
 
 class DerivedSpace(Space):
     """All the ways to finish the schedule that `start` is the trace of. Groups are independent."""
 
-    def __init__(self, outputs: Sequence[Tensor], start: str, cpu: Cpu, sizes: Sizes) -> None:
+    def __init__(
+        self,
+        outputs: Sequence[Tensor],
+        start: str,
+        cpu: Cpu,
+        sizes: Sizes,
+        workspace_limit: float = math.inf,
+    ) -> None:
         self._outputs = outputs
         self._given = start
         schedule = schedules.replay(outputs, start)
-        inline_and_factor(schedule, sizes, cpu.threads)
+        movable = prepare(schedule, sizes, cpu.threads)
         self._start = schedule.to_json()
-        self._groups = [GroupKnobs(group, cpu) for group in form_groups(graph_of(schedule), sizes)]
+        self._groups = [
+            GroupKnobs(group, cpu, workspace_limit)
+            for group in form_groups(graph_of(schedule), sizes, movable)
+        ]
         super().__init__([knob for group in self._groups for knob in group.knobs])
 
     def estimate(self, points: Array) -> Estimate:
@@ -59,6 +71,11 @@ class DerivedSpace(Space):
                 schedules.lower(schedule := self.schedule(point), args)
                 return point, schedule.to_json()
         return None, self._given
+
+    def rough_seconds(self) -> float:
+        """About what the default would take by the analytic model, at a fraction of the work."""
+        samples = [(x, x.sample(_ROUGH_SAMPLES, np.random.default_rng(0))) for x in self._groups]
+        return sum(float(estimate(x, x.decode(points)).seconds.min()) for x, points in samples)
 
     @cached_property
     def promising(self) -> Array:

@@ -8,6 +8,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from schedules import Schedule, Stage
 from schedules.schedule import graph_of
 from schedules.state import StageState
@@ -98,12 +100,23 @@ class _Emitter:
                     self.head.prefetch(tensor, tasks[0], 1)
 
     def _schedule_head(self) -> _Loops:
-        head, loops, axes = self.head, _Loops(), self._axes(self.group.head)
-        # Apart from its core, a head needs no register tile: it runs one long vector at a time.
-        one_vector = [size if n == self.vector_axis else 1 for n, size in enumerate(self.tile)]
-        self._tile_space(head, axes, loops, one_vector if self.apart else self.register)
+        head, loops, summary = self.head, _Loops(), self.group.head
+        axes = self._axes(summary)
         if self.core is head:
+            self._tile_space(head, axes, loops, self.register)
             self._tile_reduction(head, axes, loops)
+        else:
+            partners, selects = self.group.partners, summary.is_selector.any()
+            for n in (n for n in range(len(axes)) if n not in partners):
+                (loops.rows if summary.is_selector[n] else loops.tasks).append(axes[n])
+            # Apart from its core, a head needs no register tile: it runs one vector at a time,
+            # which is as long as it can be unless the choices of selectors share its loads.
+            length = self.knobs.lanes if selects else math.inf
+            vector = [
+                min(x, length) if n == self.vector_axis else 1 for n, x in enumerate(self.tile)
+            ]
+            paired = [None if n is None else axes[n] for n in partners]
+            self._tile_space(head, paired, loops, vector if self.apart else self.register)
         loops.apply(head)
         has_guests = self.core is not head or not {TILE, ROW}.isdisjoint(self.places.values())
         if self.parallel or self.prefetch or has_guests:
@@ -116,9 +129,14 @@ class _Emitter:
 
     def _schedule_core(self) -> _Loops:
         core, loops, axes, v = self.core, _Loops(), self._axes(self.group.core), self.vector_axis
-        if v in self.spatial and any(self.extents[n] > 1 for n in self.spatial[v + 1 :]):
-            *others, last = core.transform_layout(lambda *i: [*i[:v], *i[v + 1 :], i[v]])
-            axes[: len(self.spatial)] = [*others[:v], last, *others[v:]]
+        logical = {axis: k for k, axis in enumerate(core.op.axis)}
+        places = [logical[axis] for axis in axes[: len(self.spatial)]]
+        if v in self.spatial and any(
+            self.extents[n] > 1 for n in self.spatial if places[n] > places[v]
+        ):
+            order = sorted(places, key=lambda k: (k == places[v], k))
+            stored = core.transform_layout(lambda *i: [i[k] for k in order])
+            axes[: len(places)] = [stored[order.index(k)] for k in places]
         self._tile_space(
             core, axes, loops, self.register, self.tile if self.apart else self.register
         )
@@ -129,14 +147,16 @@ class _Emitter:
     def _tile_space(
         self,
         stage: Stage,
-        axes: Sequence[Axis],
+        axes: Sequence[Axis | None],
         loops: _Loops,
-        registers: Sequence[int],
+        registers: Sequence[Any],
         window: Sequence[int] | None = None,
     ) -> None:
         """Split each spatial axis into the levels it needs. An attached stage has a `window`."""
         for n in sorted(self.spatial, key=lambda n: n == self.sweep_axis):
             axis, size = axes[n], (window or self.extents)[n]
+            if axis is None:
+                continue
             tile, register = self.tile[n], registers[n]
             # A symbolic extent may turn out longer than was assumed.
             is_open = bool(axis.extent.terms) and tile >= size >= self.extents[n]
@@ -170,22 +190,33 @@ class _Emitter:
     def _store(self, feeder: Feeder) -> Tensor | None:
         """The tensor that holds a feeder; or None, having inlined it."""
         source = self._read_by(feeder.use)
-        if self.places[feeder] != INLINE:
-            return source if feeder.summary else self.s.cache_read(source, "local", [self.core.op])
+        if self.places[feeder] == INLINE:
+            if feeder.summary:
+                self.s[source].compute_inline()
+            return None
         if feeder.summary:
-            self.s[source].compute_inline()
-        return None
+            return source
+        copy = self.s.cache_read(source, "local", [self.core.op])
+        if (layout := feeder.use.source.layout_of(feeder.use.tensor)) and layout.format:
+            self.s[copy].transform_layout(layout.format)
+        return copy
 
     def _schedule_feeder(self, feeder: Feeder, stage: Stage) -> None:
         """Feeders have no knobs for their own loops: they are read in order, and vectorized."""
-        axes = self._block(feeder, stage) if self.blocked[feeder] else list(stage.op.axis)
+        stored = [axis for axis in stage.leaf_iter_vars if not axis.is_reduction]
+        axes = self._block(feeder, stage) if self.blocked[feeder] else stored
         loops = _Loops(tasks=axes, reduction=list(stage.op.reduce_axis))
-        if (along := feeder.vector_axis) != NO_AXIS and loops.reduction:
+        if (along := feeder.vector_axis) != NO_AXIS and feeder.is_selector.any():
+            axes[along], lanes = stage.split(axes[along], self.knobs.lanes)
+            loops.vector = [lanes]
+        elif along != NO_AXIS and loops.reduction:
             level, at = (axes, along) if along < len(axes) else (loops.reduction, along - len(axes))
             level[at], lanes = stage.split(level[at], FEEDER_VECTORS * self.knobs.lanes)
             loops.vector = [lanes]
         elif along != NO_AXIS:
             loops.vector = [axes.pop(-1 if self.blocked[feeder] else along)]
+        if feeder.is_selector.any():
+            loops.rows = [axes.pop(n) for n in np.flatnonzero(feeder.is_selector)[::-1]][::-1]
         loops.apply(stage)
         threads = self.knobs.cpu.threads
         if self.places[feeder] == ROOT and feeder.is_worth_threads and threads > 1 and axes:

@@ -1,4 +1,4 @@
-"""The rules that read the graph: what is inlined, and which stages share a loop nest.
+"""The rules that read the graph: which stages share a loop nest.
 
 A group is one nest. Its head is stored whole. If the head only post-processes a reduction, that
 reduction is fused in as the group's core; otherwise the head is its own core. Feeders are what the
@@ -14,20 +14,18 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from schedules import Schedule
-from schedules.schedule import graph_of
 from schedules.state import Graph, StageState
-from te.expr import Call, nodes
+from te.dtypes import Array
+from te.expr import Axis
 from te.shapes import Sizes
 from te.tensor import ComputeOp, Tensor
+from tuner.space.prelude import constant_stages
 from tuner.space.summary import NO_AXIS, Access, Summary, summarize
 
 FEEDER_VECTORS = 4  # the registers of a feeder that is a reduction
 
 _MAX_FEEDERS = 8
-# A reduction to fewer elements than this per thread is first cut into partial results.
-_FEW_ELEMENTS = 4
-_REDUCTION_WORTH_THREADS, _FEEDER_WORTH_THREADS = 1 << 16, 1 << 14
+_FEEDER_WORTH_THREADS = 1 << 14
 
 
 @dataclass(eq=False)
@@ -66,7 +64,14 @@ class Feeder:
             for n in reversed(range(summary.spatial, len(summary.axes))):
                 if summary.extents[n] >= 8 and any(x.strides[n] == 1 for x in self.sources):
                     return n
-        return max((d for d, extent in enumerate(self.use.shape) if extent > 1), default=NO_AXIS)
+        long = np.flatnonzero((self.use.shape > 1) & ~self.is_selector)
+        return int(long.max(initial=NO_AXIS))
+
+    @property
+    def is_selector(self) -> Array:
+        """Per dimension."""
+        rank = len(self.use.shape)
+        return self.summary.is_selector[:rank] if self.summary else np.zeros(rank, bool)
 
 
 @dataclass(eq=False)
@@ -74,41 +79,55 @@ class Group:
     head: Summary
     core: Summary
     feeders: list[Feeder] = field(default_factory=list)  # consumers first
+    # For each spatial axis of a core that is not the head: the head's axis that goes with it.
+    partners: list[int | None] = field(default_factory=list)
+
+    @property
+    def is_whole(self) -> Array:
+        """Per axis of the core: whether each element of the head reads all of it."""
+        partners = self.partners + [0] * (len(self.core.axes) - len(self.partners))
+        return np.asarray(np.array([n is None for n in partners], bool) & (self.core.extents > 1))
+
+    @property
+    def results_per_sum(self) -> float:
+        if not self.is_whole.any():
+            return 1
+        return float(self.head.extents.prod() / self.core.extents[: self.core.spatial].prod())
+
+    def take_core(self, core: Summary, partners: list[int | None]) -> None:
+        self.core, self.partners = core, partners
+        for feeder in self.feeders:
+            feeder.use = self.from_head(feeder.use)
+            feeder.core_reads, feeder.read_after_reducing = False, True
+
+    def from_head(self, access: Access) -> Access:
+        """An access of the head, against the core's axes."""
+        if self.core is self.head:
+            return access
+        slopes = np.zeros((len(access.shape), len(self.core.axes)))
+        strides = np.zeros(len(self.core.axes))
+        places = {n: k for k, n in enumerate(self.partners) if n is not None}
+        for n, k in places.items():
+            slopes[:, k], strides[k] = access.slopes[:, n], access.strides[n]
+        alone = [n for n in range(len(self.head.axes)) if n not in places]
+        return replace(
+            access,
+            slopes=slopes,
+            strides=strides,
+            spread=access.spread + access.slopes[:, alone] @ (self.head.extents[alone] - 1),
+            exact=tuple(None if n is None else places.get(n) for n in access.exact),
+        )
 
     def feeder_of(self, tensor: Tensor) -> Feeder | None:
         return next((x for x in self.feeders if tensor in x.use.source.outputs), None)
 
 
-def inline_and_factor(schedule: Schedule, sizes: Sizes, threads: int) -> None:
-    """The steps that every candidate starts with."""
-    graph = graph_of(schedule)
-    evaluations: Counter[StageState] = Counter()
-    pinned = _pinned(graph)
-    for stage in reversed(graph.in_order()):
-        if not isinstance(stage.op, ComputeOp):
-            continue
-        op = stage.op
-        elements = math.prod(axis.extent.at(sizes) for axis in op.axis)
-        terms = math.prod(axis.extent.at(sizes) for axis in op.reduce_axis)
-        if is_untouched(stage) and stage not in pinned and op.reduction is None:
-            is_view = not any(isinstance(x, Call) and x.reads_data for x in nodes(op.body))
-            if evaluations[stage] <= elements or (is_view and evaluations[stage] <= 2 * elements):
-                schedule[op].compute_inline()
-        each = evaluations[stage] if stage.inlined else elements * terms
-        for read in op.reads:
-            evaluations[graph.producer(read.tensor)] += each
-        narrow = elements < _FEW_ELEMENTS * threads and elements * terms >= _REDUCTION_WORTH_THREADS
-        if narrow and threads > 1 and op.reduce_axis and is_untouched(stage):
-            # Cutting the first axis keeps the terms in order.
-            axis = next(x for x in op.reduce_axis if x.extent.at(sizes) > 1)
-            parts, _ = schedule[op].split(axis, nparts=_FEW_ELEMENTS * threads)
-            schedule.rfactor(stage.outputs[0], parts)
+def form_groups(graph: Graph, sizes: Sizes, movable: set[int]) -> list[Group]:
+    """Consumers first. Only the stages at the positions `movable` may join another's nest.
 
-
-def form_groups(graph: Graph, sizes: Sizes) -> list[Group]:
-    """Consumers first. Stages that run at build or were attached by hand are left as they are."""
-    constant = graph.constant_stages([x for stage in graph.outputs for x in stage.outputs])
-    pinned = _pinned(graph)
+    Stages that run at build or were attached by hand are left as they are.
+    """
+    constant = constant_stages(graph)
     groups: list[Group] = []
     readers: dict[StageState, list[tuple[Group | None, Summary]]] = defaultdict(list)
     for stage in reversed(graph.in_order()):
@@ -117,9 +136,17 @@ def form_groups(graph: Graph, sizes: Sizes) -> list[Group]:
         summary, group = summarize(graph, stage, sizes), None
         if not stage.attachment:
             hosts = {host for host, _ in readers[stage]}
-            is_free = len(hosts) == 1 and is_untouched(stage) and stage not in pinned
-            group = hosts.pop() if is_free else None
-            if group is None or not _join(group, summary, [reader for _, reader in readers[stage]]):
+            group = hosts.pop() if len(hosts) == 1 and stage.position in movable else None
+            users = list(dict.fromkeys(reader for _, reader in readers[stage]))
+            if group is None or group.head.stage.intrinsic:  # moving inputs could break the match
+                groups.append(group := Group(summary, summary))
+            elif (
+                users == [group.core] == [group.head]
+                and (pairs := _pairs(group.head, summary)) is not None
+            ):
+                summary = summarize(graph, stage, sizes, first=list(pairs))
+                group.take_core(summary, list(pairs.values()))
+            elif not _feed(group, summary, users):
                 groups.append(group := Group(summary, summary))
         for access in summary.accesses:
             readers[access.source].append((group, summary))
@@ -128,48 +155,47 @@ def form_groups(graph: Graph, sizes: Sizes) -> list[Group]:
     return groups
 
 
-def is_untouched(stage: StageState) -> bool:
-    if stage.relations or stage.layout or stage.attachment or stage.inlined or stage.alignments:
-        return False
-    pairs = zip(stage.loops, stage.op.axis + stage.op.reduce_axis, strict=True)
-    return all(loop is declared and not stage.use_of(loop) for loop, declared in pairs)
+def _pairs(head: Summary, reduction: Summary) -> dict[Axis, int | None] | None:
+    """If `head` only post-processes `reduction`: the head's axis that goes with each of its own.
 
-
-def _pinned(graph: Graph) -> set[StageState]:
-    """The stages that the caller, a scan, an extern or a prefetch needs to be stored whole."""
-    prefetched = {graph.producer(x.tensor) for stage in graph.stages for x in stage.prefetches}
-    return prefetched | {stage for stage in graph.stages if stage.is_output or stage.stored_for}
-
-
-def _only_post_processes(head: Summary, reduction: Summary) -> bool:
-    """Whether each element of `head` reads just the same element of `reduction`."""
-    if head.reduces or not reduction.reduces or not is_untouched(head.stage):
-        return False
+    An axis has none if the head reads all of it at once. Those come first, then the head's order.
+    """
     reads = [access for access in head.accesses if access.source is reduction.stage]
-    same_shape = [x.extent for x in head.axes] == [x.extent for x in reduction.stage.op.axis]
-    return same_shape and all(x.exact == tuple(range(head.spatial)) and x.count == 1 for x in reads)
+    is_claimed = len(head.axes) < len(head.stage.loops) or head.stage.alignments
+    if head.reduces or not reduction.reduces or is_claimed:
+        return None
+    if any(access.indices != reads[0].indices for access in reads):
+        return None
+    read, pairs = reads[0], dict[Axis, int | None]()
+    for dimension, axis in enumerate(reduction.axes[: reduction.spatial]):
+        n, spread = read.exact[dimension], read.spread[dimension]
+        if n is not None and not spread and (head.axes[n].extent - axis.extent).low >= 0:
+            pairs[axis] = n
+        elif axis.extent.value == spread + 1 and (not spread or head.is_selector.any()):
+            pairs[axis] = None
+        else:
+            return None
+    paired = [n for n in pairs.values() if n is not None]
+    moving = {n for n, axis in enumerate(head.axes) if axis.extent.value != 1}
+    if len(set(paired)) < len(paired) or not head.is_selector[list(moving - set(paired))].all():
+        return None
+    return dict(sorted(pairs.items(), key=lambda pair: -1 if pair[1] is None else pair[1]))
 
 
-def _join(group: Group, producer: Summary, readers: list[Summary]) -> bool:
+def _feed(group: Group, producer: Summary, readers: list[Summary]) -> bool:
     """Add a stage that only this group reads, unless it deserves a nest of its own."""
-    outputs, head = producer.stage.outputs, group.head
-    if head.stage.intrinsic:  # moving its inputs could break the match
-        return False
-    if group.core is head and set(readers) == {head} and _only_post_processes(head, producer):
-        group.core = producer
-        group.feeders = [_widened(feeder, len(producer.axes)) for feeder in group.feeders]
-        return True
     is_heavy = any(_is_reused(access, producer) for access in producer.step.accesses)
     if is_heavy or len(group.feeders) >= _MAX_FEEDERS:
         return False
     feeder, uses = Feeder(producer.store, producer), []
-    for reader in dict.fromkeys(readers):
+    for reader in readers:
         user = next((x for x in group.feeders if x.summary is reader), None)
         for work in (reader.step, reader.finish):
             for access in work.accesses:
-                if access.tensor not in outputs:
+                if access.tensor not in producer.stage.outputs:
                     continue
-                uses.append(through(user, access) if user else over(access, len(group.core.axes)))
+                of_head = group.from_head(access) if reader is group.head else access
+                uses.append(through(user, access) if user else of_head)
                 in_step = reader is group.core and work is reader.step
                 feeder.core_reads |= in_step
                 feeder.read_after_reducing |= user.read_after_reducing if user else not in_step
@@ -187,7 +213,10 @@ def _add_copies(group: Group, constant: set[StageState]) -> None:
     for access in core.step.accesses:
         source, is_constant = access.source, access.source in constant
         reads = sum(other.tensor is access.tensor for other in core.accesses)
-        is_plain = not (source.layout or source.attachment or group.feeder_of(access.tensor))
+        # A copy can take over a format by its name. A constant's layout is as its owner wants it.
+        layout = source.layout_of(access.tensor)
+        is_laid_out = layout and (is_constant or not layout.format)
+        is_plain = not (is_laid_out or source.attachment or group.feeder_of(access.tensor))
         may_pay = is_constant or _is_reused(access, core)
         in_reduction = access.depends[core.spatial :].any()
         if reads == direct[access.tensor] == 1 and is_plain and in_reduction and may_pay:
@@ -198,23 +227,6 @@ def _is_reused(access: Access, stage: Summary) -> bool:
     """Whether different elements of a reduction read the same terms, as in a matrix product."""
     spatial, reduced = np.split(access.depends, [stage.spatial])
     return bool(reduced.any() and (~spatial & (stage.extents[: stage.spatial] > 1)).any())
-
-
-def over(access: Access, axes: int) -> Access:
-    """An access of the head, against the axes of a core that has reduce axes too."""
-    extra = axes - len(access.strides)
-    return replace(
-        access,
-        slopes=np.pad(access.slopes, ((0, 0), (0, extra))),
-        strides=np.pad(access.strides, (0, extra)),
-    )
-
-
-def _widened(feeder: Feeder, axes: int) -> Feeder:
-    """A feeder of a head that has just got a core."""
-    feeder.use = over(feeder.use, axes)
-    feeder.core_reads, feeder.read_after_reducing = False, True
-    return feeder
 
 
 def through(user: Feeder, access: Access) -> Access:
@@ -230,6 +242,7 @@ def through(user: Feeder, access: Access) -> Access:
         spread=access.spread + direct @ outer.spread + reduced @ (terms - 1),
         strides=np.where(steps % 1 == 0, steps, np.inf),
         exact=(None,) * len(access.exact),
+        wraps=access.wraps or outer.wraps,
     )
 
 
@@ -241,4 +254,5 @@ def _union(uses: list[Access]) -> Access:
         slopes=first.slopes * alike[:, None],
         spread=np.where(alike, np.max([use.spread for use in uses], axis=0), first.shape - 1),
         exact=first.exact if len(uses) == 1 else (None,) * len(first.exact),
+        wraps=any(use.wraps for use in uses),
     )

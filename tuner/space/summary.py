@@ -13,7 +13,7 @@ from schedules.lower import ir
 from schedules.lower.translate import Translator
 from schedules.state import Graph, StageState, axis_offsets
 from te import dtypes
-from te.arith import Compound, Div, Index, Var, row_major
+from te.arith import Compound, Div, Index, Mod, Var, row_major
 from te.dtypes import Array
 from te.expr import Axis, Expr, Op, Pick, nodes
 from te.shapes import Sizes
@@ -37,6 +37,9 @@ _COSTS = {
     Op.POW: 400,
 }
 _ROUNDING_COSTS = {"float16": 2, "bfloat16": 8}
+# An access counts as regular along an axis if it is so within each aligned run of this length.
+_BLOCK = 8
+_LONGEST_SELECTOR, _MOST_SELECTED = 8, 64
 IRREGULAR = math.inf
 NO_AXIS = -1
 
@@ -52,7 +55,9 @@ class Access:
     spread: Array  # per dimension: elements covered while the axes stand still, less one
     strides: Array  # per axis: the step in memory, in elements, or IRREGULAR
     exact: tuple[int | None, ...]  # per dimension: the axis that is its whole index, if any
-    count: int
+    count: float  # reads for each evaluation
+    indices: tuple[Index, ...]  # of the first read, over its own stage's `variables`
+    wraps: bool  # whether it goes back to the start of a row, so that no small box holds a strip
 
     @property
     def item_bytes(self) -> int:
@@ -90,11 +95,16 @@ class Summary:
 
     `step` is one term of its reduction, or its whole formula if it has none; `finish` follows the
     reduction. The claimed loops repeat all that `repeats` times.
+
+    A selector is a short axis whose index chooses between formulas. Once it is unrolled, each
+    element computes only its own formula, and shares what does not depend on the choice.
     """
 
     stage: StageState
     axes: tuple[Axis, ...]
+    variables: tuple[Var, ...]
     extents: Array
+    is_selector: Array
     spatial: int
     repeats: int
     step: Work
@@ -116,11 +126,13 @@ class Summary:
         return self.step.accesses + self.finish.accesses
 
 
-def summarize(graph: Graph, stage: StageState, sizes: Sizes) -> Summary:
+def summarize(graph: Graph, stage: StageState, sizes: Sizes, first: Sequence[Axis] = ()) -> Summary:
+    """The axes are in the order of the loops, but for those that are to come `first`."""
     op, known = stage.formula, {var: Index.of(size) for var, size in sizes.items()}
     # The update of a scan is computed a row at a time.
     claimed = {x for x in stage.loops if stage.use_of(x) or (stage.is_update and x is op.axis[0])}
-    axes = sorted((x for x in stage.loops if x not in claimed), key=lambda axis: axis.is_reduction)
+    free = (x for x in dict.fromkeys([*first, *stage.loops]) if x not in claimed)
+    axes = sorted(free, key=lambda axis: axis.is_reduction)
     loops = {axis: Var(axis.name, 0, axis.extent.at(sizes) - 1) for axis in stage.loops}
     extents = {axis: Index.of(axis.extent.at(sizes)) for axis in stage.axes}
     offsets, _ = axis_offsets(
@@ -134,7 +146,6 @@ def summarize(graph: Graph, stage: StageState, sizes: Sizes) -> Summary:
     values |= {axis.var: offsets[axis] + axis.start.at(sizes) for axis in op.reduce_axis}
 
     translator = Translator(graph)
-    reader = _Reader(graph, translator, [loops[axis] for axis in axes], set(loops.values()), known)
     step, finish = op.body, op.body[:0]
     given: dict[Expr, ir.Value] = {}
     if op.reduction is not None:
@@ -149,10 +160,16 @@ def summarize(graph: Graph, stage: StageState, sizes: Sizes) -> Summary:
         given = dict(zip(reducer.left + reducer.right, merged, strict=False))
         terms = [*translator.translate(op.name, reducer.combined, {}, given), terms[-1]]
     data = [x.dtype for x in ir.parts([*terms, *results]) if isinstance(x, ir.Load | ir.Apply)]
+    variables = [loops[axis] for axis in axes]
+    static = {loops[axis] for axis in axes if not axis.extent.terms and op.reduction is None}
+    selectors = _selectors(terms, static)
+    reader = _Reader(graph, translator, variables, set(loops.values()), known, selectors)
     return Summary(
         stage,
         tuple(axes),
+        tuple(variables),
         np.array([max(axis.extent.at(sizes), 1) for axis in axes], np.float64),
+        np.array([var in selectors for var in variables], bool),
         spatial=sum(not axis.is_reduction for axis in axes),
         repeats=math.prod(axis.extent.at(sizes) for axis in claimed),
         step=reader.work(terms),
@@ -160,6 +177,20 @@ def summarize(graph: Graph, stage: StageState, sizes: Sizes) -> Summary:
         store=reader.access(translator.whole(stage.outputs[0]), [element]),
         widest_bytes=max(map(_register_bytes, [*data, stage.outputs[0].dtype])),
     )
+
+
+def _selectors(roots: Sequence[ir.Value], candidates: set[Var]) -> set[Var]:
+    found = {var for value in ir.parts(roots) if (var := _compared(value)) and var in candidates}
+    short = {var for var in found if var.high < _LONGEST_SELECTOR}
+    return short if math.prod(var.high + 1 for var in short) <= _MOST_SELECTED else set()
+
+
+def _compared(value: ir.Value) -> Var | None:
+    """The variable, if the value is `variable == constant`."""
+    match value:
+        case ir.Apply(op=Op.EQ, operands=(ir.Position(index=index), _)) if len(index.terms) == 1:
+            return atom if isinstance(atom := next(iter(index.terms)), Var) else None
+    return None
 
 
 def _register_bytes(dtype: str) -> int:
@@ -174,17 +205,25 @@ class _Reader:
         axes: Sequence[Var],
         loops: set[Var],
         sizes: dict[Var, Index],
+        selectors: set[Var],
     ) -> None:
         self.graph = graph
         self.translator = translator
         self.axes = axes
         self.loops = loops
         self.sizes = sizes
+        self.selectors = selectors
 
     def work(self, roots: Sequence[ir.Value]) -> Work:
         instructions, tested = 0.0, set[Var]()
         groups: dict[tuple[ir.Buffer, tuple[Index, ...]], list[Sequence[Index]]] = defaultdict(list)
+        chosen_by: dict[ir.Value, set[Var]] = {}
         for value in ir.parts(roots):
+            own = (var for index in ir.own_indices(value) for var in index.variables)
+            inherited = (chosen_by[operand] for operand in value.operands)
+            chosen_by[value] = self.selectors.intersection(own).union(*inherited)
+            if any(_compared(x) in self.selectors for x in (value, *value.operands[:1])):
+                continue  # unrolling makes the choice
             if isinstance(value, ir.Load):
                 indices = [index.substitute(self.sizes) for index in value.indices]
                 groups[value.buffer, tuple(x - x.constant for x in indices)].append(indices)
@@ -194,8 +233,9 @@ class _Reader:
                 fused = value.op in (Op.ADD, Op.SUB) and any(
                     getattr(x, "op", None) is Op.MUL for x in value.operands
                 )
-                instructions += 0 if fused else _COSTS.get(value.op, 1)
-                instructions += _ROUNDING_COSTS.get(value.dtype, 0)
+                cost = 0 if fused else _COSTS.get(value.op, 1)
+                cost += _ROUNDING_COSTS.get(value.dtype, 0)
+                instructions += cost / self._sharers(chosen_by[value])
         accesses = [self.access(buffer, reads) for (buffer, _), reads in groups.items()]
         return Work(instructions, accesses, np.array([axis in tested for axis in self.axes], bool))
 
@@ -204,7 +244,7 @@ class _Reader:
         offsets = np.array([[index.constant for index in read] for read in reads], np.float64)
         from_data = np.array([bool(index.variables - self.loops) for index in first], bool)
         lengths = np.array([max(int(extent), 1) for extent in shape], np.float64)
-        strides = [row_major(first, shape).stride(axis) for axis in self.axes]
+        strides = [_stride(row_major(first, shape), axis) for axis in self.axes]
         if from_data.any():  # the data may differ along any axis that is not seen to be elsewhere
             strides = [stride or None for stride in strides]
         return Access(
@@ -222,8 +262,21 @@ class _Reader:
                 next((n for n, axis in enumerate(self.axes) if index.atom is axis), None)
                 for index in first
             ),
-            len(reads),
+            len(reads) / self._sharers(set().union(*(index.variables for index in first))),
+            tuple(first),
+            any(isinstance(atom, Mod) for index in first[:-1] for atom in index.terms),
         )
+
+    def _sharers(self, depends_on: set[Var]) -> float:
+        """How many elements of an unrolled body use one value."""
+        return math.prod(var.high + 1 for var in self.selectors - depends_on)
+
+
+def _stride(offset: Index, axis: Var) -> int | None:
+    if (stride := offset.stride(axis)) is not None:
+        return stride
+    block, lane = Var("block", 0, int(axis.high) // _BLOCK), Var("lane", 0, _BLOCK - 1)
+    return offset.substitute({axis: block.index * _BLOCK + lane.index}).stride(lane)
 
 
 def _is_index_test(value: ir.Value) -> bool:

@@ -25,7 +25,7 @@ from schedules.state import LoopKind
 from targets.llvm.cpu import Cpu
 from te.dtypes import Array
 from tuner.space.base import Knob, Knobs
-from tuner.space.groups import Feeder, Group, over, through
+from tuner.space.groups import Feeder, Group, through
 from tuner.space.summary import NO_AXIS, Access
 
 # Where a feeder is computed, from the outside in. An inlined copy is no copy.
@@ -56,15 +56,18 @@ class Tiling:
 
 
 class GroupKnobs(Knobs):
-    def __init__(self, group: Group, cpu: Cpu) -> None:
+    def __init__(self, group: Group, cpu: Cpu, workspace_limit: float = math.inf) -> None:
         self.group = group
+        self.workspace_limit = workspace_limit
         self.cpu = cpu
         core = group.core
         self.lanes = cpu.vector_bytes // core.widest_bytes
         self.extents = core.extents
         self.is_static = np.array([not axis.extent.terms for axis in core.axes], bool)
         self.is_spatial = np.arange(len(core.axes)) < core.spatial
-        spatial = [n for n in range(core.spatial) if core.extents[n] > 1]
+        # Neither a task nor a register tile can take part of these.
+        self.is_uncut = core.is_selector | group.is_whole
+        spatial = [n for n in range(core.spatial) if core.extents[n] > 1 and not self.is_uncut[n]]
         reduced = list(range(core.spatial, len(core.axes)))
         self.streamed = _streamed(group, cpu)
         # For each pair of axes, whether they move along one dimension of some read.
@@ -87,7 +90,10 @@ class GroupKnobs(Knobs):
             "row axis": spatial,
             "sweep axis": spatial,
             "register tile": self._register_tiles(spatial, reduced),
-            **{f"tiles along {n}": _divisions(core.extents[n]) for n in range(core.spatial)},
+            **{
+                f"tiles along {n}": _divisions(core.extents[n] if n in spatial else 1)
+                for n in range(core.spatial)
+            },
             "reduction blocks": blocks,
             "reduction order": list(range(len(self.orders))),
             "unroll": [n for n in _UNROLL_BUDGETS if n <= math.prod(core.extents[reduced])],
@@ -113,6 +119,7 @@ class GroupKnobs(Knobs):
         row_axis = np.where((row_axis == vector_axis) | (rows == 1), NO_AXIS, row_axis)
         is_vector, is_row = axes == vector_axis[:, None], axes == row_axis[:, None]
         register = np.select([is_vector, is_row], [vectors[:, None] * self.lanes, rows[:, None]], 1)
+        register = np.where(self.group.core.is_selector, np.inf, register)
         register = np.minimum(register, self.extents)
 
         vector_reduces = (is_vector & ~self.is_spatial).any(axis=1)
@@ -129,7 +136,8 @@ class GroupKnobs(Knobs):
         tile = np.ceil(np.ceil(self.extents / unit) / parts) * unit
         has_tasks = ((tile < self.extents) & self.is_spatial).any(axis=1)
         is_cut = ((tile < self.extents) & ~self.is_spatial).any(axis=1)
-        apart = (is_cut | (chosen["finish apart"] > 0)) & (self.group.core is not self.group.head)
+        apart = is_cut | (chosen["finish apart"] > 0) | self.group.is_whole.any()
+        apart &= self.group.core is not self.group.head
 
         # The sweep is the innermost loop that has more than one iteration.
         moves = (tile > register) & self.is_spatial
@@ -189,7 +197,7 @@ class GroupKnobs(Knobs):
 
     def _vector_axes(self, spatial: list[int], reduced: list[int]) -> list[int]:
         """Axes along which something is contiguous, or can be packed to be."""
-        core, store = self.group.core, self.group.head.store
+        core, store = self.group.core, self.group.from_head(self.group.head.store)
         accesses = [*core.step.accesses, store]
         contiguous = {n for access in accesses for n in np.flatnonzero(access.strides == 1)}
         packable = {n for feeder in self.group.feeders if core.reduces for n in feeder.use.exact}
@@ -200,7 +208,7 @@ class GroupKnobs(Knobs):
     def _register_tiles(self, spatial: list[int], reduced: list[int]) -> list[list[int]]:
         """Pairs of rows and vectors."""
         longest = max(self.extents[spatial], default=1)
-        most = self.cpu.registers if reduced else 8
+        most = self.cpu.registers if reduced else 1 if self.group.core.is_selector.any() else 8
         return [
             [rows, vectors]
             for vectors in (1, 2, 3, 4, 6, 8)
@@ -214,7 +222,7 @@ class GroupKnobs(Knobs):
 def _streamed(group: Group, cpu: Cpu) -> list[Access]:
     """The group's uses of tensors that are stored whole, and too large to stay near the core."""
     reads = group.core.step.accesses + [through(x, y) for x in group.feeders for y in x.sources]
-    reads.append(over(group.head.store, len(group.core.axes)))
+    reads.append(group.from_head(group.head.store))
     inside = {feeder.use.source for feeder in group.feeders if feeder.summary}
     outside = [x for x in reads if x.source not in inside and not x.source.attachment]
     large = [x for x in outside if x.shape.prod() * x.item_bytes > cpu.caches[1]]
@@ -230,11 +238,14 @@ def _divisions(extent: float) -> list[int]:
 def _places(feeder: Feeder) -> list[int]:
     if feeder.is_constant:
         return [ROOT, INLINE]
-    can_inline = not (feeder.summary and feeder.summary.reduces)
-    return [ROOT, TILE, ROW, INLINE] if can_inline else [ROOT, TILE, ROW]
+    if feeder.is_selector.any():  # which only pays if all its choices are computed together
+        return [ROOT, TILE]
+    places = [ROOT] if feeder.use.wraps else [ROOT, TILE, ROW]
+    return places if feeder.summary and feeder.summary.reduces else [*places, INLINE]
 
 
 def _blockings(feeder: Feeder, core_reduces: bool) -> list[int]:
     if feeder.summary is None:
         return [1]
-    return [0, 1] if core_reduces and feeder.core_reads and not feeder.summary.reduces else [0]
+    is_simple = not (feeder.summary.reduces or feeder.is_selector.any())
+    return [0, 1] if core_reduces and feeder.core_reads and is_simple else [0]

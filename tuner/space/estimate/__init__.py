@@ -39,8 +39,9 @@ def estimate(knobs: GroupKnobs, tiling: Tiling) -> Estimate:
 
     statements = g.body.prod(axis=1) * (1 + g.group.core.step.instructions / 8)
     results = g.product(g.registers, g.is_spatial)
-    statements += results * sum(work.instructions for work in g.finishing) / 8
+    statements += results * g.finishing_instructions / 8
     cycles *= 1 + 0.1 * np.maximum(statements / _COMFORTABLE_STATEMENTS - 1, 0)
+    cycles *= np.maximum(g.features["scratch"] * threads / max(knobs.workspace_limit, 1), 1) ** 2
     # Whether these two pay is left to measurement; the default does without.
     cycles *= 1 + 0.002 * tiling.prefetch + 0.001 * tiling.finish_apart
 

@@ -16,6 +16,7 @@ from tuner.space.tiling import INLINE
 
 _ISSUED_PER_CYCLE, _LATENCY = 4.5, 4
 _RAGGED_STORE_CYCLES = 12
+_ROUND_TRIP_CYCLES = 2  # of a vector that is stored, to be loaded again
 _EDGE_SLOWDOWN = 0.5
 
 
@@ -61,10 +62,11 @@ def innermost_cycles(g: Geometry) -> Array:
 def finish_cycles(g: Geometry) -> Array:
     """What the register tiles cost outside their reductions."""
     results = np.where(g.is_spatial, g.registers, 1)
-    count, store = results.prod(axis=1), g.vector_cost(g.store)
-    instructions = sum(work.instructions for work in g.finishing)
+    count, store = results.prod(axis=1), g.vector_cost(g.store) * g.group.results_per_sum
+    instructions = g.finishing_instructions
     loads = sum(g.distinct_loads(x, results) * g.load_cost(x) for x in g.finishing_reads)
     cycles = count * (store + instructions / ARITHMETIC_PER_CYCLE) + loads / LOADS_PER_CYCLE
+    cycles += g.group.is_whole.any() * count * _ROUND_TRIP_CYCLES
     ragged = (g.is_vector & g.is_spatial & (g.extents % g.tiling.register > 0)) / g.counts
     cycles += ragged.sum(axis=1) * count * _RAGGED_STORE_CYCLES * g.blocks
     if g.group.core.reduces:

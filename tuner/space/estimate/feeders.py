@@ -30,7 +30,7 @@ def feeder_cycles(g: Geometry) -> tuple[Array, Array]:
         box = np.choose(place[:, None], [g.whole, g.tile, g.row, g.micro])
         if feeder.read_after_reducing:
             box = np.where(g.is_spatial, box, g.extents)
-        window = feeder.use.extents(box)
+        window = np.where(feeder.is_selector, feeder.use.shape, feeder.use.extents(box))
         vectors, stored = _as_a_stage(g, feeder, window, g.tiling.blocked[:, n] > 0)
         vectors, stored = vectors * g.trips(box), stored * g.trips(box)
         reads, inlined = _inlined(g, feeder, evaluations)

@@ -5,8 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from te.dtypes import Array
-from tuner.space.groups import over
-from tuner.space.summary import Access, Work
+from tuner.space.summary import Access
 from tuner.space.tiling import GroupKnobs, Tiling
 
 ARITHMETIC_PER_CYCLE, LOADS_PER_CYCLE = 2, 2
@@ -50,18 +49,22 @@ class Geometry:
 
     @property
     def store(self) -> Access:
-        return over(self.group.head.store, len(self.extents))
+        return self.group.from_head(self.group.head.store)
 
     @property
-    def finishing(self) -> list[Work]:
+    def finishing_instructions(self) -> float:
         """What is done for each element after its reduction."""
         core, head = self.group.core, self.group.head
-        return [core.finish] if head is core else [core.finish, head.step]
+        of_head = 0 if head is core else head.step.instructions * self.group.results_per_sum
+        return core.finish.instructions + of_head
 
     @property
     def finishing_reads(self) -> list[Access]:
-        reads = (access for work in self.finishing for access in work.accesses)
-        return [over(x, len(self.extents)) for x in reads if x.source is not self.group.core.stage]
+        core, head = self.group.core, self.group.head
+        of_head = (
+            [] if head is core else [x for x in head.step.accesses if x.source is not core.stage]
+        )
+        return [*core.finish.accesses, *map(self.group.from_head, of_head)]
 
     def distinct_loads(self, access: Access, body: Array) -> Array:
         """The different loads that an unrolled body makes: overlapping windows share some."""

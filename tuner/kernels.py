@@ -1,0 +1,48 @@
+"""From a plan and a trace to a kernel that says how it came about."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import targets
+from schedules.schedule import schedule_source
+from targets import Kernel
+from targets.kernel import restrict
+from te.formats import LINEAR
+from te.printer import Names
+from te.profiles import Profile
+from te.tensor import Tensor
+from tuner.plan import Plan
+
+
+def kernel_of(
+    plan: Plan,
+    trace: str,
+    args: Sequence[Tensor],
+    target: str,
+    profile: Profile | None,
+    origin: str,
+) -> Kernel:
+    schedule = plan.workload.replay(trace)
+    kernel = targets.build(schedule, plan.args(args), target)
+    kernel.origin = origin
+    kernel.choices, kernel.reformats = plan.variant.choices, plan.variant.reformats
+    if not plan.is_as_declared:
+        names = Names()
+        first_line = _tactics_source(plan, profile, names)
+        kernel.schedule = f"{first_line}\n{schedule_source(schedule, names)}"
+    if profile:
+        restrict(kernel, profile)
+    return kernel
+
+
+def _tactics_source(plan: Plan, profile: Profile | None, names: Names) -> str:
+    """Python that replaces the declared outputs by the plan's."""
+    pairs = zip(plan.workload.outputs, plan.declared.outputs, strict=True)
+    outputs = f"[{', '.join(names.of(new, old.name) for new, old in pairs)}]"
+    tactics = [
+        x.tactic if set(x.formats) == {LINEAR} else (x.tactic, list(x.formats))
+        for x in plan.variant.choices
+    ]
+    ranges = f", { ({var.name: tuple(x) for var, x in profile.items()}) }" if profile else ""
+    return f"{outputs} = te.with_tactics({outputs}, {tactics}{ranges})"

@@ -1,0 +1,123 @@
+"""A kernel without a search: from what is on record, or else by analysis."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from schedules import ScheduleError
+from targets import Kernel
+from targets.llvm.cpu import Cpu
+from targets.target import parse_target
+from targets.timing import format_seconds
+from te import serialize
+from te.tensor import Tensor
+from tuner.database import Database
+from tuner.errors import TuningError
+from tuner.kernels import kernel_of
+from tuner.plan import Plan
+from tuner.problem import Problem
+from tuner.progress import Budget, Progress
+from tuner.ranking import Ranking
+from tuner.records import Task, extends, ranked
+from tuner.run import Job, run
+from tuner.workload import Workload
+
+_IN_WORDS = {
+    "direct_io": "direct I/O settings",
+    "kernels": "cache IDs or operator versions",
+    "profile": "profiles",
+    "workspace_limit": "workspace limits",
+}
+
+
+class Miss(NamedTuple):
+    """Why there is no record, and whether there is one that the user may have expected to fit."""
+
+    reason: str
+    is_near: bool
+
+
+def from_record(
+    problem: Problem, args: Sequence[Tensor], target: str, database: Database
+) -> tuple[Plan, Kernel] | Miss:
+    if problem.unrecordable:
+        return Miss(f"{problem.unrecordable} has no cache ID", False)
+    workload, cpu = problem.workload, parse_target(target)
+    relatives = database.tasks(workload.family)
+    matches = [task for task in relatives if task.key == workload.key and task.ran_on(cpu)]
+    for task in reversed(matches):
+        for trial in ranked(database.trials(task)):
+            variant = database.variant(task, trial.variant)
+            if (plan := problem.recalled(variant)) is None:
+                tactics = "; ".join(map(str, variant.choices)) or "tactic 0"
+                return Miss(
+                    f"what won on record is no longer offered, or has changed: {tactics}", True
+                )
+            if extends(trial.trace, plan.start):
+                origin = f"tuned, on record at {format_seconds(trial.time)}"
+                try:
+                    return plan, kernel_of(plan, trial.trace, args, target, problem.profile, origin)
+                except ScheduleError as error:
+                    return Miss(f"the schedule on record was refused: {error}", True)
+    return _explain(workload, cpu, [task for task in relatives if task not in matches], database)
+
+
+def without_record(
+    problem: Problem, args: Sequence[Tensor], target: str, miss: Miss
+) -> tuple[Plan, Kernel]:
+    """The default. External kernels that cannot be recorded are timed now instead."""
+    cpu, limit = parse_target(target), problem.request.workspace_limit
+    if problem.unrecordable and cpu.runs_here:
+        task = Task.of(problem.workload, "", target, cpu.device, cpu.threads)
+        with Database(None, in_memory=True) as database:
+            job, progress = (
+                Job(problem, task, cpu, searches=False),
+                Progress(Budget(math.inf, math.inf)),
+            )
+            plan, trace = run(job, database, progress, lambda progress: None)
+        return plan, kernel_of(
+            plan, trace, args, target, problem.profile, f"timed now, since {miss.reason}"
+        )
+    ranking, origin = Ranking(problem, cpu), f"the default schedule, since {miss.reason}"
+    for plan in ranking.plans:
+        _, trace = ranking.space(plan).default(plan.workload.args)
+        kernel = kernel_of(plan, trace, args, target, problem.profile, origin)
+        if limit == math.inf or kernel.workspace_bytes <= limit:
+            return plan, kernel
+    raise TuningError(
+        f"the default schedule needs {kernel.workspace_bytes} bytes of workspace, "
+        f"and the limit is {limit}"
+    )
+
+
+def _explain(workload: Workload, cpu: Cpu, relatives: Sequence[Task], database: Database) -> Miss:
+    has = f"{database.path} has this computation only"
+    for task in relatives:
+        if task.key == workload.key:
+            theirs, ours = (
+                f"{task.device} with {task.threads} threads",
+                f"{cpu.device} with {cpu.threads}",
+            )
+            return Miss(f"{has} for {theirs}, not {ours}", True)
+    structure = serialize.structure_key(workload.description["computation"])
+    for task in reversed(relatives):
+        theirs = task.description.get("request", {})
+        differences = [
+            x for x in {**theirs, **workload.request} if theirs.get(x) != workload.request.get(x)
+        ]
+        if differences and serialize.structure_key(task.description["computation"]) == structure:
+            return Miss(
+                f"{has} with other {' and '.join(_IN_WORDS.get(x, x) for x in differences)}", False
+            )
+    others = [task.workload() for task in reversed(relatives[-20:])]
+    for other in others:
+        same_shapes = list(map(other.shape, other.args)) == list(map(workload.shape, workload.args))
+        if same_shapes and other.signature != workload.signature:
+            return Miss(f"{has} as {other.signature}, not {workload.signature}", True)
+    if others:
+        return Miss(
+            f"{has} with other shapes, literals or layouts, such as {others[0].signature}", False
+        )
+    return Miss(f"{database.path} has no record of this computation", False)

@@ -1,0 +1,121 @@
+"""One way to compute a workload: a format for each argument, and a tactic for each operator."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import schedules
+from schedules.layout import format_of
+from schedules.schedule import graph_of
+from te import serialize
+from te.formats import LINEAR
+from te.protocol.realize import Decision, Realized, realize
+from te.protocol.report import choice_of, reformats_of
+from te.tensor import Application, Tensor
+from tuner.errors import TuningError
+from tuner.records import Variant
+from tuner.workload import Workload
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """Its tensors are declared when they are first needed, since most plans are never tried.
+
+    `picks` says where it departs from each layer's first tactic. Its schedules extend `fixed`.
+    """
+
+    declared: Workload
+    boundary: Mapping[Tensor, str] = field(default_factory=dict)
+    decisions: Mapping[Application, Decision] = field(default_factory=dict)
+    picks: Mapping[Hashable, Hashable] = field(default_factory=dict)
+    fixed: str | None = None
+
+    @property
+    def is_external(self) -> bool:
+        return any(decision.offer.is_external for decision in self.decisions.values())
+
+    @property
+    def is_as_declared(self) -> bool:
+        """Whether it has the declared formulas, and so rounds as they do."""
+        return self.workload.outputs == self.declared.outputs
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is just the declared workload, with no tactic and no format of its own."""
+        return not any(x.offer.tactic.id for x in self.decisions.values()) and not self.variant.id
+
+    @property
+    def reformat_count(self) -> int:
+        return sum(decision.reformat_count for decision in self.decisions.values())
+
+    @cached_property
+    def workload(self) -> Workload:
+        declared, outputs = self.declared, self._realized.outputs
+        if outputs == declared.outputs and set(self.boundary.values()) <= {LINEAR}:
+            return declared
+        schedule = schedules.create_schedule(outputs)
+        _give_formats(
+            schedule, dict(zip(self.args(list(self.boundary)), self.boundary.values(), strict=True))
+        )
+        workload = Workload(outputs, schedule.to_json())
+        for tensor in set(workload.inputs) - set(declared.inputs):
+            raise TuningError(
+                f"a tactic reads '{tensor.name}', which its operator's formula does not"
+            )
+        return workload.at(declared.sizes)
+
+    @cached_property
+    def start(self) -> str:
+        """The trace that all its schedules extend. It has the reformats' formats too."""
+        schedule = self.workload.replay(self.fixed or self.workload.boundary)
+        for tensor, name in self._realized.stored.items():
+            if graph_of(schedule).find(tensor.op):
+                schedule[tensor].transform_layout(name)
+        return schedule.to_json()
+
+    @cached_property
+    def variant(self) -> Variant:
+        decisions = self.decisions.items()
+        return Variant.of(
+            None if self.workload is self.declared else self.workload,
+            [self.boundary.get(tensor, LINEAR) for tensor in self.declared.args],
+            [choice_of(node, decision) for node, decision in decisions],
+            [x for node, decision in decisions for x in reformats_of(node, decision)],
+        )
+
+    def args(self, declared: Sequence[Tensor]) -> list[Tensor]:
+        """The caller's arguments, with this plan's outputs in place of the declared ones."""
+        outputs = dict(zip(self.declared.outputs, self._realized.outputs, strict=True))
+        return [outputs.get(tensor, tensor) for tensor in declared]
+
+    @cached_property
+    def _realized(self) -> Realized:
+        declared = self.declared
+        if not self.decisions:
+            return Realized(declared.outputs)
+        realized = realize(declared.outputs, self.decisions)
+        if realized.outputs != declared.outputs and not self.is_external:
+            # A tactic that is just the operator's formula keeps the user's own tensors.
+            key = serialize.structure_key(serialize.dump(realized.outputs))
+            if key == serialize.structure_key(declared.description["computation"]):
+                return Realized(declared.outputs)
+        return realized
+
+
+def _give_formats(schedule: schedules.Schedule, formats: Mapping[Tensor, str]) -> None:
+    """An external kernel has given its own arguments theirs already."""
+    graph = graph_of(schedule)
+    for stage in graph.stages:
+        for tensor in stage.outputs:
+            layout, wanted = stage.layout_of(tensor), formats.get(tensor)
+            if wanted and not layout and wanted != LINEAR:
+                schedule[tensor].transform_layout(wanted)
+    for tensor, wanted in formats.items():
+        found = graph.find(tensor.op)
+        if (actual := format_of(found.layout_of(tensor) if found else None)) != wanted:
+            raise TuningError(
+                f"'{tensor.name}' cannot have format {wanted}: it is {actual}, because it is not "
+                "read, or an extern or another output of its formula needs that"
+            )

@@ -1,0 +1,37 @@
+"""Which plans are the most promising, before anything has been measured."""
+
+from __future__ import annotations
+
+from targets.llvm.cpu import Cpu
+from tuner.plan import Plan
+from tuner.problem import Problem
+from tuner.space import DerivedSpace
+
+# Analysis takes time too. Plans beyond this many stay in the order in which they were offered.
+_ESTIMATED_PLANS = 9
+
+
+class Ranking:
+    """`plans` starts with the default: the plan to use if there is no time to measure."""
+
+    def __init__(self, problem: Problem, cpu: Cpu) -> None:
+        self._problem = problem
+        self._cpu = cpu
+        self._spaces: dict[Plan, DerivedSpace] = {}
+        self.plans = offered = problem.plans
+        best = [x for x in offered if x.reformat_count == offered[0].reformat_count][
+            :_ESTIMATED_PLANS
+        ]
+        # Nothing is known of an external kernel, but that its operator offered it in this order.
+        if len(best) > 1 and not any(plan.is_external for plan in best):
+            seconds = {plan: self.space(plan).rough_seconds() for plan in best}
+            ranked = sorted(best, key=seconds.__getitem__)
+            self.plans = list(dict.fromkeys([problem.merged(seconds), *ranked, *offered]))
+
+    def space(self, plan: Plan) -> DerivedSpace:
+        if plan not in self._spaces:
+            workload, limit = plan.workload, self._problem.request.workspace_limit
+            self._spaces[plan] = DerivedSpace(
+                workload.outputs, plan.start, self._cpu, workload.sizes, limit
+            )
+        return self._spaces[plan]

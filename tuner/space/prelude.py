@@ -1,0 +1,159 @@
+"""The steps that every candidate starts with, which follow from the formulas alone."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections import Counter
+
+import numpy as np
+
+from schedules import Schedule, Stage
+from schedules.schedule import graph_of
+from schedules.state import Graph, StageState
+from te.arith import Div, Index, Mod, Var
+from te.expr import Axis, Call, nodes
+from te.shapes import Sizes
+from te.tensor import ComputeOp
+from tuner.space.summary import Access, Summary, summarize
+
+# A reduction to fewer elements than this per thread is first cut into partial results.
+_FEW_ELEMENTS = 4
+_REDUCTION_WORTH_THREADS = 1 << 16
+# What follows from constants is stored, unless it is this many times larger than they are.
+_CONSTANT_GROWTH = 8
+
+
+def prepare(schedule: Schedule, sizes: Sizes, threads: int) -> set[int]:
+    """Apply the steps, and return the positions of the stages that may move into other nests."""
+    graph = graph_of(schedule)
+    _inline_and_factor(schedule, sizes, threads)
+    constant, pinned = constant_stages(graph), _pinned(graph)
+    stages = [x for x in graph.in_order() if isinstance(x.op, ComputeOp) and x not in constant]
+    movable = {stage for stage in stages if _is_untouched(stage) and stage not in pinned}
+    for stage in stages:
+        if stage.formula.reduction is not None or not _is_untouched(stage, but_for_layout=True):
+            continue
+        summary = summarize(graph, stage, sizes)
+        reads = [access for access in summary.accesses if access.source not in constant]
+        sums = [x for x in reads if x.source in movable and x.source.formula.reduction is not None]
+        if len(sums) == 1 and not stage.is_update and _loop_like(schedule, summary, sums[0], sizes):
+            movable.discard(stage)
+        elif stage in movable and reads:
+            _store_like(schedule[stage.op], summary, max(reads, key=lambda x: x.shape.prod()))
+    return {stage.position for stage in movable}
+
+
+def constant_stages(graph: Graph) -> set[StageState]:
+    return graph.constant_stages([x for stage in graph.outputs for x in stage.outputs])
+
+
+def _inline_and_factor(schedule: Schedule, sizes: Sizes, threads: int) -> None:
+    graph = graph_of(schedule)
+    evaluations: Counter[StageState] = Counter()
+    pinned, constant = _pinned(graph), constant_stages(graph)
+    read_at_each_call: set[StageState] = set()
+
+    def size(stage: StageState) -> int:
+        return math.prod(extent.at(sizes) for extent in stage.outputs[0].extents)
+
+    for stage in reversed(graph.in_order()):
+        if not isinstance(stage.op, ComputeOp):
+            continue
+        op, elements = stage.op, size(stage)
+        terms = math.prod(axis.extent.at(sizes) for axis in op.reduce_axis)
+        is_precomputed = stage in constant and stage in read_at_each_call
+        is_precomputed &= elements <= _CONSTANT_GROWTH * sum(map(size, graph.inputs(stage)))
+        if (
+            _is_untouched(stage)
+            and stage not in pinned
+            and op.reduction is None
+            and not is_precomputed
+        ):
+            is_view = not any(isinstance(x, Call) and x.reads_data for x in nodes(op.body))
+            if evaluations[stage] <= elements or (is_view and evaluations[stage] <= 2 * elements):
+                schedule[op].compute_inline()
+        each = evaluations[stage] if stage.inlined else elements * terms
+        for read in op.reads:
+            evaluations[graph.producer(read.tensor)] += each
+        if stage not in constant or (stage.inlined and stage in read_at_each_call):
+            read_at_each_call.update(graph.inputs(stage))
+        narrow = elements < _FEW_ELEMENTS * threads and elements * terms >= _REDUCTION_WORTH_THREADS
+        if narrow and threads > 1 and op.reduce_axis and _is_untouched(stage):
+            # Cutting the first axis keeps the terms in order.
+            axis = next(x for x in op.reduce_axis if x.extent.at(sizes) > 1)
+            parts, _ = schedule[op].split(axis, nparts=_FEW_ELEMENTS * threads)
+            schedule.rfactor(stage.outputs[0], parts)
+
+
+def _store_like(stage: Stage, summary: Summary, source: Access) -> None:
+    """An intermediate keeps the order of its source: the padding of HWC data is HWC too."""
+    long = np.flatnonzero(summary.extents > 1)
+    moves = source.slopes[:, long] > 0
+    if not moves.any(axis=0).all() or (moves.sum(axis=1) > 1).any():
+        return
+    # An axis that the source has in blocks goes where its lanes are.
+    places = {int(n): np.flatnonzero(column)[-1] for n, column in zip(long, moves.T, strict=True)}
+    if list(places.values()) != sorted(places.values()):
+        order = sorted(range(summary.spatial), key=lambda n: places.get(n, -1))
+        stage.transform_layout(lambda *i: [i[n] for n in order])
+
+
+def _loop_like(schedule: Schedule, summary: Summary, read: Access, sizes: Sizes) -> bool:
+    """Split and fuse a stage's loops until they index the reduction that it reads one to one.
+
+    Returns whether any loop had to change.
+    """
+    state, stage = summary.stage, schedule[summary.stage.op]
+    axes = dict(zip(summary.variables, summary.axes, strict=True))
+    # A period shows in a remainder, or in a quotient that picks a block which is read whole.
+    periods = {
+        axes[var]: period
+        for index in read.indices
+        for atom in index.terms
+        if isinstance(atom, Div | Mod)
+        and isinstance(var := atom.operands[0].atom, Var)
+        and var in axes
+        and (period := atom.operands[1].value)
+        and (isinstance(atom, Mod) or read.spread.any())
+    }
+    for axis, period in periods.items():
+        stage.split(axis, period)
+    if periods:
+        summary = summarize(graph_of(schedule), state, sizes)
+        read = next(access for access in summary.accesses if access.source is read.source)
+        axes = dict(zip(summary.variables, summary.axes, strict=True))
+    for index in read.indices:
+        if digits := _digits(index, axes):
+            loops, parts = stage.leaf_iter_vars, set(digits)
+            last = max(n for n, loop in enumerate(loops) if loop in parts)
+            stage.reorder(*(loop for loop in loops[:last] if loop not in parts), *digits)
+            axes = {var: axis for var, axis in axes.items() if axis not in parts}
+            stage.fuse(*digits)
+    return bool(state.relations)
+
+
+def _digits(index: Index, axes: dict[Var, Axis]) -> list[Axis]:
+    """The loops, outermost first, if the index is what several of them would fuse into."""
+    terms = sorted(index.terms.items(), key=lambda term: -term[1])
+    digits = [(axes[x], k) for x, k in terms if isinstance(x, Var) and x in axes and x.high > 0]
+    if index.constant or len(digits) < 2 or digits[-1][1] != 1:
+        return []
+    is_dense = all(
+        inner.extent * j == Index.of(k) for (_, k), (inner, j) in itertools.pairwise(digits)
+    )
+    return [axis for axis, _ in digits] if is_dense else []
+
+
+def _is_untouched(stage: StageState, but_for_layout: bool = False) -> bool:
+    if stage.relations or stage.attachment or stage.inlined or stage.alignments:
+        return False
+    pairs = zip(stage.loops, stage.stored_axes + stage.op.reduce_axis, strict=True)
+    is_plain = all(loop is declared and not stage.use_of(loop) for loop, declared in pairs)
+    return is_plain and (but_for_layout or not stage.layout)
+
+
+def _pinned(graph: Graph) -> set[StageState]:
+    """The stages that the caller, a scan, an extern or a prefetch needs to be stored whole."""
+    prefetched = {graph.producer(x.tensor) for stage in graph.stages for x in stage.prefetches}
+    return prefetched | {stage for stage in graph.stages if stage.is_output or stage.stored_for}

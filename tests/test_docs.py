@@ -46,7 +46,14 @@ def test_every_public_name_is_documented(package):
     assert not unmentioned({x: rf"\b{package.__name__}\.{x}\b" for x in package.__all__})
 
 
-@pytest.mark.parametrize("kind", [schedules.Schedule, schedules.Stage], ids=lambda x: x.__name__)
+def test_every_operator_is_documented():
+    text = read(ROOT / "docs/operators.md")
+    assert not [name for name in te.ops.__all__ if not re.search(rf"`{name}[`(]", text)]
+
+
+@pytest.mark.parametrize(
+    "kind", [schedules.Schedule, schedules.Stage, te.Operator], ids=lambda x: x.__name__
+)
 def test_every_primitive_and_member_is_documented(kind):
     names = [name for name in vars(kind) if not name.startswith("_")]
     assert not unmentioned({name: rf"[`.]{name}[`(]" for name in names})

@@ -57,6 +57,11 @@ def checked_format(name: object, rank: int) -> str:
     return name
 
 
+def padded_axis(name: str, rank: int) -> int | None:
+    known = _FORMATS.get(name)
+    return rank - known.spatial - 1 if known and known.width > 1 else None
+
+
 def stored_shape(shape: Sequence[Any], name: str) -> tuple[Any, ...]:
     if name == LINEAR:
         return tuple(shape)

@@ -71,7 +71,7 @@ class Plan:
         """The trace that all its schedules extend. It has the reformats' formats too."""
         schedule = self.workload.replay(self.fixed or self.workload.boundary)
         for tensor, name in self._realized.stored.items():
-            if graph_of(schedule).find(tensor.op):
+            if (stage := graph_of(schedule).find(tensor.op)) and not stage.layout:
                 schedule[tensor].transform_layout(name)
         return schedule.to_json()
 
@@ -117,5 +117,6 @@ def _give_formats(schedule: schedules.Schedule, formats: Mapping[Tensor, str]) -
         if (actual := format_of(found.layout_of(tensor) if found else None)) != wanted:
             raise TuningError(
                 f"'{tensor.name}' cannot have format {wanted}: it is {actual}, because it is not "
-                "read, or an extern or another output of its formula needs that"
+                "read, or an extern, a scan or another output of its formula needs that. Add a "
+                "stage that copies it"
             )

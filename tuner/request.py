@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from te.errors import DeclarationError
-from te.formats import LINEAR, checked_format
+from te.formats import LINEAR, checked_format, padded_axis
 from te.profiles import Profile, checked_profile
 from te.shapes import doubtful_extents
 from te.tensor import Tensor
@@ -75,7 +75,26 @@ def _checked_formats(formats: Formats, workload: Workload) -> dict[Tensor, tuple
             checked[tensor] = tuple(checked_format(name, tensor.ndim) for name in names)
         except DeclarationError as error:
             raise TuningError(f"for '{tensor.name}': {error}") from None
+    _check_sizes_show(checked, workload)
     return {tensor: names for tensor, names in checked.items() if names != (LINEAR,)}
+
+
+def _check_sizes_show(formats: Mapping[Tensor, Sequence[str]], workload: Workload) -> None:
+    """A kernel takes its sizes from the arrays' shapes, where padding would hide one."""
+    hidden = {
+        (tensor, axis): name
+        for tensor, names in formats.items()
+        for name in names
+        if (axis := padded_axis(name, tensor.ndim)) is not None
+    }
+    axes = ((x, n) for x in workload.args for n in range(x.ndim) if (x, n) not in hidden)
+    shown = {var for tensor, axis in axes for var in tensor.extents[axis].variables}
+    for (tensor, axis), name in hidden.items():
+        if not tensor.extents[axis].variables <= shown:
+            raise TuningError(
+                f"'{tensor.name}' cannot have format {name}: its channel count "
+                f"{tensor.extents[axis]} is symbolic, and padding hides it in every argument"
+            )
 
 
 def _names(role: str, given: Any) -> tuple[str, ...]:

@@ -6,9 +6,12 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 import te
+from te import dtypes
 from te.ops.base import Operand, built_in
-from te.ops.checks import expect_choice, expect_dtype, real
+from te.ops.checks import expect, expect_choice, expect_dtype, real
 from te.ops.elementwise import broadcast
 from te.ops.formulas import mapped, wide
 from te.tensor import Tensor
@@ -22,6 +25,13 @@ def relu(x: Operand) -> Tensor:
 @built_in()
 def clip(x: Operand, low: float | None = None, high: float | None = None) -> Tensor:
     """`min(max(x, low), high)`. A bound that is None is left out."""
+
+    for name, bound in (("low", low), ("high", high)):
+        expect(isinstance(bound, int | float | None), name, repr(bound), "a number or None")
+    if x.dtype in dtypes.INTEGERS:  # a bound that no value can pass need not fit the dtype
+        limits = np.iinfo(x.dtype)
+        low = None if low is None or low <= limits.min else low
+        high = None if high is None or high >= limits.max else high
 
     def element(v: Any) -> Any:
         v = v if low is None else te.max(v, low)

@@ -10,6 +10,7 @@ from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 
+from te.dlpack import from_dlpack, is_foreign_tensor
 from te.ops.checks import expect
 from te.protocol.operator import Descriptors, Operator, Tactic, as_tensor, blamed
 from te.tensor import Tensor
@@ -32,7 +33,7 @@ class BuiltIn(Operator):
     alternatives: Alternatives | None = None
     takes_list: bool = False
 
-    @property
+    @functools.cached_property
     def name(self) -> str:
         return self.function.__name__
 
@@ -112,6 +113,8 @@ def _is_attribute(parameter: inspect.Parameter, value: object) -> bool:
 
 def _plain(value: Any) -> Any:
     """An attribute as Python values that cannot change, however it was given."""
+    if is_foreign_tensor(value):
+        value = from_dlpack(value)
     if isinstance(value, np.ndarray | np.generic) and np.ndim(value) <= 2 and np.size(value) <= 64:
         return _plain(value.tolist())
     return tuple(map(_plain, value)) if isinstance(value, list | tuple | range) else value

@@ -121,7 +121,8 @@ def coordinate(stretch: Stretch, mode: str, roi: tuple[float, float]) -> Coordin
         case "asymmetric":
             parts = down, 0, up
         case "tf_half_pixel_for_nn":
-            parts = 2 * down, down, 2 * up
+            # An axis that keeps its length is left alone, also if only the call shows that.
+            parts = 2 * down, down * smaller(larger(up - down, down - up), 1), 2 * up
         case _:
             first, last = (round(float(np.float32(end)) * _ROI_STEPS) for end in roi)
             common = math.gcd(first, last, _ROI_STEPS)

@@ -61,11 +61,17 @@ class DepthwiseCall:
 
     def _check_ranks(self) -> tuple[Tensor, Tensor | None]:
         """The input, and the output if it is stated, in channel-first order."""
-        image, output = self.layout.logical("input", self.x), None
+        filters = filter_count(self.weights, self.weight_format) if self.weights.ndim == 4 else None
+        channels = (
+            self.weights.shape[2]
+            if filters is not None and self.weight_format == "HWIM"
+            else filters
+        )
+        image, output = self.layout.logical("input", self.x, channels), None
         expect_rank("input", image, 4, 4)
         if self.output_shape is not None:
             stated = te.placeholder(self.output_shape, self.output_dtype, name="output")
-            output = self.layout.logical("output", stated)
+            output = self.layout.logical("output", stated, filters)
             expect_rank("output", output, 4, 4)
         expect_rank("weights", self.weights, 4, 4)
         return image, output

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import te
 from te.ops.checks import both_ends, expect, expect_choice, per_axis, same
-from te.ops.formulas import ceil_div, larger, reduce_axes, simplified, smaller, tabulate
+from te.ops.formulas import ceil_div, larger, reduce_axes, simplified, tabulate
 from te.tensor import Tensor
 
 Padding = str | int | Sequence[int] | Sequence[Sequence[int]]
@@ -65,9 +65,9 @@ def slides(
             count = ceil_div(length, stride)
             before, after = shared_out(larger((count - 1) * stride + span - length, 0), padding)
         elif ceil_mode and not isinstance(padding, str):
-            count = ceil_div(length + before + after - span, stride) + 1
             # A last window that starts beyond the input is dropped.
-            count = count - smaller(larger((count - 1) * stride - length - before + 1, 0), 1)
+            overhang = after - span if after >= span else min(after - span + stride, 0)
+            count = ceil_div(length + before + overhang, stride)
         else:
             count = (length + before + after - span) // stride + 1
         count = simplified(count)

@@ -45,13 +45,15 @@ class Negotiation:
         self._operator = application.operator
         self._tensors = (*application.inputs, *application.outputs)
         self._num_inputs = len(application.inputs)
+        # An operator's only data is no weight, and has to come in a format that it supports.
+        weights = () if all(x in constants for x in application.inputs) else constants
         self._descriptors = [
             describe(
                 tensor,
                 [profile.range_of(x) for x in tensor.extents]
                 if profile
                 else [(x, x, x) for x in tensor.shape],
-                is_constant=pos < self._num_inputs and tensor in constants,
+                is_constant=pos < self._num_inputs and tensor in weights,
             )
             for pos, tensor in enumerate(self._tensors)
         ]

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import copy
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import KW_ONLY, dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -15,7 +17,7 @@ from te.declare import checked_shape, constant
 from te.dlpack import is_foreign_tensor
 from te.dtypes import Array
 from te.errors import DeclarationError, OperatorError
-from te.formats import LINEAR
+from te.formats import LINEAR, formats_of_rank
 from te.protocol.graph import applied, copy_of, reached_without
 from te.tensor import ConstantOp, PlaceholderOp, Tensor, input_placeholders, listed_tensors
 
@@ -66,28 +68,30 @@ class Operator:
     version: str = "1"
     format_combination_limit: int = 100
 
-    @property
+    @cached_property
     def name(self) -> str:
         return type(self).__name__
 
     @property
     def attributes(self) -> Mapping[str, Any]:
         """What it was created with: by default, the instance's public attributes."""
-        return {name: value for name, value in vars(self).items() if not name.startswith("_")}
+        return {k: v for k, v in vars(self).items() if not k.startswith("_") and k != "name"}
 
     def __call__(self, *inputs: Any) -> Any:
         """The output, or a tuple of several. An array among the inputs becomes a constant."""
         with blamed(self.name, "its call"):
             tensors = tuple(as_tensor(x, f"{self.name}.input{n}") for n, x in enumerate(inputs))
-        if overrides(self, "formula"):
-            outputs = declared(self, self.formula, tensors)
-            if overrides(self, "output_shapes") or overrides(self, "output_types"):
-                check_outputs(self, "its formula", outputs, *signature(self, tensors))
+            # The outputs keep their meaning if the instance is changed and called again.
+            operator = copy.copy(self)
+        if overrides(operator, "formula"):
+            outputs = declared(operator, operator.formula, tensors)
+            if overrides(operator, "output_shapes") or overrides(operator, "output_types"):
+                check_outputs(operator, "its formula", outputs, *signature(operator, tensors))
         else:
             from te.protocol.realize import by_first_tactic  # it needs this class
 
-            outputs = by_first_tactic(self, tensors)
-        applied(self, tensors, outputs)
+            outputs = by_first_tactic(operator, tensors)
+        applied(operator, tensors, outputs)
         return outputs[0] if len(outputs) == 1 else outputs
 
     def __repr__(self) -> str:
@@ -106,9 +110,11 @@ class Operator:
     def supports_format_combination(self, pos: int, in_out: Descriptors, num_inputs: int) -> bool:
         """Whether `in_out[pos]` may follow those before it, which have been accepted.
 
-        Inputs are numbered first, then outputs. By default all but constants share one format.
+        Inputs are numbered first, then outputs. By default they share one format, but for
+        constants and tensors with too few dimensions to have any.
         """
-        return len({x.format for x in in_out if not x.is_constant}) == 1
+        choosers = (x for x in in_out if not x.is_constant and formats_of_rank(len(x.shape))[1:])
+        return len({x.format for x in choosers}) <= 1
 
     def configure(self, inputs: Descriptors, outputs: Descriptors) -> None:
         """Prepare for one combination and profile. Each gets its own shallow copy of `self`."""

@@ -6,8 +6,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from te.declare import constant, placeholder
 from te.dtypes import Array
 from te.errors import DeclarationError, OperatorError
+from te.evaluator import evaluate
 from te.foreign import is_c_function, keep_returned
 from te.formats import LINEAR, checked_format
 from te.profiles import checked_profile
@@ -15,7 +17,15 @@ from te.protocol.graph import applications, constant_tensors, copy_of, graph_nod
 from te.protocol.negotiation import Formats, Negotiation, Offer
 from te.protocol.operator import Operator, blamed, check_outputs, declared, signature
 from te.shapes import size_variables
-from te.tensor import Application, ExternOp, Tensor, listed_tensors, operations
+from te.tensor import (
+    Application,
+    ExternOp,
+    Operation,
+    PlaceholderOp,
+    Tensor,
+    listed_tensors,
+    operations,
+)
 
 
 class Decision(NamedTuple):
@@ -93,12 +103,31 @@ def realize(outputs: Sequence[Tensor], decisions: Mapping[Application, Decision]
 
 def by_first_tactic(operator: Operator, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
     """What an operator with no formula means: its first tactic, in its first combination."""
-    stand_ins = ExternOp(operator.name, inputs, *signature(operator, inputs), operator.run).outputs
+    kernel = _declared_at_each_call(operator, inputs)
+    stand_ins = ExternOp(operator.name, inputs, *signature(operator, inputs), kernel).outputs
+    if any(extent.terms for tensor in inputs for extent in tensor.extents):
+        return stand_ins
     node = Application(operator, inputs, stand_ins)
     negotiation = Negotiation(node, constant_tensors(inputs), None)
     formats = negotiation.combinations({})[0]
     decision = Decision(negotiation.offers(formats)[0], (LINEAR,) * len(formats))
     return tuple(_computed(node, decision, inputs, {}))
+
+
+def _declared_at_each_call(operator: Operator, inputs: Sequence[Tensor]) -> Callable[..., Any]:
+    """Until a build gives it a profile, an operator can be configured only for one call."""
+    constants = constant_tensors(inputs)
+    roles = [(tensor.name, tensor in constants) for tensor in inputs]
+
+    def first_tactic(arrays: list[Array], _outputs: list[Array]) -> Any:
+        fed = {
+            constant(x, name=name) if is_constant else placeholder(x.shape, x.dtype, name): x
+            for (name, is_constant), x in zip(roles, arrays, strict=True)
+        }
+        given = {tensor: x for tensor, x in fed.items() if isinstance(tensor.op, PlaceholderOp)}
+        return evaluate(list(by_first_tactic(operator, tuple(fed))), given)
+
+    return first_tactic
 
 
 def _computed(
@@ -120,10 +149,20 @@ def _computed(
         shapes, types = [x.extents for x in node.outputs], [x.dtype for x in node.outputs]
         check_outputs(offer.operator, f"tactic {offer.tactic.id}", inner[count:], shapes, types)
     if not offer.is_external:
+        inner[count:] = _stored_apart(inner[count:], offer.formats[count:])
         stored |= {inner[pos]: offer.formats[pos] for pos in sorted(moved)}
     return [
         copy_of(inner[pos], tensor.name) if pos in moved else inner[pos]
         for pos, tensor in enumerate(node.outputs, count)
+    ]
+
+
+def _stored_apart(outputs: Sequence[Tensor], formats: Formats) -> list[Tensor]:
+    """The outputs of one compute share a layout, so one that differs needs a stage of its own."""
+    shared: dict[Operation, str] = {}
+    return [
+        tensor if shared.setdefault(tensor.op, name) == name else copy_of(tensor, tensor.name)
+        for tensor, name in zip(outputs, formats, strict=True)
     ]
 
 

@@ -90,3 +90,12 @@ def test_bad_formats_say_why():
     ]:
         with pytest.raises(tuner.TuningError, match=message):
             tuner.build(tensors, **options)
+
+
+def test_padding_may_not_hide_a_symbolic_channel_count():
+    X = te.placeholder((1, te.var("c"), 3, 4), name="X")
+    Y, x = te.ops.relu(X), whole_numbers(1, 5, 3, 4)
+    with pytest.raises(tuner.TuningError, match=r"'X' cannot have format CHW8: .* c is symbolic"):
+        tuner.build([X, Y], formats={X: "CHW8", Y: "CHW8"})
+    kernel = tuner.build([X, Y], formats={Y: "CHW8"})
+    assert_same(kernel(x), by_hand(np.maximum(x, 0), *FORMATS["CHW8"]))

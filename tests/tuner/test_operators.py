@@ -44,7 +44,7 @@ class Twice(te.Operator):
 def test_a_simple_operator_needs_only_its_formula():
     X = te.placeholder((2, 3, 4), name="X")
     Y = (operator := Twice())(X)
-    assert (Y.operator, Y.operands, X.operator) == (operator, (X,), None)
+    assert (type(Y.operator), Y.operands, X.operator) == (Twice, (X,), None)
     assert (operator.output_shapes(X), operator.output_types(X)) == ([(2, 3, 4)], ["float32"])
     assert (operator.cache_id(), operator.metadata(), operator.format_combination_limit) == (
         None,
@@ -451,3 +451,82 @@ def test_a_tactic_whose_formula_has_changed_is_a_miss():
     changed = type("Only", (Only,), {"separable": lambda self, x: te.ops.add(self.formula(x), 0)})
     with pytest.warns(tuner.TuningWarning, match="has changed"):
         assert_blurs(tuner.build(declare(changed())))
+
+
+class Scaled(te.Operator):
+    """A kernel and no formula, in one format."""
+
+    def __init__(self, factor, only="LINEAR"):
+        self.factor, self.only, self.name = factor, only, "scaled"
+
+    def output_shapes(self, x):
+        return [x.shape]
+
+    def output_types(self, x):
+        return [x.dtype]
+
+    def supports_format_combination(self, pos, in_out, num_inputs):
+        return in_out[pos].format == self.only
+
+    def workspace_size(self, inputs, outputs, tactic):
+        return 4 * int(np.prod(inputs[0].max))
+
+    def run(self, inputs, outputs, workspace):
+        assert workspace.size >= inputs[0].nbytes
+        return self.factor * inputs[0]
+
+
+def test_changing_an_operator_leaves_its_earlier_outputs_as_they_were():
+    X, operator, x = te.placeholder((3,), name="X"), Scaled(2), whole_numbers(3)
+    A = operator(X)
+    operator.factor = 3
+    kernel = tuner.build([X, A, operator(X)])
+    assert_same(np.stack(kernel(x)), np.stack([2 * x, 3 * x]))
+    assert [choice.operator for choice in kernel.choices] == ["scaled"] * 2
+
+
+def test_an_operator_whose_only_input_is_a_constant_gets_it_in_its_own_format():
+    X, x = te.placeholder((1, 4, 4, 4), name="X"), whole_numbers(1, 4, 4, 4)
+    assert_same(tuner.build([X, te.ops.add(Scaled(2, "HWC")(x), X)])(x), 3 * x)
+
+
+def test_an_operator_with_no_formula_sees_numbers_although_its_extents_are_symbolic():
+    n, x = te.var("n"), whole_numbers(2, 5, 7, 10)
+    X, Y = args = declare(Scaled(2, "HWC"), n)
+    assert_same(te.evaluate(Y, {X: x}), 2 * x)
+    assert_same(targets.build(schedules.create_schedule(Y), args)(x), 2 * x)
+    assert_same(tuner.tune(args, trials=1, profiles=[{n: (1, 2, 4)}])(x), 2 * x)
+
+
+class Pair(te.Operator):
+    def __init__(self, allowed):
+        self.allowed = allowed
+
+    def formula(self, x):
+        return te.compute(x.shape, lambda *i: (x[i] + 1, 2 * x[i]), name="pair")
+
+    def supports_format_combination(self, pos, in_out, num_inputs):
+        return in_out[pos].format in self.allowed
+
+
+@pytest.mark.parametrize("allowed", [["HWC"], ["LINEAR", "HWC", "CHW8"]])
+@pytest.mark.parametrize("names", [("HWC", "LINEAR"), ("LINEAR", "HWC"), ("HWC", "CHW8")])
+def test_the_outputs_of_one_compute_may_differ_in_format(allowed, names):
+    X, x = te.placeholder((2, 4, 4, 4), name="X"), whole_numbers(2, 4, 4, 4)
+    outputs = Pair(allowed)(X)
+    kernel = tuner.build([X, *outputs], formats={X: "HWC"} | dict(zip(outputs, names, strict=True)))
+    source, *results = kernel.parameters
+    for result, got, want in zip(results, kernel(source.pack(x)), [x + 1, 2 * x], strict=True):
+        assert_same(result.unpack(got), want)
+    assert tuple(result.format for result in results) == names
+
+
+def test_by_default_a_vector_does_not_stand_in_the_way_of_a_format():
+    X, B = te.placeholder((2, 3, 4, 5), name="X"), te.placeholder((3,), name="B")
+
+    class Shift(te.Operator):
+        def formula(self, x, b):
+            return te.compute(x.shape, lambda n, c, h, w: x[n, c, h, w] + b[c])
+
+    Y = Shift()(X, B)
+    assert not tuner.build([X, B, Y], formats={X: "HWC", Y: "HWC"}, direct_io=True).reformats

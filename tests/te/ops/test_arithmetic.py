@@ -241,3 +241,17 @@ A, B = te.placeholder((2, 3), name="A"), te.placeholder((4, 5), name="B")
 )
 def test_arithmetic_says_what_does_not_fit(call, message):
     assert_refused(call, message)
+
+
+def test_clip_takes_bounds_beyond_an_integers_range():
+    x = np.arange(5, dtype="uint8")
+    assert te.evaluate(te.ops.clip(x, 2, np.inf), {}).tolist() == [2, 2, 2, 3, 4]
+    assert te.evaluate(te.ops.clip(x, -200, 3), {}).tolist() == [0, 1, 2, 3, 3]
+    with pytest.raises(te.OperatorError, match=r"clip: low is .*expected a number or None"):
+        te.ops.clip(x, np.zeros(5))
+
+
+def test_attributes_may_be_pytorch_tensors():
+    torch = pytest.importorskip("torch")
+    x = np.ones((1, 1, 4, 6), "float32")
+    assert te.ops.max_pool(x, torch.tensor([2, 3])).shape == (1, 1, 3, 4)

@@ -216,3 +216,13 @@ def test_a_convolution_feeds_a_strided_slice_a_broadcast_and_a_resize_in_every_l
 def test_conv_says_what_does_not_fit(shape, options, words):
     x, weights = te.placeholder(shape, name="X"), np.ones((6, 4, 3, 3), "float32")
     assert_refused(lambda: ops.conv(x, weights, **options), "conv: ", *words)
+
+
+@pytest.mark.parametrize(("shape", "name"), [((5, 1, 1, 1), "O1HW"), ((1, 1, 4, 2), "HWIM")])
+def test_blocked_depthwise_convolution_learns_from_its_weights_which_lanes_are_padding(shape, name):
+    channels, each = (5, 1) if name == "O1HW" else (4, 2)
+    x = np.zeros((1, 1, 2, 3, 8), "float32")
+    x[..., :channels] = np.arange(1, channels + 1)
+    Y = te.ops.depthwise_conv(x, np.ones(shape, "float32"), weight_format=name, layout="NCHW8c")
+    want = np.repeat(np.arange(1, channels + 1), each).tolist() + [0] * (8 - channels * each)
+    assert te.evaluate(Y, {})[0, 0, 1, 2].tolist() == want

@@ -225,3 +225,12 @@ X = te.placeholder((3, 6, 4, 5), name="X")
 )
 def test_movement_says_what_does_not_fit(call, message):
     assert_refused(call, message)
+
+
+def test_a_long_chain_of_views_that_do_not_cancel_is_built():
+    X = Y = te.placeholder((6, 10, 7), name="X")
+    x = y = np.arange(420, dtype="float32").reshape(X.shape)
+    for _ in range(12):
+        Y = te.ops.reshape(te.ops.transpose(Y, (2, 0, 1)), X.shape)
+        y = y.transpose(2, 0, 1).reshape(X.shape)
+    assert np.array_equal(tuner.build([X, Y])(x), y)

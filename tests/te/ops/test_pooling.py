@@ -188,3 +188,12 @@ def test_pooling_says_what_does_not_fit():
         lambda: ops.average_pool(whole, 2), "dtype of input 'I' is int8, expected float16"
     )
     assert_refused(lambda: ops.lp_pool(x, 2, p=0), "lp_pool: p is 0, expected finite and positive")
+
+
+def test_ceil_mode_pools_stack_on_a_symbolic_extent():
+    X = Y = te.placeholder((1, 1, te.var("length")), name="X")
+    x = y = np.random.default_rng(0).standard_normal((1, 1, 500), "float32")
+    for _ in range(6):
+        Y = te.ops.max_pool(Y, 3, strides=2, ceil_mode=True)
+        y = te.evaluate(te.ops.max_pool(y, 3, strides=2, ceil_mode=True), {})
+    assert y.shape == (1, 1, 7) and np.array_equal(tuner.build([X, Y])(x), y)

@@ -272,3 +272,10 @@ def test_resize_takes_symbolic_sizes(options, mode):
 )
 def test_resize_says_what_does_not_fit(options, message):
     assert_refused(lambda: ops.resize(te.placeholder((1, 1, 4, 4)), **options), "resize: ", message)
+
+
+@pytest.mark.parametrize("length", [4, te.var("length")])
+def test_an_axis_that_keeps_its_length_is_left_alone(length):
+    X, x = te.placeholder((1, 1, length), name="X"), np.float32([[[0, 1, 2, 3]]])
+    Y = te.ops.resize(X, sizes=4, mode="linear", coordinates="tf_half_pixel_for_nn")
+    assert np.array_equal(te.evaluate(Y, {X: x}), x)

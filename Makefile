@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint fuzz bench
+.PHONY: demo test lint fuzz bench gpu-check
 
 demo: .venv/.base
 	$(BIN)/tune run matmul --seconds 20 --db .venv/demo.db
@@ -23,6 +23,10 @@ fuzz: .venv/.test
 bench: .venv/.bench
 	$(BIN)/python -m benchmarks $(ARGS)
 
+# pycuda is compiled when it is installed, so it is asked for only where there is a card.
+gpu-check: .venv/.test $(if $(shell nvidia-smi -L 2>/dev/null),.venv/.card)
+	$(BIN)/python -m benchmarks.gpu $(ARGS)
+
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
@@ -31,6 +35,10 @@ $(BIN)/python:
 	@touch $@
 
 .venv/.test .venv/.lint .venv/.bench: .venv/.%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	$(BIN)/python -m pip install --quiet --editable ".[$*,cuda]"
 	$(if $(filter bench,$*),$(BIN)/python -m pip uninstall --quiet --yes openvino-telemetry)
+	@touch $@
+
+.venv/.card: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --editable ".[cuda,pycuda]" torch
 	@touch $@

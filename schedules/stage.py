@@ -11,6 +11,7 @@ from schedules.errors import ScheduleError
 from schedules.layout import Layout, format_of
 from schedules.state import (
     SCOPES,
+    THREADS,
     Attachment,
     Fuse,
     Graph,
@@ -26,6 +27,7 @@ from te.expr import Axis, Const, Expr, as_expr
 from te.formats import LINEAR
 from te.intrinsic import TensorIntrin
 from te.tensor import ComputeOp, Operation, Tensor, axes_of
+from te.threads import ThreadAxis
 
 _PRAGMAS = ("auto_unroll_max_step", "unroll_explicit")
 _VERBS = {
@@ -179,6 +181,38 @@ class Stage:
             )
         self._mark("parallel", var, LoopKind.PARALLEL)
 
+    def bind(self, ivar: Axis, thread_ivar: ThreadAxis) -> None:
+        """Run a loop's iterations as a GPU's blocks, threads or virtual threads.
+
+        Threads may share a reduce axis. Virtual threads are unrolled, innermost, within each real
+        one. On a CPU the loop stays a loop.
+        """
+        self._check_loop("bind", ivar)
+        if not isinstance(thread_ivar, ThreadAxis):
+            self._refuse("bind", ivar, f"{thread_ivar!r} is not from te.thread_axis")
+        kind, state = LoopKind(thread_ivar.tag), self._state
+        self._check_unmarked(kind, ivar)
+        if ivar.is_reduction and kind not in THREADS:
+            why = (
+                f"it is a reduction, which only the threads of one block can share. Bind it to "
+                f"threadIdx, or use s.rfactor({state.name}, {ivar.name}) first"
+            )
+            self._refuse("bind", ivar, why)
+        for other, taken in state.kinds.items():
+            if taken is kind and kind is not LoopKind.VIRTUAL:
+                self._refuse("bind", ivar, f"'{other.name}' has {kind.value}. Fuse the two first")
+        state.kinds[ivar] = kind
+        self._record("bind", ivar, thread_ivar)
+
+    def set_store_predicate(self, predicate: object) -> None:
+        """Accepted for TVM's sake. One thread stores each element without being told to."""
+
+    def double_buffer(self) -> None:
+        """In shared memory, fill the next iteration's window while this one's is being read."""
+        self._check_movable("double-buffer")
+        self._state.double_buffered = True
+        self._record("double_buffer")
+
     def compute_at(self, parent: Stage, scope: Axis) -> None:
         """Compute, in each iteration of a consumer's loop, just the part that it reads.
 
@@ -214,7 +248,7 @@ class Stage:
         self._record("compute_root")
 
     def set_scope(self, scope: str) -> None:
-        """Say which memory holds the tensor. On a CPU they are all the same."""
+        """Say which of a GPU's memories holds the tensor, if it is attached."""
         self._check_movable("set the scope of")
         self._state.scope = checked_scope(scope)
         self._record("set_scope", scope)
@@ -379,10 +413,11 @@ class Stage:
             self._refuse(action, axis, f"{use}. Do the {action} first")
 
     def _check_unmarked(self, kind: LoopKind, axis: Axis) -> None:
-        self._check_loop(_VERBS[kind], axis)
+        verb = _VERBS.get(kind, "bind")
+        self._check_loop(verb, axis)
         if axis in self._state.kinds:
-            why = f"it is already {self._state.kinds[axis].value}. Split it to do both"
-            self._refuse(_VERBS[kind], axis, why)
+            why = f"it is already {self._state.kinds[axis].in_words}. Split it to do both"
+            self._refuse(verb, axis, why)
 
 
 def checked_scope(scope: str) -> str:

@@ -36,6 +36,19 @@ class LoopKind(enum.Enum):
     UNROLLED = "unrolled"
     VECTORIZED = "vectorized"
     PARALLEL = "parallel"
+    BLOCK_X, BLOCK_Y, BLOCK_Z = "blockIdx.x", "blockIdx.y", "blockIdx.z"
+    THREAD_X, THREAD_Y, THREAD_Z = "threadIdx.x", "threadIdx.y", "threadIdx.z"
+    VIRTUAL = "vthread"
+
+    @property
+    def in_words(self) -> str:
+        return f"bound to {self.value}" if self in BOUND else self.value
+
+
+BLOCKS = (LoopKind.BLOCK_X, LoopKind.BLOCK_Y, LoopKind.BLOCK_Z)
+THREADS = (LoopKind.THREAD_X, LoopKind.THREAD_Y, LoopKind.THREAD_Z)
+WITHIN_BLOCK = (*THREADS, LoopKind.VIRTUAL)
+BOUND = (*BLOCKS, *WITHIN_BLOCK)
 
 
 class Split(NamedTuple):
@@ -86,6 +99,7 @@ class StageState:
     attachment: Attachment | None = None
     guests: dict[StageState, Axis] = field(default_factory=dict)  # the stages attached to it
     scope: str = "global"
+    double_buffered: bool = False
     layout: Layout | None = None
     # The outputs of an extern have a shape each, and so a layout each.
     output_layouts: dict[Tensor, Layout] = field(default_factory=dict)
@@ -134,7 +148,7 @@ class StageState:
         if axis in self.tensorized_loops:
             return "it is tensorized"
         if axis in self.kinds:
-            return f"it is already {self.kinds[axis].value}"
+            return f"it is already {self.kinds[axis].in_words}"
         for guest, loop in self.guests.items():
             if loop is axis:
                 return f"'{guest.name}' is computed at it"

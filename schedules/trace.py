@@ -20,6 +20,7 @@ from te.intrinsic import TensorIntrin, checked_intrinsic
 from te.printer import Code, Names, declaration_source, format_call, format_number
 from te.shapes import size_variables
 from te.tensor import Operation, Tensor
+from te.threads import ThreadAxis, thread_axis
 
 if TYPE_CHECKING:
     from schedules.schedule import Schedule
@@ -35,6 +36,8 @@ _STAGE_PRIMITIVES = frozenset(
         "vectorize",
         "unroll",
         "parallel",
+        "bind",
+        "double_buffer",
         "compute_at",
         "compute_inline",
         "compute_root",
@@ -92,6 +95,8 @@ def dump(steps: Sequence[Step], graph: Graph) -> dict[str, Any]:
                     ["x"] * len(x) for x in pattern["names"]["operations"]
                 ]
                 return {"intrinsic": value.name, "pattern": pattern}
+            case ThreadAxis(tag):
+                return {"thread": tag}
             case list():
                 return list(map(encode, value))
         return value
@@ -134,6 +139,8 @@ def replay(text: str, graph: Graph, schedule: Schedule) -> None:
                 return graph.stages[stage].outputs[n]
             case {"intrinsic": str(name), "pattern": pattern}:
                 return checked_intrinsic(name, serialize.load(pattern)[0].op)
+            case {"thread": str(tag)}:
+                return thread_axis(tag)
             case list():
                 return list(map(decode, value))
         return value
@@ -231,6 +238,8 @@ class _PythonWriter:
             case TensorIntrin(name, op):
                 self.lines.append(declaration_source(op.outputs, self.names))
                 return f"te.decl_tensor_intrin({self._value(op.output(0))}.op, name={name!r})"
+            case ThreadAxis(tag):
+                return f"te.thread_axis({json.dumps(tag)})"
             case list():
                 return _list(list(map(self._value, value)))
         return json.dumps(value)

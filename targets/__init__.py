@@ -3,10 +3,11 @@
 The names in `__all__` are the public interface; the submodules are private.
 """
 
-from targets.errors import TargetError
-from targets.kernel import Kernel, build
+from targets.building import build
+from targets.errors import DeviceError, TargetError
+from targets.kernel import Kernel
 from targets.parameter import Parameter
 from targets.peak import peak_flops
 from targets.timing import Timing
 
-__all__ = ["Kernel", "Parameter", "TargetError", "Timing", "build", "peak_flops"]
+__all__ = ["DeviceError", "Kernel", "Parameter", "TargetError", "Timing", "build", "peak_flops"]

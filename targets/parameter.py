@@ -11,13 +11,14 @@ import numpy as np
 import numpy.typing as npt
 
 from schedules.layout import Layout, format_of
+from schedules.state import Graph
 from te import dtypes
 from te.arith import Index
 from te.dtypes import Array
 from te.errors import ArgumentError
 from te.indexing import from_index
 from te.shapes import Sizes, as_array, check_array, concrete_shape, solve_sizes
-from te.tensor import PlaceholderOp, Tensor
+from te.tensor import ConstantOp, PlaceholderOp, Tensor
 
 
 class Parameter:
@@ -114,6 +115,15 @@ class Storage:
         sources = np.full(self._stored_shape, -1)
         sources[self._places] = np.arange(math.prod(self.shape)).reshape(self.shape)
         return sources.reshape(-1)
+
+
+def stored_constants(graph: Graph) -> list[Array]:
+    """Each constant's array, in its layout."""
+    return [
+        Parameter(stage.outputs[0], stage.layout).pack(stage.op.value)
+        for stage in graph.stages
+        if isinstance(stage.op, ConstantOp)
+    ]
 
 
 def stored_extents(parameter: Parameter) -> tuple[Index, ...]:

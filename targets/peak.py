@@ -6,7 +6,9 @@ import numpy as np
 
 import schedules
 import te
-from targets.kernel import build
+from targets.building import build
+from targets.errors import TargetError
+from targets.llvm.cpu import Cpu
 from targets.target import parse_target
 
 _DEPTH, _REPEATS, _TASKS_PER_THREAD = 64, 64, 32
@@ -14,7 +16,8 @@ _DEPTH, _REPEATS, _TASKS_PER_THREAD = 64, 64, 32
 
 def peak_flops(target: str = "llvm", seconds: float = 0.2) -> float:
     """Float32 operations a second over all of the target's threads, counting an FMA as two."""
-    cpu = parse_target(target)
+    if not isinstance(cpu := parse_target(target), Cpu):
+        raise TargetError(f"the peak is measured only for CPUs, not for {target!r}")
     tasks, rows, width = (
         cpu.threads * _TASKS_PER_THREAD,
         cpu.registers * 3 // 8,

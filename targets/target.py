@@ -2,22 +2,41 @@
 
 from __future__ import annotations
 
+from typing import Any
+
+from targets.cuda.gpu import Gpu, describe_gpu
 from targets.errors import TargetError
 from targets.llvm.cpu import Cpu, describe_cpu
 
-_LLVM_OPTIONS = ("mcpu", "mtriple", "threads")
+Device = Cpu | Gpu
+
+# For each kind of target, its options that take a value, and those that do not.
+_OPTIONS = {
+    "llvm": (("mcpu", "mtriple", "threads"), ()),
+    "cuda": (("arch", "device", "sanitize"), ("emulate",)),
+}
 
 
-def parse_target(target: str) -> Cpu:
-    """The device that a string such as "llvm" or "llvm -mcpu=haswell -threads=4" names."""
+def parse_target(target: str) -> Device:
+    """The device that a string such as "llvm -mcpu=haswell" or "cuda -arch=sm_90" names."""
     kind, *words = (target.split() if isinstance(target, str) else []) or [target]
-    if kind != "llvm":
-        raise TargetError(f"unknown target {kind!r}; the only target is 'llvm'")
-    options = {}
+    if not isinstance(kind, str) or kind not in _OPTIONS:
+        raise TargetError(f"unknown target {kind!r}; the targets are 'llvm' and 'cuda'")
+    (settings, flags), options = _OPTIONS[kind], dict[str, Any]()
     for word in words:
-        name, _, value = word.lstrip("-").partition("=")
-        if name not in _LLVM_OPTIONS or not value:
-            known = ", ".join(f"-{option}=..." for option in _LLVM_OPTIONS)
+        name, equals, value = word.lstrip("-").partition("=")
+        if not (name in settings and value) and not (name in flags and not equals):
+            known = ", ".join([*(f"-{x}=..." for x in settings), *(f"-{x}" for x in flags)])
             raise TargetError(f"target option {word!r} is not one of {known}")
-        options[name] = value
-    return describe_cpu(**options)
+        options[name] = value or True
+    return describe_cpu(**options) if kind == "llvm" else describe_gpu(**options)
+
+
+def spelled_out(target: str) -> str:
+    """A target that gives the same GPU code on a machine without the card."""
+    device = parse_target(target)
+    return (
+        f"{target} -arch={device.arch}"
+        if isinstance(device, Gpu) and "arch=" not in target
+        else target
+    )

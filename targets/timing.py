@@ -25,15 +25,28 @@ class Timing:
         return f"{format_seconds(self.median)} ± {each_way:.1%} ({self.samples} samples)"
 
 
-def time_calls(call: Callable[[], object], seconds: float, samples: int = 3) -> Timing:
+def wall_clock(work: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def time_calls(
+    call: Callable[[], object],
+    seconds: float,
+    samples: int = 3,
+    clock: Callable[[Callable[[], object]], float] = wall_clock,
+) -> Timing:
     """Time `call` for about `seconds`, and at least `samples` times. Warm it up first."""
     times: list[float] = []
     batch, stop = 1, time.perf_counter() + seconds
-    while len(times) < samples or time.perf_counter() < stop:
-        start = time.perf_counter()
+
+    def run_batch() -> None:
         for _ in range(batch):
             call()
-        elapsed = time.perf_counter() - start
+
+    while len(times) < samples or time.perf_counter() < stop:
+        elapsed = clock(run_batch)
         if elapsed < _SHORTEST_BATCH and not times:
             batch *= 4
         else:

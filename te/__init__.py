@@ -44,6 +44,7 @@ from te.protocol.operator import Descriptor, Operator, Tactic
 from te.protocol.realize import with_tactics
 from te.recurrence import scan
 from te.tensor import Operation, Tensor
+from te.threads import ThreadAxis, thread_axis
 from te.version import __version__
 
 __all__ = [
@@ -59,6 +60,7 @@ __all__ = [
     "Tactic",
     "Tensor",
     "TensorIntrin",
+    "ThreadAxis",
     "TilewrightError",
     "__version__",
     "abs",
@@ -95,6 +97,7 @@ __all__ = [
     "sqrt",
     "sum",
     "tanh",
+    "thread_axis",
     "var",
     "with_tactics",
 ]

@@ -1,5 +1,8 @@
 import pytest
 
+from targets import TargetError
+from targets.target import parse_target
+
 
 def pytest_addoption(parser):
     parser.addoption(
@@ -10,6 +13,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--sweep", type=int, default=1, help="try this many times more random cases of operators"
     )
+    parser.addoption("--gpu", default="cuda", help="the target of the tests marked 'card'")
 
 
 @pytest.hookimpl(wrapper=True)
@@ -36,3 +40,25 @@ def db(tmp_path, monkeypatch):
     path = tmp_path / "tuning.db"
     monkeypatch.setenv("TUNE_DB", str(path))
     return path
+
+
+def _card_or_skip(config):
+    try:
+        parse_target(target := config.getoption("--gpu")).check_runs_here()
+    except TargetError as error:
+        pytest.skip(f"needs hardware: {error}")
+    return target
+
+
+@pytest.fixture(params=["emulated", pytest.param("card", marks=pytest.mark.card)])
+def gpu(request):
+    """A test of GPU code runs under emulation, and again on a card if there is one."""
+    return "cuda -emulate" if request.param == "emulated" else _card_or_skip(request.config)
+
+
+@pytest.fixture(params=[pytest.param("card", marks=pytest.mark.card)])
+def card(request):
+    """For what only a real one can show."""
+    if parse_target(target := _card_or_skip(request.config)).is_emulated:
+        pytest.skip("needs hardware: the emulator takes no arrays on a card")
+    return target

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from targets.llvm.cpu import Cpu
+from targets.target import Device
 from te.dtypes import Array
 from te.errors import TilewrightError
 from tuner.database import Database
@@ -65,16 +65,18 @@ class Contender:
             self.search.observe(point, seconds)
 
 
-def lessons_of_others(database: Database, task: Task, cpu: Cpu) -> Iterator[tuple[Estimate, Array]]:
+def lessons_of_others(
+    database: Database, task: Task, device: Device
+) -> Iterator[tuple[Estimate, Array]]:
     """What this device has measured for other workloads, each in the plan that won."""
-    others = [x for x in database.tasks() if x.ran_on(cpu) and x.id != task.id]
+    others = [x for x in database.tasks() if x.ran_on(device) and x.id != task.id]
     others.sort(key=lambda other: other.family == task.family)
     for other in others[-_BORROWED_TASKS:]:
         trials = database.trials(other)
         for best in ranked(trials)[:1]:
             try:
                 workload = database.variant(other, best.variant).workload(other)
-                space = DerivedSpace(workload.outputs, workload.boundary, cpu, workload.sizes)
+                space = DerivedSpace(workload.outputs, workload.boundary, device, workload.sizes)
             except TilewrightError:
                 continue  # from a later release, perhaps; it only would have helped
             own = [x for x in trials if x.variant == best.variant][-_BORROWED_TRIALS:]

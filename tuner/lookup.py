@@ -8,8 +8,7 @@ from typing import NamedTuple
 
 from schedules import ScheduleError
 from targets import Kernel
-from targets.llvm.cpu import Cpu
-from targets.target import parse_target
+from targets.target import Device, parse_target
 from targets.timing import format_seconds
 from te import serialize
 from te.tensor import Tensor
@@ -44,9 +43,9 @@ def from_record(
 ) -> tuple[Plan, Kernel] | Miss:
     if problem.unrecordable:
         return Miss(f"{problem.unrecordable} has no cache ID", False)
-    workload, cpu = problem.workload, parse_target(target)
+    workload, device = problem.workload, parse_target(target)
     relatives = database.tasks(workload.family)
-    matches = [task for task in relatives if task.key == workload.key and task.ran_on(cpu)]
+    matches = [task for task in relatives if task.key == workload.key and task.ran_on(device)]
     for task in reversed(matches):
         for trial in ranked(database.trials(task)):
             variant = database.variant(task, trial.variant)
@@ -61,26 +60,26 @@ def from_record(
                     return plan, kernel_of(plan, trial.trace, args, target, problem.profile, origin)
                 except ScheduleError as error:
                     return Miss(f"the schedule on record was refused: {error}", True)
-    return _explain(workload, cpu, [task for task in relatives if task not in matches], database)
+    return _explain(workload, device, [task for task in relatives if task not in matches], database)
 
 
 def without_record(
     problem: Problem, args: Sequence[Tensor], target: str, miss: Miss
 ) -> tuple[Plan, Kernel]:
     """The default. External kernels that cannot be recorded are timed now instead."""
-    cpu, limit = parse_target(target), problem.request.workspace_limit
-    if problem.unrecordable and cpu.runs_here:
-        task = Task.of(problem.workload, "", target, cpu.device, cpu.threads)
+    device, limit = parse_target(target), problem.request.workspace_limit
+    if problem.unrecordable and device.runs_here:
+        task = Task.of(problem.workload, "", target, device.identity, device.threads)
         with Database(None, in_memory=True) as database:
             job, progress = (
-                Job(problem, task, cpu, searches=False),
+                Job(problem, task, device, searches=False),
                 Progress(Budget(math.inf, math.inf)),
             )
             plan, trace = run(job, database, progress, lambda progress: None)
         return plan, kernel_of(
             plan, trace, args, target, problem.profile, f"timed now, since {miss.reason}"
         )
-    ranking, origin = Ranking(problem, cpu), f"the default schedule, since {miss.reason}"
+    ranking, origin = Ranking(problem, device), f"the default schedule, since {miss.reason}"
     for plan in ranking.plans:
         _, trace = ranking.space(plan).default(plan.workload.args)
         kernel = kernel_of(plan, trace, args, target, problem.profile, origin)
@@ -92,13 +91,15 @@ def without_record(
     )
 
 
-def _explain(workload: Workload, cpu: Cpu, relatives: Sequence[Task], database: Database) -> Miss:
+def _explain(
+    workload: Workload, device: Device, relatives: Sequence[Task], database: Database
+) -> Miss:
     has = f"{database.path} has this computation only"
     for task in relatives:
         if task.key == workload.key:
             theirs, ours = (
                 f"{task.device} with {task.threads} threads",
-                f"{cpu.device} with {cpu.threads}",
+                f"{device.identity} with {device.threads}",
             )
             return Miss(f"{has} for {theirs}, not {ours}", True)
     structure = serialize.structure_key(workload.description["computation"])

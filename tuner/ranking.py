@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from targets.llvm.cpu import Cpu
+from targets.target import Device
 from tuner.plan import Plan
 from tuner.problem import Problem
 from tuner.space import DerivedSpace
@@ -14,9 +14,9 @@ _ESTIMATED_PLANS = 9
 class Ranking:
     """`plans` starts with the default: the plan to use if there is no time to measure."""
 
-    def __init__(self, problem: Problem, cpu: Cpu) -> None:
+    def __init__(self, problem: Problem, device: Device) -> None:
         self._problem = problem
-        self._cpu = cpu
+        self._device = device
         self._spaces: dict[Plan, DerivedSpace] = {}
         self.plans = offered = problem.plans
         best = [x for x in offered if x.reformat_count == offered[0].reformat_count][
@@ -32,6 +32,6 @@ class Ranking:
         if plan not in self._spaces:
             workload, limit = plan.workload, self._problem.request.workspace_limit
             self._spaces[plan] = DerivedSpace(
-                workload.outputs, plan.start, self._cpu, workload.sizes, limit
+                workload.outputs, plan.start, self._device, workload.sizes, limit
             )
         return self._spaces[plan]

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
-from targets.llvm.cpu import Cpu
 from targets.llvm.jit import LLVM_VERSION
+from targets.target import Device
 from te.protocol.report import Choice, Reformat
 from te.version import __version__
 from tuner.workload import Workload
@@ -44,8 +44,8 @@ class Task:
             threads,
         )
 
-    def ran_on(self, cpu: Cpu) -> bool:
-        return (self.device, self.threads) == (cpu.device, cpu.threads)
+    def ran_on(self, device: Device) -> bool:
+        return (self.device, self.threads) == (device.identity, device.threads)
 
     def workload(self) -> Workload:
         return Workload.from_description(self.description)

@@ -12,7 +12,7 @@ from functools import cached_property
 
 import numpy as np
 
-from targets.llvm.cpu import Cpu
+from targets.target import Device
 from te.dtypes import Array
 from te.intrinsic import FUNCTIONS
 from tuner.contender import Contender, Lessons, lessons_of_others
@@ -46,7 +46,7 @@ class Job:
 
     problem: Problem
     task: Task
-    cpu: Cpu
+    device: Device
     template: Space | None = None
     first: Sequence[str] = ()
     inputs: Sequence[Array] | None = None
@@ -85,7 +85,7 @@ class _Run:
         self.progress = progress
         self.report = report
         self.random = np.random.default_rng(job.seed)
-        self.ranking = Ranking(job.problem, job.cpu)
+        self.ranking = Ranking(job.problem, job.device)
         self.waiting = list(self.ranking.plans)
         self.contenders: dict[str, Contender] = {}
         self.trials = {trial.entry: trial for trial in database.trials(job.task)}
@@ -131,7 +131,7 @@ class _Run:
     def _lessons(self) -> Lessons:
         job = self.job
         is_idle = job.template or not job.searches
-        return [] if is_idle else list(lessons_of_others(self.database, job.task, job.cpu))
+        return [] if is_idle else list(lessons_of_others(self.database, job.task, job.device))
 
     def _enter(self, plan: Plan) -> Contender:
         if (variant := plan.variant.id) not in self.contenders:
@@ -261,6 +261,8 @@ class _Run:
     def _measure(self, entry: Entry, compiled: Candidate | Failure) -> Trial:
         try:
             candidate = self._within_limit(compiled)
+            if candidate.spill_bytes > self.compiled[self.default].spill_bytes:
+                raise Failure("error", f"it spills {candidate.spill_bytes} bytes of registers")
             ratio = self.bench.measure(candidate, (self.progress.best or self.unit) / self.unit)
         except Failure as failure:
             return Trial(entry.trace, failure.status, error=str(failure))
@@ -338,7 +340,9 @@ class _Run:
         self.progress.default = times.get(self.default)
 
     def _best(self) -> tuple[Plan, str]:
-        best = next((trial.entry for trial in self._eligible()), self.default)
+        # Emulation checks candidates, but its times say nothing of which is better.
+        eligible = [] if self.job.device.is_emulated else self._eligible()
+        best = next((trial.entry for trial in eligible), self.default)
         self.progress.default_won = best == self.default
         return self.contenders[best.variant].plan, best.trace
 

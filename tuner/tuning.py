@@ -14,7 +14,7 @@ import numpy.typing as npt
 from schedules import Schedule, lower
 from targets import Kernel
 from targets.kernel import dispatching
-from targets.target import parse_target
+from targets.target import parse_target, spelled_out
 from te import dtypes
 from te.dtypes import Array
 from te.errors import ArgumentError
@@ -98,21 +98,24 @@ def search(
     space = TemplateSpace(hand.template, args) if hand.template else None
     workload = space.workload if space else Workload.of(args, hand.fixed or hand.start)
     given = _checked_inputs(workload, options.inputs, request.profiles)
-    cpu, outcomes = parse_target(options.target), list[Outcome]()
-    cpu.check_runs_here()
+    device, outcomes = parse_target(options.target), list[Outcome]()
+    device.check_runs_here()
     name = one_line(options.name or workload.outputs[-1].name)
     for n, profile in enumerate(request.profiles):
         spent = time.monotonic() - started, sum(x.progress.trials for x in outcomes)
         progress = Progress(budget.share(len(request.profiles) - n, *spent))
         sizes = profile.opt if profile else given[0] if given else {}
         problem = Problem(workload.at(sizes), request, profile, hand.prefix(workload))
-        task = Task.of(problem.workload, name, options.target, cpu.device, cpu.threads)
+        task = Task.of(
+            problem.workload, name, spelled_out(options.target), device.identity, device.threads
+        )
         progress.operations = problem.workload.operation_count
         first = [hand.start.to_json()] if hand.start else []
         arrays = given[1] if given and given[0] == sizes else None
         unrecorded = problem.unrecordable and f"{problem.unrecordable} has no cache ID"
+        unrecorded = "times under emulation are not a GPU's" if device.is_emulated else unrecorded
         with Database(options.db, create=True, in_memory=bool(unrecorded)) as database:
-            job = Job(problem, task, cpu, space, first, arrays, seed)
+            job = Job(problem, task, device, space, first, arrays, seed)
             plan, trace = run(job, database, progress, options.report)
         kernel = kernel_of(
             plan, trace, args, options.target, profile, _origin(progress, unrecorded)

@@ -10,8 +10,11 @@ from schedules.errors import ScheduleError
 from schedules.lower import passes, prefetches, tiles
 from schedules.lower.arguments import checked_arguments
 from schedules.lower.assemble import assemble
-from schedules.lower.ir import Program, Stmt
+from schedules.lower.build import map_children
+from schedules.lower.gpu import barriers, guards, shuffles, threads, vectors, virtual
+from schedules.lower.ir import Launch, Program, Stmt
 from schedules.schedule import Schedule, graph_of
+from schedules.state import BOUND
 from te.tensor import Tensor
 
 Pass = Callable[[Program], Program]
@@ -30,29 +33,59 @@ def pipeline(vector_bytes: int) -> dict[str, Pass]:
     }
 
 
+def gpu_pipeline() -> dict[str, Pass]:
+    return {
+        "bind_free_loops": _in_launches(threads.bind_free_loops),
+        "check_unrolling": _each(passes.check_unrolling),
+        "sink_guards": _in_launches(guards.sink_guards),
+        "drop_idle_guards": _in_launches(guards.drop_idle_guards),
+        "map_threads": _in_launches(threads.map_threads),
+        "inject_virtual_threads": _in_launches(virtual.inject_virtual_threads),
+        "expand_all_reduces": _in_launches(shuffles.expand_all_reduces),
+        "double_buffer": _in_launches(barriers.double_buffer),
+        "insert_barriers": _in_launches(barriers.insert_barriers),
+        "narrow_loops": _each(passes.narrow_loops),
+        "flatten_buffers": passes.flatten_buffers,
+        "widen_accesses": _each(vectors.widen_accesses),
+    }
+
+
 def lower(
     schedule: Schedule,
     args: Sequence[Tensor],
     *,
-    until: str = "narrow_loops",
+    until: str | None = None,
     vector_bytes: int = 32,
+    for_gpu: bool | None = None,
     simple_mode: bool = False,
 ) -> Program:
     """The loops of a schedule, which print as pseudo-Python.
 
     By default they are as the schedule describes them. `until` names a later pass to stop after,
-    for a CPU with registers of `vector_bytes`. `simple_mode` is accepted for TVM's sake.
+    for a CPU with registers of `vector_bytes`; or for a GPU, if a loop is bound or `for_gpu` says
+    so. `simple_mode` is accepted for TVM's sake.
     """
-    steps = pipeline(vector_bytes)
+    graph = graph_of(schedule)
+    if for_gpu is None:
+        for_gpu = any(kind in BOUND for stage in graph.stages for kind in stage.kinds.values())
+    steps = gpu_pipeline() if for_gpu else pipeline(vector_bytes)
+    if until is None:
+        until = "bind_free_loops" if for_gpu else "narrow_loops"
     if until not in steps:
         raise ScheduleError(f"there is no pass {until!r}; the passes are {', '.join(steps)}.")
-    graph = graph_of(schedule)
-    program = assemble(graph, checked_arguments(graph, args))
+    program = assemble(graph, checked_arguments(graph, args), for_gpu)
     for name, run in steps.items():
         program = run(program)
         if name == until:
             break
     return program
+
+
+def _in_launches(function: Callable[[Launch], Launch]) -> Pass:
+    def visit(stmt: Stmt) -> Stmt:
+        return function(stmt) if isinstance(stmt, Launch) else map_children(stmt, visit)
+
+    return _each(visit)
 
 
 def _each(function: Callable[[Stmt], Stmt]) -> Pass:

@@ -7,8 +7,23 @@ from dataclasses import replace
 
 from schedules.errors import ScheduleError
 from schedules.lower.build import block, rewrite_values, substitution
+from schedules.lower.gpu.bindings import runs_on_tensor_cores
+from schedules.lower.gpu.fragments import in_fragments
 from schedules.lower.hints import auto_unroll, prefetch
-from schedules.lower.ir import Assign, Buffer, For, Invoke, Load, Position, Program, Stmt, Value
+from schedules.lower.ir import (
+    NOTHING,
+    Assign,
+    Buffer,
+    For,
+    Invoke,
+    Launch,
+    Load,
+    Position,
+    Program,
+    Stmt,
+    Together,
+    Value,
+)
 from schedules.lower.nests import Decorator, Loop, Nest, wrap
 from schedules.lower.placement import Placement
 from schedules.lower.reductions import Reduction, first_reduction_loop
@@ -22,8 +37,8 @@ from te.shapes import size_variables
 from te.tensor import ConstantOp, ExternOp, ScanOp, Tensor
 
 
-def assemble(graph: Graph, arguments: Sequence[Tensor]) -> Program:
-    placement, passed = Placement(graph, arguments), set(arguments)
+def assemble(graph: Graph, arguments: Sequence[Tensor], for_gpu: bool) -> Program:
+    placement, passed = Placement(graph, arguments, for_gpu), set(arguments)
     writer, early = _Writer(placement), graph.constant_stages(passed)
     parts: dict[bool, list[Stmt]] = {True: [], False: []}
     scratch: dict[bool, list[Buffer]] = {True: [], False: []}
@@ -69,7 +84,8 @@ class _Writer:
             stage = self.graph.find(tensor.op)
             if stage in self.placed:
                 nest = self.placed[stage].nest
-                dense = Buffer.dense(tensor.name, tensor.dtype, nest.window.shape, stage.scope)
+                scope = self.placement.scope_of(stage)
+                dense = Buffer.dense(tensor.name, tensor.dtype, nest.window.shape, scope)
                 self._buffers[tensor] = _aligned(dense, nest)
             else:
                 extents = stage.stored_extents(tensor) if stage else tensor.extents
@@ -83,7 +99,15 @@ class _Writer:
             addresses = [Load(x, [ZERO] * len(x.shape)) for x in map(self.buffer, op.arguments)]
             sizes = [Position(var.index) for var in extern_sizes(op)]
             return Invoke(stage.position, op, (*addresses, *sizes))
-        return self._loops(stage)
+        loops = self._loops(stage)
+        if not stage.attachment:
+            return self._launched(stage.name, loops)
+        if self.placement.for_gpu and self.placement.scope_of(stage) == "shared":
+            return Together(tuple(map(self.buffer, stage.outputs)), loops, stage.double_buffered)
+        return loops
+
+    def _launched(self, name: str, loops: Stmt) -> Stmt:
+        return Launch(name, loops) if self.placement.for_gpu and loops is not NOTHING else loops
 
     def together(self, stages: Sequence[StageState], *then: Stmt) -> Stmt:
         """Stages that share a loop, with their scratch, and what follows them there."""
@@ -108,7 +132,7 @@ class _Writer:
             copy: Stmt = Assign((self._element(result, element),), (self._element(init, element),))
             for var, extent in reversed(list(zip(variables, extents, strict=True))):
                 copy = For(var, ZERO, extent, LoopKind.SERIAL, copy)
-            copies.append(copy)
+            copies.append(self._launched(init.name, copy))
         cell = [step for step in self.graph.cell(op) if not step.attachment]
         time = self.placement.time_loops[stage].var
         return block(
@@ -155,7 +179,10 @@ class _Writer:
         first = first_reduction_loop(nest.loops)
         inner = {loop.var for loop in nest.loops[first:]}
         guards = [guard for guard in nest.guards if guard.variables.isdisjoint(inner)]
-        body = reduction.statement(nest.loops[first:], nest.guards)
+        if self.placement.for_gpu and runs_on_tensor_cores(stage):
+            body = in_fragments(stage, reduction, nest.loops[first:], nest.guards)
+        else:
+            body = reduction.statement(nest.loops[first:], nest.guards)
         return wrap(nest.loops[:first], guards, body, decorator)
 
 
@@ -168,7 +195,8 @@ class _Extras(Decorator):
         self.stage = nest.stage
 
     def inside(self, loop: Loop, body: Stmt) -> Stmt:
-        wanted = self.stage.prefetches if loop.kind is not LoopKind.VECTORIZED else []
+        is_idle = loop.kind is LoopKind.VECTORIZED or self.writer.placement.for_gpu
+        wanted = [] if is_idle else self.stage.prefetches
         hints = [self._prefetch(loop, request) for request in wanted if request.axis is loop.axis]
         guests = [guest for guest, axis in self.stage.guests.items() if axis is loop.axis]
         return block([*hints, self.writer.together(guests, body)])

@@ -10,6 +10,7 @@ from schedules.lower.ir import (
     FALSE,
     NOTHING,
     TRUE,
+    AllReduce,
     Apply,
     Assign,
     Block,
@@ -20,11 +21,14 @@ from schedules.lower.ir import (
     Holds,
     If,
     Invoke,
+    Launch,
     Let,
     Literal,
     Load,
     Position,
+    Shuffle,
     Stmt,
+    Together,
     Value,
     parts,
 )
@@ -115,6 +119,8 @@ def rewrite_values(roots: Sequence[Value], replace_leaf: Replace) -> list[Value]
             new[node] = node
         elif isinstance(node, Apply):
             new[node] = apply(node.op, node.dtype, *operands)
+        elif isinstance(node, Shuffle):
+            new[node] = Shuffle(operands[0], node.distance)
         else:
             new[node] = Let(node.var, *operands) if isinstance(node, Let) else choose(*operands)
     return [new[root] for root in roots]
@@ -129,11 +135,14 @@ def rewrite(
         case Assign(targets, values):
             new = rewrite_values([*targets, *values], replace_leaf)
             loads = tuple(x for x in new[: len(targets)] if isinstance(x, Load))
-            return Assign(loads, tuple(new[len(targets) :]))
+            return Assign(loads, tuple(new[len(targets) :]), stmt.reloads)
         case Hint(element):
             load = replace_leaf(element)
             assert isinstance(load, Load)
             return Hint(load)
+        case AllReduce():
+            totals = map(replace_leaf, stmt.totals)
+            return replace(stmt, totals=tuple(x for x in totals if isinstance(x, Load)))
         case Invoke():
             return replace(stmt, arguments=tuple(map(replace_leaf, stmt.arguments)))
         case If(condition, then, otherwise):
@@ -146,7 +155,7 @@ def rewrite(
 
 def map_children(stmt: Stmt, function: Callable[[Stmt], Stmt]) -> Stmt:
     match stmt:
-        case For():
+        case For() | Launch() | Together():
             body = function(stmt.body)
             return NOTHING if body is NOTHING else replace(stmt, body=body)
         case If():

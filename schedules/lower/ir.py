@@ -5,13 +5,17 @@
     value := Literal | Position(index) | Holds(index >= 0) | Load(buffer, index, ...)
            | Apply(op, value, ...) | Choose(value, value, value) | Let(var = value, value) | Fail
 
-A vectorized loop is still a loop, whose variable is the lane.
+A vectorized loop is still a loop, whose variable is the lane. A GPU's programs also have
+
+    stmt  := Launch(stmt) | Together(buffers, stmt) | AllReduce(Load, ...) | Barrier
+           | Copy(Load = Load)
+    value := Shuffle(value)
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 
 from schedules.state import LoopKind
 from te import dtypes
@@ -125,6 +129,14 @@ class Fail(Value):
         self.harmless = False
 
 
+class Shuffle(Value):
+    """The value in the lane of the same warp whose number differs in the bits of `distance`."""
+
+    def __init__(self, value: Value, distance: int) -> None:
+        super().__init__(value.dtype, value)
+        self.distance = distance
+
+
 @dataclass(frozen=True, eq=False)
 class For:
     """The iterations of a loop that `reduces` all update the same elements."""
@@ -158,10 +170,14 @@ class Block:
 
 @dataclass(frozen=True, eq=False)
 class Assign:
-    """All the values are computed, and then all are stored."""
+    """All the values are computed, and then all are stored.
+
+    One that `reloads` takes a reduction's partial results back from the stage's own buffer.
+    """
 
     targets: tuple[Load, ...]
     values: tuple[Value, ...]
+    reloads: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -180,7 +196,60 @@ class Invoke:
     arguments: tuple[Value, ...]
 
 
-Stmt = For | If | Block | Assign | Hint | Invoke
+@dataclass(frozen=True, eq=False)
+class Launch:
+    """One stage with all that is attached to it, as a GPU kernel.
+
+    Once its loops are mapped onto the hardware, `body` is what each thread runs, `indices` has the
+    variable of each block and thread index in use, and `shared` all the block's buffers.
+    """
+
+    name: str
+    body: Stmt
+    indices: Mapping[LoopKind, Var] = field(default_factory=dict)
+    shared: tuple[Buffer, ...] = ()
+
+    def extent(self, kind: LoopKind) -> Index:
+        var = self.indices.get(kind)
+        return var.last + 1 if var and var.last else ONE
+
+
+@dataclass(frozen=True, eq=False)
+class Together:
+    """A block's threads fill shared buffers together, so all of them must get here.
+
+    One that runs `ahead` fills the half of a double buffer that nothing reads meanwhile.
+    """
+
+    buffers: tuple[Buffer, ...]
+    body: Stmt
+    wants_double_buffer: bool = False
+    ahead: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class AllReduce:
+    """Every thread's partial results become those of all the threads along `across`."""
+
+    totals: tuple[Load, ...]
+    combine: Callable[[Sequence[Value], Sequence[Value]], Sequence[Value]]
+    across: frozenset[LoopKind]
+
+
+class Barrier:
+    """No thread of the block goes on before all have arrived."""
+
+
+@dataclass(frozen=True, eq=False)
+class Copy:
+    """One access of `size` bytes, to which both elements are aligned."""
+
+    target: Load
+    source: Load
+    size: int
+
+
+Stmt = For | If | Block | Assign | Hint | Invoke | Launch | Together | AllReduce | Barrier | Copy
 
 NOTHING = Block(())
 TRUE, FALSE = Literal(True, "bool"), Literal(False, "bool")
@@ -212,7 +281,7 @@ class Program:
 
 def children(stmt: Stmt) -> Sequence[Stmt]:
     match stmt:
-        case For():
+        case For() | Launch() | Together():
             return [stmt.body]
         case If():
             return [stmt.then, stmt.otherwise]
@@ -236,7 +305,18 @@ def own_values(stmt: Stmt) -> Sequence[Value]:
             return [stmt.element]
         case Invoke():
             return stmt.arguments
+        case AllReduce():
+            return stmt.totals
+        case Copy():
+            return [stmt.source, stmt.target]
     return ()
+
+
+def written(root: Stmt) -> set[Buffer]:
+    """The buffers that its assignments and copies store to."""
+    found = statements(root)
+    copies = {stmt.target.buffer for stmt in found if isinstance(stmt, Copy)}
+    return copies | {x.buffer for stmt in found if isinstance(stmt, Assign) for x in stmt.targets}
 
 
 def values(root: Stmt) -> list[Value]:

@@ -9,7 +9,7 @@ from schedules.errors import ScheduleError
 from schedules.lower.build import all_of, block, holds, when
 from schedules.lower.ir import NOTHING, For, Stmt
 from schedules.lower.windows import Window
-from schedules.state import LoopKind, StageState, axis_offsets, loop_extents
+from schedules.state import BOUND, WITHIN_BLOCK, LoopKind, StageState, axis_offsets, loop_extents
 from te.arith import ZERO, Index, Var, lowest, prove, simplest_test
 from te.expr import Axis
 
@@ -34,7 +34,7 @@ class Loop:
 class Nest:
     """`values` holds each stored axis and reduce axis, wherever no guard is negative."""
 
-    def __init__(self, stage: StageState, window: Window) -> None:
+    def __init__(self, stage: StageState, window: Window, for_gpu: bool) -> None:
         self.stage = stage
         self.window = window
         firsts = {
@@ -47,7 +47,7 @@ class Nest:
         roots |= {axis: axis.extent for axis in stage.op.reduce_axis}
         extents = loop_extents(stage.relations, roots)
 
-        loops = [_loop(stage, axis, extents[axis]) for axis in stage.loops]
+        loops = [_loop(stage, axis, extents[axis], for_gpu) for axis in stage.loops]
         # Lanes are independent, so a vectorized loop can always go innermost.
         self.loops = sorted(loops, key=lambda loop: loop.kind is LoopKind.VECTORIZED)
         offsets, guards = axis_offsets(stage.relations, extents, {x.axis: x.index for x in loops})
@@ -61,12 +61,15 @@ class Nest:
         return next(n for n, loop in enumerate(self.loops) if loop.axis is axis)
 
 
-def _loop(stage: StageState, axis: Axis, extent: Index) -> Loop:
+def _loop(stage: StageState, axis: Axis, extent: Index, for_gpu: bool) -> Loop:
     kind = stage.kinds.get(axis, LoopKind.SERIAL)
-    if kind is LoopKind.UNROLLED and extent.terms:
+    if kind is LoopKind.PARALLEL if for_gpu else kind in BOUND:
+        kind = LoopKind.SERIAL  # that is for the other kind of device
+    if kind in (LoopKind.UNROLLED, *WITHIN_BLOCK) and extent.terms:
+        verb = "unroll" if kind is LoopKind.UNROLLED else "bind"
         raise ScheduleError(
-            f"cannot unroll axis '{axis.name}' of '{stage.name}': its extent, {extent}, is not a "
-            "constant. Split it, and unroll the inner half."
+            f"cannot {verb} axis '{axis.name}' of '{stage.name}': its extent, {extent}, is not a "
+            f"constant. Split it, and {verb} the inner half."
         )
     return Loop(axis, Var(axis.name, 0, extent - 1), extent, kind, axis in stage.tensorized_loops)
 

@@ -98,6 +98,8 @@ def flatten_buffers(program: Program) -> Program:
     def flatten(stmt: Stmt) -> Stmt:
         if isinstance(stmt, Block):
             return block(map(flatten, stmt.body), tuple(map(flat, stmt.buffers)))
+        if isinstance(stmt, ir.Launch):
+            stmt = replace(stmt, shared=tuple(map(flat, stmt.shared)))
         return rewrite(stmt, flatten_load, flatten)
 
     return replace(

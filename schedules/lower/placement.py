@@ -9,11 +9,12 @@ from typing import NamedTuple
 from schedules.errors import MAX_LOOP_DEPTH, ScheduleError
 from schedules.lower import ir
 from schedules.lower.build import all_of, choose, holds
+from schedules.lower.gpu.bindings import check_bindings, memory_of
 from schedules.lower.ir import Literal, Load, Value
 from schedules.lower.nests import Loop, Nest
 from schedules.lower.translate import Translator
 from schedules.lower.windows import Access, Window, infer_window
-from schedules.state import Graph, LoopKind, StageState
+from schedules.state import WITHIN_BLOCK, Graph, LoopKind, StageState
 from te.arith import ZERO, Index, Span, Var
 from te.expr import Axis, Expr, Pick, nodes
 from te.tensor import ComputeOp, ScanOp, Tensor
@@ -47,8 +48,9 @@ class Reader(NamedTuple):
 class Placement:
     """A stage that nothing turns out to read is not placed."""
 
-    def __init__(self, graph: Graph, arguments: Sequence[Tensor]) -> None:
+    def __init__(self, graph: Graph, arguments: Sequence[Tensor], for_gpu: bool) -> None:
         self.graph = graph
+        self.for_gpu = for_gpu
         self.translator = Translator(graph)
         self.placed: dict[StageState, Placed] = {}
         self.readers: dict[StageState, list[Reader]] = {stage: [] for stage in graph.stages}
@@ -67,6 +69,9 @@ class Placement:
             elif isinstance(stage.op, ComputeOp) and wanted and not stage.inlined:
                 self._place(stage)
 
+    def scope_of(self, stage: StageState) -> str:
+        return memory_of(stage) if self.for_gpu else stage.scope
+
     def _open_scan(self, stage: StageState, op: ScanOp) -> None:
         time = Axis("step", op.start, op.length - op.start, is_reduction=False)
         self.time_loops[stage] = Loop(time, time.var, time.extent, LoopKind.SERIAL)
@@ -80,8 +85,13 @@ class Placement:
             window = Window(window.axes, window.coordinates, spans, spans)
         elif around:
             accesses = list(self._accesses(stage, around[-1]))
-            window = infer_window(stage.stored_axes, accesses, {loop.var for loop in around})
-        nest, formula = Nest(stage, window), self._translate(stage)
+            # What a block shares must serve all its threads at once.
+            running = WITHIN_BLOCK if self.scope_of(stage) == "shared" else ()
+            fixed = {loop.var for loop in around if loop.kind not in running}
+            window = infer_window(stage.stored_axes, accesses, fixed)
+        nest, formula = Nest(stage, window, self.for_gpu), self._translate(stage)
+        if self.for_gpu:
+            check_bindings(stage, [reader.stage for reader in self.readers[stage]])
         if len(around) + len(nest.loops) > MAX_LOOP_DEPTH:
             raise ScheduleError(
                 f"the loops of '{stage.name}' nest more than {MAX_LOOP_DEPTH} deep, which is the "

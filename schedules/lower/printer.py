@@ -104,6 +104,28 @@ class _Printer:
                 codes = zip(arguments, self._values(arguments), strict=True)
                 listed = ", ".join("&" * isinstance(x, Load) + code.text for x, code in codes)
                 self._line(f"{self.names.of(callee, callee.name)}({listed})")
+            case ir.Launch(name, body, indices, shared):
+                extents = (
+                    f"{self.names.of(x, x.name)} in {kind.value}({self._index(stmt.extent(kind))})"
+                    for kind, x in indices.items()
+                )
+                self._suite(
+                    f"with launch({', '.join([repr(name), *extents])}):", Block((body,), shared)
+                )
+                for var in indices.values():
+                    self.names.release(var)
+            case ir.Together(body=body):
+                self._suite("with all_threads():", body)
+            case ir.AllReduce(totals, _, across):
+                along = ", ".join(sorted(kind.value for kind in across))
+                self._line(
+                    f"all_reduce({', '.join(x.text for x in self._values(totals))}, {along})"
+                )
+            case ir.Barrier():
+                self._line("barrier()")
+            case ir.Copy(target, source, size):
+                to, origin = self._values([target, source])
+                self._line(f"copy(&{to.text}, &{origin.text}, bytes={size})")
             case Hint(element):
                 self._line(f"prefetch({self._values([element])[0].text})")
 
@@ -137,6 +159,8 @@ class _Printer:
             case ir.Let():
                 name = self.names.of(value.var, value.var.name)
                 return Code(f"let({name} := {operands[0].text}, {operands[1].text})")
+            case ir.Shuffle():
+                return Code(f"shuffle({operands[0].text}, {value.distance})")
             case ir.Fail():
                 return Code("out_of_bounds()")
         assert isinstance(value, Apply)

@@ -5,6 +5,8 @@ Partial results move inwards as far as the loop order lets them, and each level 
     the stage's buffer, or a scratch one if the formula does more after reducing
       a tile of registers, across the reduction loops that have only a small tile inside them
         one register per lane, if the vectorized loop is itself a reduction
+
+If a GPU's threads share a reduce axis, each has partial results of its own until the end.
 """
 
 from __future__ import annotations
@@ -15,9 +17,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from schedules.lower.build import block, choose, is_zero, when
-from schedules.lower.ir import REGISTER, Assign, Buffer, Load, Stmt, Value
+from schedules.lower.ir import REGISTER, AllReduce, Assign, Buffer, Load, Stmt, Value
 from schedules.lower.nests import Decorator, Loop, wrap
-from schedules.state import LoopKind
+from schedules.state import BOUND, THREADS, LoopKind
 from te import dtypes
 from te.arith import ONE, ZERO, Index
 
@@ -72,15 +74,25 @@ class _Builder:
 
     def build(self) -> Stmt:
         r, loops = self.r, self.loops
-        if r.finish is None and self.tile != 0:
+        # A loop of one iteration is no loop, and leaves its thread index to others.
+        shared = (loop.kind for loop in loops if loop.reduces and loop.extent != ONE)
+        threads = frozenset(shared).intersection(THREADS)
+        if r.finish is None and self.tile != 0 and not threads:
             return self._blocked(r.targets)
         totals, buffers = self._scratch(
             "sum", _spatial(loops), REGISTER if self.tile == 0 else "local"
         )
-        if self.tile == 0:
+        if self.tile == 0 or threads:
             fill = [self._each(loops, totals, r.identity), self._accumulate(loops, totals)]
         else:
             fill = [self._blocked(totals)]
+        if threads:
+            # The lanes of a vector take turns, since every thread must make the same shuffles.
+            each = [
+                replace(x, kind=LoopKind.UNROLLED) if x.kind is LoopKind.VECTORIZED else x
+                for x in _spatial(loops)
+            ]
+            fill.append(wrap(each, [], AllReduce(tuple(totals), r.combine, threads)))
         return block(
             [*fill, self._each(loops, r.targets, r.finish(totals) if r.finish else totals)], buffers
         )
@@ -92,7 +104,7 @@ class _Builder:
             return block([self._each(loops, totals, r.identity), self._accumulate(loops, totals)])
         outer, inner = loops[: self.tile], loops[self.tile :]
         tile, buffers = self._scratch("tile", _spatial(inner), REGISTER)
-        load, before = self._each(inner, tile, totals), []
+        load, before = self._each(inner, tile, totals, reloads=totals is r.targets), []
         steps = [loop for loop in outer if loop.reduces]
         if all(loop.extent.low > 0 for loop in steps):
             first = is_zero(sum((loop.index for loop in steps), ZERO))
@@ -127,10 +139,16 @@ class _Builder:
         ]
         return block(body, buffers)
 
-    def _each(self, loops: Sequence[Loop], targets: Elements, values: Sequence[Value]) -> Stmt:
+    def _each(
+        self,
+        loops: Sequence[Loop],
+        targets: Elements,
+        values: Sequence[Value],
+        reloads: bool = False,
+    ) -> Stmt:
         """An assignment at each element that `loops` cover."""
         guards = self._guards(_spatial(loops), [loop for loop in loops if loop.reduces])
-        return wrap(_spatial(loops), guards, Assign(tuple(targets), tuple(values)))
+        return wrap(_spatial(loops), guards, Assign(tuple(targets), tuple(values), reloads))
 
     def _guards(self, loops: Sequence[Loop], absent: Sequence[Loop] = ()) -> list[Index]:
         """The guards that depend on some of `loops`, and on none of those that are `absent`."""
@@ -160,7 +178,7 @@ class _Builder:
         )
 
     def _fits(self, loops: Sequence[Loop]) -> bool:
-        if any(loop.extent.terms or loop.kind is LoopKind.PARALLEL for loop in loops):
+        if any(loop.extent.terms or loop.kind in (LoopKind.PARALLEL, *BOUND) for loop in loops):
             return False
         rows = math.prod(int(x.extent) for x in loops if x.kind is not LoopKind.VECTORIZED)
         element_bytes = sum(dtypes.size_of(x.dtype) for x in self.r.identity)

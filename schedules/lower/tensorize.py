@@ -49,6 +49,11 @@ def tensorize(stage: StageState, loops: Sequence[Loop], nest: Stmt) -> Stmt:
     return when(all_of(tests), matcher.call(inner), nest)
 
 
+def matched_call(stage: StageState, loops: Sequence[Loop], assignment: Assign) -> Invoke:
+    """The call that does what `loops` do around an assignment."""
+    return _Matcher(stage, loops).call(assignment)
+
+
 class _Matcher:
     def __init__(self, stage: StageState, loops: Sequence[Loop]) -> None:
         assert stage.intrinsic

@@ -7,6 +7,7 @@ import hashlib
 import os
 from dataclasses import dataclass
 from pathlib import Path
+from typing import ClassVar
 
 from targets.errors import TargetError
 from targets.llvm.jit import Machine, host_machine
@@ -47,6 +48,7 @@ class Cpu:
     features: frozenset[str]
     threads: int
     caches: tuple[int, ...]
+    is_emulated: ClassVar[bool] = False
 
     @property
     def architecture(self) -> str:
@@ -65,7 +67,7 @@ class Cpu:
         return "f16c" in self.features or self.architecture == "aarch64"
 
     @property
-    def device(self) -> str:
+    def identity(self) -> str:
         """This machine running code for this CPU: times are comparable if this is equal."""
         features = hashlib.sha256(" ".join(sorted(self.features)).encode()).hexdigest()[:6]
         return f"{_host_model()} ({self.name}, features {features})"

@@ -16,13 +16,13 @@ from schedules.state import Graph
 from targets.llvm import codegen, intrinsics, jit, runtime
 from targets.llvm.cpu import Cpu
 from targets.llvm.runtime import Argument
-from targets.parameter import Parameter
+from targets.parameter import stored_constants
 from te import dtypes
 from te.arith import Index
 from te.dtypes import Array
 from te.errors import OutOfBoundsError
 from te.foreign import address_of
-from te.tensor import ConstantOp, Tensor
+from te.tensor import Tensor
 
 _CACHE_LINE = 64
 
@@ -43,7 +43,7 @@ def compile_schedule(
 ) -> tuple[Program, str, Binary]:
     """The fully lowered program, its LLVM IR before optimisation, and its code."""
     *_, last_pass = pipeline(cpu.vector_bytes)
-    program = lower(schedule, args, until=last_pass, vector_bytes=cpu.vector_bytes)
+    program = lower(schedule, args, until=last_pass, vector_bytes=cpu.vector_bytes, for_gpu=False)
     ir, workspace, prepare_workspace, failures = codegen.generate(program, cpu)
     precomputed = tuple(int(x.size) * dtypes.size_of(x.dtype) for x in program.precomputed)
     code = jit.object_code(ir, cpu.machine)
@@ -58,16 +58,11 @@ class Executable:
         self._binary = binary
         self._functions = intrinsics.imported_functions(graph)
         imports = runtime.imports() | {name: address_of(x) for name, x in self._functions.items()}
-        constants = [
-            Parameter(stage.outputs[0], stage.layout).pack(stage.op.value)
-            for stage in graph.stages
-            if isinstance(stage.op, ConstantOp)
-        ]
         early = binary.prepare_workspace
         exports = [codegen.KERNEL, *([] if early is None else [codegen.PREPARE])]
         self._library = jit.Library(binary.code, exports, imports)
         self._buffers = [
-            *constants,
+            *stored_constants(graph),
             *(aligned_empty((size,), "uint8") for size in binary.precomputed),
         ]
         if early is not None:

@@ -13,13 +13,13 @@ import numpy as np
 import te
 from schedules.state import Graph
 from targets.errors import TargetError
+from targets.intrinsics import check_pattern
 from targets.llvm.builder import I64, PTR, VOID, Function, Module, Type
 from targets.llvm.operations import memory_type
-from te import dtypes, serialize
+from te import dtypes
 from te.foreign import call_extern, extern_sizes, is_c_function
 from te.formats import stored_shape
 from te.intrinsic import FUNCTIONS, TensorIntrin
-from te.printer import Names, declaration_source
 from te.shapes import concrete_shape
 from te.tensor import ExternOp
 
@@ -80,14 +80,14 @@ def symbol(stage: int) -> str:
 def built_in(intrinsic: TensorIntrin, module: Module) -> str | None:
     """The name of a function of `module` that computes an intrinsic, unless the user has one."""
     if intrinsic.name in FUNCTIONS:
-        _check_same(intrinsic, FUNCTIONS[intrinsic.name][0].op.output(0))
+        check_pattern(intrinsic, FUNCTIONS[intrinsic.name][0].op.output(0))
         return None
     if intrinsic.name not in BUILT_IN:
         raise TargetError(
             f"there is no intrinsic {intrinsic.name!r}: the CPU target has "
             f"{' and '.join(BUILT_IN)}, and this program has declared no C function so named"
         )
-    _check_same(intrinsic, BUILT_IN[intrinsic.name].pattern())
+    check_pattern(intrinsic, BUILT_IN[intrinsic.name].pattern())
     function = module.define(
         intrinsic.name, VOID, [PTR, PTR, PTR, I64], internal=True, attributes="alwaysinline"
     )
@@ -106,17 +106,6 @@ def imported_functions(graph: Graph) -> dict[str, Any]:
         elif stage.intrinsic and stage.intrinsic[1].name in FUNCTIONS:
             functions[symbol(stage.position)] = FUNCTIONS[stage.intrinsic[1].name][1]
     return functions
-
-
-def _check_same(intrinsic: TensorIntrin, implemented: te.Tensor) -> None:
-    ours, theirs = (
-        serialize.structure_key(serialize.dump([x])) for x in (intrinsic.op.output(0), implemented)
-    )
-    if ours != theirs:
-        source = declaration_source([implemented], Names())
-        raise TargetError(
-            f"intrinsic {intrinsic.name!r} was given another pattern; it computes\n{source}"
-        )
 
 
 def _callback(op: ExternOp) -> Any:

@@ -74,9 +74,6 @@ class Convolution(NamedTuple):
             x, weights, slides(x, weights.shape[2:], strides, padding, dilations), groups
         )
 
-    def widened(self) -> Convolution:
-        return self._replace(x=widened(self.x), weights=widened(self.weights))
-
     def sums(self, dtype: str | None = None) -> Tensor:
         """The direct algorithm. Terms are converted to `dtype` before they are multiplied."""
         x, weights, window, groups = self
@@ -87,7 +84,7 @@ class Convolution(NamedTuple):
             shape = [x.shape[0], filters, *x.shape[2:]]
             x = tabulate(shape, lambda n, o, *at: self.x(n, o // each, *at), "repeated")
             each = 1
-        source, taps = padded(x, window), tap_axes(window)
+        source, weights, taps = widened(padded(x, window)), widened(weights), tap_axes(window)
         r = 0 if same(depth, 1) else te.reduce_axis((0, depth), name="r")
 
         def element(n: Any, o: Any, *at: Any) -> Any:
@@ -122,7 +119,7 @@ def _convolve(
     **attributes: Any,
 ) -> Tensor:
     expect_float_operands(x, weights, bias)
-    sums = algorithm(Convolution.of(x, weights, bias, **attributes).widened())
+    sums = algorithm(Convolution.of(x, weights, bias, **attributes))
     return Layout(attributes["layout"]).stored(with_bias(sums, bias, x.dtype, "conv"))
 
 
@@ -138,7 +135,7 @@ def _winograd_tactics(operator: BuiltIn, inputs: Descriptors) -> Sequence[Tactic
 
     def formula(tile: int, *tensors: Tensor) -> Any:
         def algorithm(checked: Convolution) -> Tensor:
-            return winograd.sums(checked.x, checked.weights, checked.window, tile)
+            return winograd.sums(widened(checked.x), widened(checked.weights), checked.window, tile)
 
         return operator.through(functools.partial(_convolve, algorithm), *tensors)
 

@@ -57,7 +57,7 @@ def depthwise_conv(
     call = DepthwiseCall(x, weights, bias, weight_format, scheme, view, output_shape, dtype)
     convolution = call.validated(strides, padding, dilations)
     if x.dtype in dtypes.FLOATS:
-        result = with_bias(convolution.widened().sums(), bias, dtype, "depthwise_conv")
+        result = with_bias(convolution.sums(), bias, dtype, "depthwise_conv")
     else:
         result = quantized_result(convolution, bias, scheme, rounding, dtype, "depthwise_conv")
     return view.stored(result)

@@ -8,8 +8,8 @@ import tempfile
 import threading
 from collections import Counter
 
-from tests.fuzz.runner import FEATURES, Case, Outcome
-from tests.fuzz.steps import STEPS
+from tests.fuzz.executors import is_gpu
+from tests.fuzz.runner import FEATURES, GPU_FEATURES, Case, Outcome, steps_for
 
 # A child is replaced after this many cases, which returns the memory that LLVM keeps.
 BATCH = 500
@@ -76,11 +76,17 @@ def median_accepted(outcomes):
 def kernels_changed(outcomes):
     """For each primitive, the non-empty kernels that ran and whose lowered code it changed."""
     counts = Counter(name for x in outcomes if x.ran for name in x.changed)
-    return {step.__name__: counts[step.__name__] for step in STEPS}
+    return {step.__name__: counts[step.__name__] for step in steps_for(_target(outcomes))}
 
 
 def kernels_with(outcomes):
-    return {name: sum(name in x.features for x in outcomes) for name in FEATURES}
+    names = GPU_FEATURES if is_gpu(_target(outcomes)) else FEATURES
+    return {name: sum(name in x.features for x in outcomes) for name in names}
+
+
+def _target(outcomes):
+    """A campaign is all for CPUs or all for a GPU."""
+    return next((x.target for x in outcomes if x.target), "llvm")
 
 
 def summary(outcomes):

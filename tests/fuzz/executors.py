@@ -80,6 +80,17 @@ def draw_target(rng):
     return native, True
 
 
+def is_gpu(target):
+    return target.startswith("cuda")
+
+
+def run_on_gpu(kernel, arrays):
+    """The emulator poisons outputs and scratch itself, and its sanitizer watches their ends."""
+    arrays = [array.copy() for array in arrays]
+    kernel(*arrays)
+    yield arrays
+
+
 class Built(NamedTuple):
     """A kernel, with the very program that was compiled for it."""
 
@@ -90,19 +101,26 @@ class Built(NamedTuple):
 
     def run(self, arrays, sizes):
         """Yield the arrays after a call with each of `FENCES`."""
+        if is_gpu(self.kernel.target):
+            return run_on_gpu(self.kernel, arrays)
         if self.kernel.target in aarch64.TARGETS:
             return aarch64.run(self, arrays, sizes, FENCES)
         return run_natively(self.kernel, arrays)
 
 
 def build(schedule, arguments, target):
+    if is_gpu(target):
+        kernel = targets.build(schedule, arguments, target)
+        if parse_target(target).is_emulated:  # the same text must suit NVRTC too
+            kernel.source("ptx")
+        return Built(kernel, graph_of(schedule), kernel._compilation.program, None)
     compiled = []
 
     def compile_and_keep(*given):
         compiled.append(compile_schedule(*given))
         return compiled[-1]
 
-    with mock.patch("targets.kernel.compile_schedule", compile_and_keep):
+    with mock.patch("targets.llvm.kernel.compile_schedule", compile_and_keep):
         kernel = targets.build(schedule, arguments, target)
     [(program, _, binary)] = compiled
     return Built(kernel, graph_of(schedule), program, binary)

@@ -15,6 +15,8 @@ from schedules import ScheduleError
 from schedules.lower import ir
 from schedules.lower.passes import unrolled_size
 from schedules.schedule import graph_of, schedule_source
+from targets.cuda.binary import checked_source
+from targets.target import parse_target
 from te import dtypes
 from te.evaluator import Reference, formula_at
 from te.evaluator.arithmetic import distance
@@ -24,12 +26,17 @@ from te.shapes import concrete_shape
 from te.tensor import ExternOp, ScanOp
 from tests.fuzz import aarch64, executors
 from tests.fuzz.accesses import check_accesses
+from tests.fuzz.gpu_steps import GPU_STEPS
 from tests.fuzz.programs import draw_program
-from tests.fuzz.steps import Inapplicable, Picker, draw_step
+from tests.fuzz.steps import STEPS, Inapplicable, Picker, draw_step
+from tuner.space import DerivedSpace
 
 # Larger kernels show nothing new, and take long to compile.
 MAX_STATEMENTS = 150
 FEATURES = ("scan", "extern", "symbolic sizes")
+GPU_FEATURES = ("scan", "symbolic sizes", "barrier", "shuffle", "wide copy", "tuner's space")
+# Of the cases for a GPU, so many take a point of the tuner's space in place of random steps.
+TUNERS_SHARE = 0.3
 
 
 @dataclass
@@ -43,6 +50,7 @@ class Outcome:
     seed: int
     target: str | None = None
     ran: bool = False
+    is_the_tuners: bool = False
     accepted: int = 0
     refused: int = 0
     unlowerable: int = 0
@@ -59,6 +67,8 @@ class Case:
         self.target, self.may_call_python = executors.draw_target(self.rng)
         if target:
             self.target, self.may_call_python = target, target not in aarch64.TARGETS
+        self.on_gpu = executors.is_gpu(self.target)
+        self.may_call_python &= not self.on_gpu
         self.outcome = Outcome(seed, self.target)
         self.program = self.schedule = None
 
@@ -75,10 +85,12 @@ class Case:
     def draw(self):
         self.program = draw_program(self.rng, self.may_call_python)
         self.schedule = schedules.create_schedule(self.program.outputs)
-        code = _printer(schedules.lower(self.schedule, self.program.arguments))
+        if self.on_gpu and self.rng.random() < TUNERS_SHARE and self._sample_the_tuners_space():
+            return
+        code = _printer(self._lowered())
         attempts, changed = self.rng.randint(4, 26), self.outcome.changed
         for n in range(attempts):
-            step = draw_step(self.rng, n / (attempts - 1), self.schedule)
+            step = draw_step(self.rng, n / (attempts - 1), self.schedule, steps_for(self.target))
             if (lowered := self._attempt(step)) is not None:
                 self.outcome.accepted += 1
                 before, code = code, _printer(lowered)
@@ -97,6 +109,31 @@ class Case:
             lines += [f"# called with {sizes}" for sizes, _ in self.program.calls if sizes]
         return "\n".join(lines)
 
+    def _lowered(self):
+        if self.on_gpu:  # where the device has its say too
+            return checked_source(self.schedule, self.program.arguments, parse_target(self.target))[
+                0
+            ]
+        return schedules.lower(self.schedule, self.program.arguments)
+
+    def _sample_the_tuners_space(self):
+        """Whether a point was found that the device accepts."""
+        plain, sizes = self.schedule, dict.fromkeys(self.program.calls[0][0], 19)
+        space = DerivedSpace(
+            self.program.outputs, plain.to_json(), parse_target(self.target), sizes
+        )
+        points = space.sample(200, np.random.default_rng(self.rng.getrandbits(32)))
+        for point in self.rng.sample(list(points), min(len(points), 8)):
+            try:
+                self.schedule = space.schedule(point)
+                if unrolled_size(self._lowered().body) <= 4 * MAX_STATEMENTS:
+                    self.outcome.is_the_tuners = True
+                    return True
+            except ScheduleError:
+                self.outcome.unlowerable += 1
+        self.schedule = plain
+        return False
+
     def _attempt(self, step):
         """The lowered program after a step, or None if the schedule is as it was."""
         start = trace = self.schedule.to_json()
@@ -114,7 +151,7 @@ class Case:
                 return None
         else:
             try:
-                lowered = schedules.lower(self.schedule, self.program.arguments)
+                lowered = self._lowered()
                 if unrolled_size(lowered.prepare) + unrolled_size(lowered.body) <= MAX_STATEMENTS:
                     return lowered
                 self.outcome.oversized += 1
@@ -132,10 +169,12 @@ class Case:
         if not _calls_an_intrinsic(built.program):  # then only its splits changed the code
             changed.discard("tensorize")
         for sizes, inputs in self.program.calls:
-            check_accesses(built.program, sizes)
+            if not self.on_gpu:
+                check_accesses(built.program, sizes)
             if check_call(built, inputs, sizes):
                 self.outcome.changed = changed
                 self.outcome.features = _features(built)
+                self.outcome.features |= {"tuner's space"} if self.outcome.is_the_tuners else set()
         self.outcome.ran = True
 
 
@@ -151,7 +190,15 @@ def _calls_an_intrinsic(program):
 def _features(built):
     kinds = {type(op) for op in built.graph.declared}
     present = ScanOp in kinds, ExternOp in kinds, built.program.sizes
-    return set(itertools.compress(FEATURES, present))
+    found = set(itertools.compress(FEATURES, present))
+    if executors.is_gpu(built.kernel.target):
+        marks = {"__syncthreads": "barrier", "tw::shuffle": "shuffle", "tw::copy": "wide copy"}
+        found |= {name for mark, name in marks.items() if mark in built.kernel.source()}
+    return found
+
+
+def steps_for(target):
+    return GPU_STEPS if executors.is_gpu(target) else STEPS
 
 
 def check_trace(schedule, outputs):

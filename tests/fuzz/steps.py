@@ -291,9 +291,9 @@ STEPS = {
 }
 
 
-def draw_step(rng, progress, schedule):
+def draw_step(rng, progress, schedule, steps):
     """A primitive to try, `progress` of the way through a schedule."""
-    weights = {step: early + (late - early) * progress for step, (early, late) in STEPS.items()}
-    if not any(map(_intrinsic_for, graph_of(schedule).stages)):
+    weights = {step: early + (late - early) * progress for step, (early, late) in steps.items()}
+    if tensorize in steps and not any(map(_intrinsic_for, graph_of(schedule).stages)):
         weights[tensorize] = 0.1
     return rng.choices(list(weights), list(weights.values()))[0]

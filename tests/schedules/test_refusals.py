@@ -59,7 +59,7 @@ AT_THE_CALL = [
     ("", "b.transform_layout(lambda x, y: [x, y / 2])", "is not integer arithmetic"),
     ("", "b.transform_layout(lambda x, y: [x, y - 1])", "`y - 1` can be negative"),
     ("", "b.transform_layout(lambda x, y: [x, x * y])", "may only add and subtract"),
-    ("", "b.transform_layout('WH')", "unknown layout 'WH'. Give both ends"),
+    ("", "b.transform_layout('WH')", "Or give both ends, as in 'NCHW->NHWC'"),
     ("", "b.transform_layout('HWC')", "format HWC needs at least 3 dimensions, not 2"),
     ("", "b.transform_layout('CHW->HWC')", "CHW has 3 dimensions, but the tensor has 2"),
     ("", "b.transform_layout('HW->HC')", "HW and HC do not name the same axes"),

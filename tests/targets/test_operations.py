@@ -67,7 +67,7 @@ def results(formulas, *arrays, target="llvm"):
     inputs = [te.placeholder(x.shape, x.dtype) for x in arrays]
     outputs = te.compute(arrays[0].shape, lambda i: [f(*(x[i] for x in inputs)) for f in formulas])
     yield te.evaluate(outputs, dict(zip(inputs, arrays, strict=True)))
-    for lanes in (None, 8):
+    for lanes in (None, 8) if target.startswith("llvm") else (None,):
         yield build(inputs, *outputs, lanes=lanes, target=target)(*arrays)
 
 

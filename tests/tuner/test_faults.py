@@ -22,6 +22,7 @@ from targets.timing import Timing
 from tests.tuner.common import TUNE, assert_multiplies, matmul, python, recorded, tune_command
 from tuner.measure import worker
 from tuner.measure.bench import Bench
+from tuner.measure.runners import Runner
 
 SMALL = ["run", "matmul", "m=32", "n=32", "k=32"]
 
@@ -220,11 +221,14 @@ def test_the_users_own_tuner_py_and_targets_py_are_not_mistaken_for_ours(tmp_pat
     assert [trial.status for trial in recorded(db)] == ["ok", "ok"]
 
 
-def test_a_finalist_that_drops_out_does_not_win_when_the_machine_slows(monkeypatch):
+def test_a_finalist_that_drops_out_does_not_win_when_the_machine_slows():
     drift = iter([1, 1, 1, 1, 1, 1, 3, 3, 3, 3])
-    fake = lambda cost, *_, **__: Timing(cost * next(drift), 0, 0, 1)  # noqa: E731
-    monkeypatch.setattr(worker, "time_calls", fake)
-    assert worker._in_turns({0: 1.5, 1: 1.0}, time.monotonic() + 1000) == {0: 4.5, 1: 3.0}
+
+    def costing(cost):
+        return Runner(None, lambda _: Timing(cost * next(drift), 0, 0, 1))
+
+    finalists = {0: costing(1.5), 1: costing(1.0)}
+    assert worker._in_turns(finalists, time.monotonic() + 1000) == {0: 4.5, 1: 3.0}
 
 
 def test_a_worker_that_is_killed_while_idle_is_replaced(monkeypatch, db):

@@ -120,15 +120,17 @@ def space_of(workload, start=None, target=TARGET):
 
 
 def assert_right(schedule, workload, inputs):
-    kernel = targets.build(schedule, workload.args, TARGET)
+    assert_kernel_is_right(targets.build(schedule, workload.args, TARGET), workload, inputs)
+
+
+def assert_kernel_is_right(kernel, workload, inputs):
     results = kernel(*(x.pack(inputs[x.tensor]) for x in kernel.parameters if not x.is_output))
     outputs = kernel.parameters[len(inputs) :]
-    for parameter, got in zip(outputs, results if outputs[1:] else [results], strict=True):
+    results = results if outputs[1:] else [results]
+    for tensor, parameter, got in zip(workload.outputs, outputs, results, strict=True):
         got = parameter.unpack(got)
-        want, tolerance = Reference(workload.outputs, inputs).at(
-            parameter.tensor, np.arange(got.size)
-        )
-        assert (distance(got.ravel(), want) <= tolerance).all(), schedule
+        want, tolerance = Reference(workload.outputs, inputs).at(tensor, np.arange(got.size))
+        assert (distance(got.ravel(), want) <= tolerance).all(), kernel.schedule
 
 
 @pytest.mark.parametrize("name", WORKLOADS)

@@ -31,7 +31,7 @@ SettingsArgument = Annotated[
     list[str] | None,
     typer.Argument(metavar="[NAME=VALUE]...", help="Its parameters, such as m=512."),
 ]
-TargetOption = Annotated[str, typer.Option(help='For example "llvm -threads=4".')]
+TargetOption = Annotated[str, typer.Option(help='For example "llvm -threads=4" or "cuda".')]
 TrialsOption = Annotated[int | None, typer.Option(help="Candidates to measure.")]
 AlgorithmsOption = Annotated[
     str | None, typer.Option(metavar="NAME,...", help='Those allowed, such as "direct".')

@@ -9,10 +9,8 @@ from typing import Annotated, Any
 import typer
 
 import schedules
+import targets
 from schedules.schedule import schedule_source
-from targets.llvm import jit
-from targets.llvm.executable import compile_schedule
-from targets.target import parse_target
 from targets.timing import format_seconds
 from te.printer import Names, declaration_source
 from tuner.cli.options import (
@@ -57,6 +55,8 @@ def show(
     loops: Annotated[bool, typer.Option("--loops", help="Print its loops instead.")] = False,
     asm: Annotated[bool, typer.Option("--asm", help="Print its assembly instead.")] = False,
     llvm: Annotated[bool, typer.Option("--llvm", help="Print its LLVM IR instead.")] = False,
+    cuda: Annotated[bool, typer.Option("--cuda", help="Print its CUDA C++ instead.")] = False,
+    ptx: Annotated[bool, typer.Option("--ptx", help="Print its PTX instead.")] = False,
     db: DatabaseOption = None,
 ) -> None:
     """Print a record's best schedule, as Python that declares, schedules and builds the kernel."""
@@ -69,14 +69,16 @@ def show(
     workload = variant.workload(task)
     schedule = workload.replay(trials[0].trace)
     if loops:
-        print(schedules.lower(schedule, workload.args))
-    if asm or llvm:
-        cpu = parse_target(task.target)
-        _, ir, _ = compile_schedule(schedule, workload.args, cpu)
-        for asked, convert in ((llvm, jit.optimized_ir), (asm, jit.assembly)):
-            if asked:
-                print(convert(ir, cpu.machine))
-    if not (loops or asm or llvm):
+        print(schedules.lower(schedule, workload.args, for_gpu=task.target.split()[0] == "cuda"))
+    languages = [
+        name
+        for name, asked in {"llvm": llvm, "asm": asm, "cuda": cuda, "ptx": ptx}.items()
+        if asked
+    ]
+    if languages:
+        kernel = targets.build(schedule, workload.args, task.target)
+        print(*map(kernel.source, languages), sep="\n")
+    if not (loops or languages):
         names = Names(reserved=["kernel"])
         time = format_seconds(trials[0].time)
         about = f"{task.name}: {time} on {task.device}, {task.threads} threads"

@@ -16,6 +16,7 @@ from rich.live import Live
 from rich.text import Text
 
 import targets
+from targets.target import parse_target
 from targets.timing import format_seconds
 from te.formats import LINEAR, checked_format, formats_of_rank
 from te.protocol.report import Choice, Reformat
@@ -171,8 +172,10 @@ def _status(progress: Progress) -> str:
 def _summary(outcome: Outcome) -> dict[str, Any]:
     kernel, task, progress, unrecorded = outcome
     best, default, elapsed = progress.best, progress.default, progress.elapsed
+    if parse_target(task.target).is_emulated:
+        best = default = None
     flops = progress.operations / best if best else None
-    peak = targets.peak_flops(task.target) if flops else None
+    peak = targets.peak_flops(task.target) if flops and not kernel.launches else None
     return {
         "id": task.id if best and not unrecorded else None,
         "name": task.name,
@@ -194,6 +197,7 @@ def _summary(outcome: Outcome) -> dict[str, Any]:
         "operators": [choice._asdict() for choice in kernel.choices],
         "reformats": [reformat._asdict() for reformat in kernel.reformats],
         "workspace_bytes": kernel.workspace_bytes,
+        "launches": [x._asdict() | {"grid": list(map(str, x.grid))} for x in kernel.launches],
         "schedule": kernel.schedule,
     }
 
@@ -209,13 +213,15 @@ def _as_text(summary: dict[str, Any]) -> str:
     lines += [f"  tactic   {Choice(**x)}" for x in summary["operators"] if x["tactic"]]
     lines += [f"  reformat {Reformat(**x)}" for x in summary["reformats"]]
     if summary["seconds"] is None:
-        return "\n".join([*lines, f"  kernel   {summary['origin']}"])
+        return "\n".join([*lines, _trials(summary), f"  kernel   {summary['origin']}"])
     speed = ""
     if summary["gflops"]:
-        speed = (
-            f", {summary['gflops']:.1f} GFLOP/s, {summary['share_of_peak']:.0%} of this machine's "
-            f"measured float32 peak ({summary['peak_gflops']:.0f} GFLOP/s)"
-        )
+        speed = f", {summary['gflops']:.1f} GFLOP/s"
+        if summary["peak_gflops"]:
+            speed += (
+                f", {summary['share_of_peak']:.0%} of this machine's measured float32 peak "
+                f"({summary['peak_gflops']:.0f} GFLOP/s)"
+            )
         if any(choice["tactic"] for choice in summary["operators"]):
             speed += ", counting the declared formula's operations"
     lines.append(f"  best     {format_seconds(summary['seconds'])}{speed}")
@@ -224,9 +230,13 @@ def _as_text(summary: dict[str, Any]) -> str:
             f"  default  {format_seconds(summary['default_seconds'])}; "
             f"the best is {summary['speed_over_default']:.2f}× as fast"
         )
-    failures = "".join(f", {count} {status}" for status, count in summary["failures"].items())
-    lines.append(f"  trials   {summary['trials']} in {summary['tuning_seconds']:.1f} s{failures}")
+    lines.append(_trials(summary))
     lines.append(f"  scratch  {summary['workspace_bytes']:,} bytes")
     record = f"{summary['id']} in {summary['database']}" if summary["id"] else summary["origin"]
     lines.append(f"  record   {record}")
     return "\n".join(lines)
+
+
+def _trials(summary: dict[str, Any]) -> str:
+    failures = "".join(f", {count} {status}" for status, count in summary["failures"].items())
+    return f"  trials   {summary['trials']} in {summary['tuning_seconds']:.1f} s{failures}"

@@ -74,6 +74,8 @@ class WorkerProcess:
             raise self._crash() from None
         if status == OPERATOR_RAISED:
             raise_packed(result)
+        if status == "crash":
+            self.kill()
         if status:
             raise Failure(status, result)
         return result

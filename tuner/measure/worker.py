@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import gc
 import os
 import statistics
@@ -10,22 +9,18 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
-from schedules.schedule import graph_of
-from targets.llvm import runtime
-from targets.llvm.executable import Binary, Executable, compile_schedule
+from targets.errors import DeviceError
 from targets.target import parse_target
-from targets.timing import time_calls
-from te.arith import Index
 from te.dtypes import Array
 from te.errors import OperatorError, OutOfBoundsError, TilewrightError
 from te.profiles import Profile
 from te.tensor import Tensor
 from tuner.measure.inputs import random_inputs
 from tuner.measure.judge import WrongAnswer
+from tuner.measure.runners import Runner, compile_for, load_on
 from tuner.measure.shipping import OPERATOR_RAISED, Shipment, pack_error, unpack_functions
 from tuner.measure.stock import Arrays, Stock
 from tuner.records import Entry
@@ -41,17 +36,18 @@ _ROUNDS_FOR_ALL, _OUT_OF_THE_RACE = 3, 1.1
 
 
 class Candidate(NamedTuple):
-    """`most_workspace` is for the whole profile, and the binary's for the sizes that are tuned."""
+    """`most_workspace` is for the whole profile."""
 
     entry: Entry
-    binary: Binary
-    most_workspace: int = 0
+    binary: Any
+    most_workspace: int
+    spill_bytes: int
 
 
 class _Loaded(NamedTuple):
     """A candidate that is ready to run on its arrays."""
 
-    run: Callable[[], None]
+    runner: Runner
     arrays: Arrays
     is_as_declared: bool
 
@@ -77,13 +73,14 @@ class Worker:
 
     def compile(self, entry: Entry) -> Candidate:
         shipment, workload = self._shipments[entry.variant], self._workloads[entry.variant]
-        cpu = parse_target(shipment.target)
-        *_, binary = compile_schedule(workload.replay(entry.trace), workload.args, cpu)
-        most = tuned = binary.workspace.at(workload.sizes)
+        binary, workspace, spills = compile_for(
+            parse_target(shipment.target), workload.replay(entry.trace), workload
+        )
+        most = workspace.at(workload.sizes)
         if shipment.ranges:
             profile = Profile(zip(workload.size_variables, shipment.ranges, strict=True))
-            most = profile.range_of(binary.workspace).max
-        return Candidate(entry, replace(binary, workspace=Index.of(tuned)), most)
+            most = profile.range_of(workspace).max
+        return Candidate(entry, binary, most, spills)
 
     def calibrate(self, reference: Candidate, inputs: Sequence[Array] | None) -> None:
         """Make the arrays, and check the kernel whose outputs the others' are compared with."""
@@ -98,8 +95,8 @@ class Worker:
     def set_pace(self, default: Candidate) -> float:
         """Check and time the kernel that the others are timed against."""
         _check(loaded := self._load(default))
-        self._default = loaded.run
-        self._default_seconds = time_calls(loaded.run, 2 * _TRIAL_SECONDS, samples=1).median
+        self._default = loaded.runner
+        self._default_seconds = loaded.runner.time(2 * _TRIAL_SECONDS).median
         return self._default_seconds
 
     def measure(self, candidate: Candidate, best: float) -> float:
@@ -108,15 +105,13 @@ class Worker:
         The two take turns, since a machine's speed drifts by more than good candidates differ.
         """
         loaded = self._load(candidate)
-        first, run = _check(loaded), loaded.run
+        first, run = _check(loaded), loaded.runner
         if first > _FAR_BEHIND * best * self._default_seconds + _WAKING_SECONDS:
             return first / self._default_seconds
         ratios: list[float] = []
         stop = time.monotonic() + _TRIAL_SECONDS
         while not ratios or time.monotonic() < stop:
-            ours, pace = (
-                time_calls(x, _TURN_SECONDS, samples=1).best for x in (run, self._default)
-            )
+            ours, pace = (x.time(_TURN_SECONDS).best for x in (run, self._default))
             ratios.append(ours / pace)
             if len(ratios) == 2 and min(ratios) > _OUT_OF_THE_RACE**2 * best:
                 break
@@ -125,12 +120,12 @@ class Worker:
     def race(self, candidates: Sequence[Candidate], seconds: float) -> list[float | str]:
         """Time finalists in turns, so all meet the same drift. A wrong one gives its fault."""
         results: dict[int, float | str] = {}
-        running: dict[int, Callable[[], None]] = {}
+        running: dict[int, Runner] = {}
         stop = time.monotonic() + seconds
         for n, candidate in enumerate(candidates):
             try:
                 _check(loaded := self._load(candidate))
-                running[n] = loaded.run
+                running[n] = loaded.runner
             except WrongAnswer as fault:
                 results[n] = str(fault)
         times = _in_turns(running, stop) if running else {}
@@ -152,7 +147,7 @@ class Worker:
     def _use(self, inputs: Mapping[Tensor, Array], reference: Candidate) -> _Loaded:
         self._stock = Stock(self._workloads[""], inputs)
         loaded = self._load(reference)
-        loaded.run()
+        loaded.runner.once()
         loaded.arrays.judge.trust(loaded.arrays.outputs)
         self._stock.judge = loaded.arrays.judge
         return loaded
@@ -161,30 +156,21 @@ class Worker:
         (variant, trace), binary = candidate.entry, candidate.binary
         shipment, workload = self._shipments[variant], self._workloads[variant]
         arrays = self._stock.for_workload(workload, shipment.inputs)
-        everything = [*arrays.inputs, *arrays.outputs]
-        executable = Executable(binary, graph_of(workload.replay(trace)), len(everything))
-        arguments = [
-            runtime.Argument(x.dtype, array.shape, x.is_output)
-            for x, array in zip(workload.parameters, everything, strict=True)
-        ]
-        entry = executable.entry_point(arguments, workload.size_values, int(binary.workspace))
-        call = functools.partial(entry, *everything)
-        return _Loaded(lambda: executable.check(call()), arrays, shipment.is_as_declared)
+        device, everything = parse_target(shipment.target), [*arrays.inputs, *arrays.outputs]
+        runner = load_on(device, binary, workload.replay(trace), workload, everything)
+        return _Loaded(runner, arrays, shipment.is_as_declared)
 
 
 def _check(loaded: _Loaded) -> float:
     """Run once, on poisoned memory, and return the time that it took."""
     _, outputs, judge = loaded.arrays
     judge.poison(outputs)
-    runtime.poison_workspace()
-    start = time.perf_counter()
-    loaded.run()
-    seconds = time.perf_counter() - start
+    seconds = loaded.runner.once()
     judge.check(outputs, is_other_algorithm=not loaded.is_as_declared)
     return seconds
 
 
-def _in_turns(runners: Mapping[int, Callable[[], None]], stop: float) -> dict[int, float]:
+def _in_turns(runners: Mapping[int, Runner], stop: float) -> dict[int, float]:
     """Seconds per call. Each runner is compared with the leader in the rounds that it ran."""
     times: dict[int, list[float]] = {n: [] for n in runners}
     running = list(runners)
@@ -197,7 +183,7 @@ def _in_turns(runners: Mapping[int, Callable[[], None]], stop: float) -> dict[in
         if turn >= _ROUNDS_FOR_ALL and share <= 0:
             break
         for n in running:
-            times[n].append(time_calls(runners[n], share, samples=1).median)
+            times[n].append(runners[n].time(share).median)
         leader = min(running, key=lambda n: behind(n, running[0]))
         if turn + 1 >= _ROUNDS_FOR_ALL:
             running = [n for n in running if behind(n, leader) <= _OUT_OF_THE_RACE]
@@ -222,6 +208,8 @@ def _answer(method: Callable[..., Any], arguments: Sequence[Any]) -> tuple[str |
         return None, method(*arguments)
     except WrongAnswer as error:
         return "wrong", str(error)
+    except DeviceError as error:  # after a fault, a CUDA context is of no more use
+        return "crash", str(error)
     except OperatorError as error:
         return OPERATOR_RAISED, pack_error(error)
     except (TilewrightError, MemoryError) as error:

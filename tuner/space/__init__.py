@@ -11,19 +11,30 @@ import numpy as np
 
 import schedules
 from schedules.schedule import graph_of
+from targets.cuda.binary import Compilation, checked_source
 from targets.llvm.cpu import Cpu
+from targets.target import Device
 from te.dtypes import Array
 from te.shapes import Sizes
 from te.tensor import Tensor
-from tuner.space.base import Estimate, Space
+from tuner.space.base import Estimate, GroupSpace, Space
 from tuner.space.emit import emit
 from tuner.space.estimate import estimate
+from tuner.space.gpu import GpuGroup
 from tuner.space.groups import form_groups
 from tuner.space.prelude import prepare
 from tuner.space.tiling import GroupKnobs
 
 _DEFAULT_ATTEMPTS, _ROUGH_SAMPLES = 8, 1000
 _SAMPLES, _CLIMBERS, _MAX_CLIMBS, _PROMISING = 3000, 12, 8, 512
+
+
+class _CpuGroup(GroupKnobs, GroupSpace):
+    def estimate(self, points: Array) -> Estimate:
+        return estimate(self, self.decode(points))
+
+    def emit(self, schedule: schedules.Schedule, point: Array) -> None:
+        emit(schedule, self, self.decode(point[None]))
 
 
 class DerivedSpace(Space):
@@ -33,26 +44,33 @@ class DerivedSpace(Space):
         self,
         outputs: Sequence[Tensor],
         start: str,
-        cpu: Cpu,
+        device: Device,
         sizes: Sizes,
         workspace_limit: float = math.inf,
     ) -> None:
         self._outputs = outputs
         self._given = start
+        self._device = device
         schedule = schedules.replay(outputs, start)
-        movable = prepare(schedule, sizes, cpu.threads)
+        movable = prepare(schedule, sizes, device)
         self._start = schedule.to_json()
-        self._groups = [
-            GroupKnobs(group, cpu, workspace_limit)
-            for group in form_groups(graph_of(schedule), sizes, movable)
-        ]
+        groups = form_groups(
+            graph_of(schedule), sizes, movable, fuses_selectors=isinstance(device, Cpu)
+        )
+        self._groups: list[GroupSpace]
+        if isinstance(device, Cpu):
+            self._groups = [_CpuGroup(group, device, workspace_limit) for group in groups]
+        else:  # a nest that was begun by hand is left as it is
+            self._groups = [
+                GpuGroup(group, device) for group in groups if not group.head.stage.kinds
+            ]
         super().__init__([knob for group in self._groups for knob in group.knobs])
 
     def estimate(self, points: Array) -> Estimate:
         """Times add up, and each group's features count by its share of the time."""
         if not self._groups:  # nothing but externs
             return Estimate(np.ones(len(points)), np.zeros((len(points), 1)))
-        parts = [estimate(group, group.decode(part)) for group, part in self._split(points)]
+        parts = [group.estimate(part) for group, part in self._split(points)]
         seconds = np.sum([part.seconds for part in parts], axis=0)
         shares = [part.features * (part.seconds / seconds)[:, None] for part in parts]
         return Estimate(seconds, np.sum(shares, axis=0))
@@ -60,22 +78,24 @@ class DerivedSpace(Space):
     def schedule(self, point: Array) -> schedules.Schedule:
         schedule = schedules.replay(self._outputs, self._start)
         for group, part in self._split(point[None]):
-            emit(schedule, group, group.decode(part))
+            group.emit(schedule, part[0])
         return schedule
 
     def default(self, args: Sequence[Tensor]) -> tuple[Array | None, str]:
         """The point and the trace to use without measuring anything."""
-        for point in self.promising[:_DEFAULT_ATTEMPTS]:
+        # The best few are alike, and may all be refused alike.
+        ranks = [0, *(1 << n for n in range(_DEFAULT_ATTEMPTS))]
+        for point in (self.promising[n] for n in ranks if n < len(self.promising)):
             # A hand schedule can stand in the way, or the inlining can pass a limit.
             with contextlib.suppress(schedules.ScheduleError):
-                schedules.lower(schedule := self.schedule(point), args)
-                return point, schedule.to_json()
+                if _is_sound(schedule := self.schedule(point), args, self._device):
+                    return point, schedule.to_json()
         return None, self._given
 
     def rough_seconds(self) -> float:
         """About what the default would take by the analytic model, at a fraction of the work."""
         samples = [(x, x.sample(_ROUGH_SAMPLES, np.random.default_rng(0))) for x in self._groups]
-        return sum(float(estimate(x, x.decode(points)).seconds.min()) for x, points in samples)
+        return sum(float(x.estimate(points).seconds.min()) for x, points in samples)
 
     @cached_property
     def promising(self) -> Array:
@@ -85,17 +105,28 @@ class DerivedSpace(Space):
         count = max(map(len, ranked))
         return np.hstack([points[np.arange(count) % len(points)] for points in ranked])
 
-    def _split(self, points: Array) -> Iterator[tuple[GroupKnobs, Array]]:
+    def _split(self, points: Array) -> Iterator[tuple[GroupSpace, Array]]:
         first = 0
         for group in self._groups:
             yield group, points[:, first : first + len(group.knobs)]
             first += len(group.knobs)
 
 
-def _best_by_analysis(group: GroupKnobs) -> Array:
+def _is_sound(schedule: schedules.Schedule, args: Sequence[Tensor], device: Device) -> bool:
+    """Raises ScheduleError if it is refused. For a card it must also fit the registers."""
+    if isinstance(device, Cpu):
+        schedules.lower(schedule, args, for_gpu=False)
+    elif device.is_emulated:
+        checked_source(schedule, args, device)
+    else:
+        return not Compilation(schedule, args, device).spill_bytes
+    return True
+
+
+def _best_by_analysis(group: GroupSpace) -> Array:
     """Climb from the best of a random sample, one knob at a time."""
     points = group.sample(_SAMPLES, np.random.default_rng(0))
-    seconds = estimate(group, group.decode(points)).seconds
+    seconds = group.estimate(points).seconds
     climbed: set[float] = set()
     for _ in range(_MAX_CLIMBS):
         # Points that mean the same have the same time, so this also keeps the climbers apart.
@@ -107,5 +138,5 @@ def _best_by_analysis(group: GroupKnobs) -> Array:
         climbed.update(seconds[climbers])
         nearby = group.neighbours(points[climbers])
         points = np.concatenate([points, nearby])
-        seconds = np.concatenate([seconds, estimate(group, group.decode(nearby)).seconds])
+        seconds = np.concatenate([seconds, group.estimate(nearby).seconds])
     return np.asarray(points[np.unique(seconds, return_index=True)[1][:_PROMISING]])

@@ -77,6 +77,16 @@ class Knobs:
         return np.array(point, np.int64) if len(choices) == len(point) else None
 
 
+class GroupSpace(Knobs, ABC):
+    """The knobs of one loop nest."""
+
+    @abstractmethod
+    def estimate(self, points: Array) -> Estimate: ...
+
+    @abstractmethod
+    def emit(self, schedule: Schedule, point: Array) -> None: ...
+
+
 class Space(Knobs, ABC):
     @abstractmethod
     def estimate(self, points: Array) -> Estimate: ...

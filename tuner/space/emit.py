@@ -11,13 +11,12 @@ from typing import Any
 import numpy as np
 
 from schedules import Schedule, Stage
-from schedules.schedule import graph_of
-from schedules.state import StageState
 from te.expr import Axis
 from te.tensor import Tensor
 from tuner.space.groups import FEEDER_VECTORS, Feeder
-from tuner.space.summary import NO_AXIS, Access, Summary
+from tuner.space.summary import NO_AXIS
 from tuner.space.tiling import INLINE, ROOT, ROW, TILE, GroupKnobs, Tiling
+from tuner.space.twins import Twins
 
 _TASKS_PER_THREAD = 8
 
@@ -52,14 +51,12 @@ def emit(schedule: Schedule, knobs: GroupKnobs, tiling: Tiling) -> None:
     _Emitter(schedule, knobs, tiling).emit()
 
 
-class _Emitter:
-    """The group was analysed in a twin of this schedule, whose stages have the same positions."""
-
+class _Emitter(Twins):
     def __init__(self, schedule: Schedule, knobs: GroupKnobs, tiling: Tiling) -> None:
-        self.s = schedule
+        super().__init__(schedule)
         self.knobs = knobs
         self.group = group = knobs.group
-        self.head, self.core = (schedule[self._twin(x.stage).op] for x in (group.head, group.core))
+        self.head, self.core = self.stage_of(group.head), self.stage_of(group.core)
         self.spatial = range(group.core.spatial)
         self.extents: list[int] = knobs.extents.astype(int).tolist()
         self.register: list[int] = tiling.register[0].astype(int).tolist()
@@ -96,12 +93,12 @@ class _Emitter:
             fastest = max(n for n in self.spatial if self.tile[n] < self.extents[n])
             for access in self.knobs.streamed:
                 if access.depends[fastest] and self.knobs.prefetch_level(access) <= self.prefetch:
-                    tensor = copies.get(access.tensor) or self._read_by(access)
+                    tensor = copies.get(access.tensor) or self.read_by(access)
                     self.head.prefetch(tensor, tasks[0], 1)
 
     def _schedule_head(self) -> _Loops:
         head, loops, summary = self.head, _Loops(), self.group.head
-        axes = self._axes(summary)
+        axes = self.axes_of(summary)
         if self.core is head:
             self._tile_space(head, axes, loops, self.register)
             self._tile_reduction(head, axes, loops)
@@ -128,7 +125,7 @@ class _Emitter:
         return loops
 
     def _schedule_core(self) -> _Loops:
-        core, loops, axes, v = self.core, _Loops(), self._axes(self.group.core), self.vector_axis
+        core, loops, axes, v = self.core, _Loops(), self.axes_of(self.group.core), self.vector_axis
         logical = {axis: k for k, axis in enumerate(core.op.axis)}
         places = [logical[axis] for axis in axes[: len(self.spatial)]]
         if v in self.spatial and any(
@@ -189,17 +186,12 @@ class _Emitter:
 
     def _store(self, feeder: Feeder) -> Tensor | None:
         """The tensor that holds a feeder; or None, having inlined it."""
-        source = self._read_by(feeder.use)
+        source = self.read_by(feeder.use)
         if self.places[feeder] == INLINE:
             if feeder.summary:
                 self.s[source].compute_inline()
             return None
-        if feeder.summary:
-            return source
-        copy = self.s.cache_read(source, "local", [self.core.op])
-        if (layout := feeder.use.source.layout_of(feeder.use.tensor)) and layout.format:
-            self.s[copy].transform_layout(layout.format)
-        return copy
+        return source if feeder.summary else self.copy_of(feeder.use, "local", self.core)
 
     def _schedule_feeder(self, feeder: Feeder, stage: Stage) -> None:
         """Feeders have no knobs for their own loops: they are read in order, and vectorized."""
@@ -249,16 +241,6 @@ class _Emitter:
 
         axes = stage.transform_layout(mapping)
         return [*(axes[order.index(d)] for d in dimensions), *axes[len(order) :]]
-
-    def _twin(self, stage: StageState) -> StageState:
-        return graph_of(self.s).stages[stage.position]
-
-    def _read_by(self, access: Access) -> Tensor:
-        return self._twin(access.source).outputs[access.tensor.value_index]
-
-    def _axes(self, summary: Summary) -> list[Axis]:
-        twins = dict(zip(summary.stage.axes, self._twin(summary.stage).axes, strict=False))
-        return [twins[axis] for axis in summary.axes]
 
 
 def _positions(stage: Stage) -> dict[Axis, int]:

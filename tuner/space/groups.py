@@ -10,6 +10,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict
+from collections.abc import Set
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -76,11 +77,17 @@ class Feeder:
 
 @dataclass(eq=False)
 class Group:
+    graph: Graph
+    constants: Set[StageState]  # the stages that run at build
     head: Summary
     core: Summary
     feeders: list[Feeder] = field(default_factory=list)  # consumers first
     # For each spatial axis of a core that is not the head: the head's axis that goes with it.
     partners: list[int | None] = field(default_factory=list)
+
+    @property
+    def members(self) -> list[Summary]:
+        return [self.head, self.core, *(x.summary for x in self.feeders if x.summary)]
 
     @property
     def is_whole(self) -> Array:
@@ -122,10 +129,13 @@ class Group:
         return next((x for x in self.feeders if tensor in x.use.source.outputs), None)
 
 
-def form_groups(graph: Graph, sizes: Sizes, movable: set[int]) -> list[Group]:
+def form_groups(
+    graph: Graph, sizes: Sizes, movable: set[int], fuses_selectors: bool
+) -> list[Group]:
     """Consumers first. Only the stages at the positions `movable` may join another's nest.
 
-    Stages that run at build or were attached by hand are left as they are.
+    Stages that run at build or were attached by hand are left as they are. Without
+    `fuses_selectors`, a stage that has selectors has a nest to itself.
     """
     constant = constant_stages(graph)
     groups: list[Group] = []
@@ -138,21 +148,30 @@ def form_groups(graph: Graph, sizes: Sizes, movable: set[int]) -> list[Group]:
             hosts = {host for host, _ in readers[stage]}
             group = hosts.pop() if len(hosts) == 1 and stage.position in movable else None
             users = list(dict.fromkeys(reader for _, reader in readers[stage]))
-            if group is None or group.head.stage.intrinsic:  # moving inputs could break the match
-                groups.append(group := Group(summary, summary))
-            elif (
-                users == [group.core] == [group.head]
-                and (pairs := _pairs(group.head, summary)) is not None
-            ):
-                summary = summarize(graph, stage, sizes, first=list(pairs))
-                group.take_core(summary, list(pairs.values()))
-            elif not _feed(group, summary, users):
-                groups.append(group := Group(summary, summary))
+            selects = any(x.is_selector.any() for x in (summary, group.head if group else summary))
+            if group and (fuses_selectors or not selects):
+                summary = _joined(group, summary, users, sizes)
+            if not group or summary not in group.members:
+                groups.append(group := Group(graph, constant, summary, summary))
         for access in summary.accesses:
             readers[access.source].append((group, summary))
     for group in groups:
-        _add_copies(group, constant)
+        _add_copies(group)
     return groups
+
+
+def _joined(group: Group, producer: Summary, readers: list[Summary], sizes: Sizes) -> Summary:
+    """Make a stage the group's core or one of its feeders, if it can be; and give its summary."""
+    if group.head.stage.intrinsic:  # moving its inputs could break the match
+        return producer
+    pairs = _pairs(group.head, producer) if readers == [group.core] == [group.head] else None
+    if pairs is None:
+        _feed(group, producer, readers)
+        return producer
+    group.take_core(
+        summarize(group.graph, producer.stage, sizes, first=list(pairs)), list(pairs.values())
+    )
+    return group.core
 
 
 def _pairs(head: Summary, reduction: Summary) -> dict[Axis, int | None] | None:
@@ -182,11 +201,11 @@ def _pairs(head: Summary, reduction: Summary) -> dict[Axis, int | None] | None:
     return dict(sorted(pairs.items(), key=lambda pair: -1 if pair[1] is None else pair[1]))
 
 
-def _feed(group: Group, producer: Summary, readers: list[Summary]) -> bool:
+def _feed(group: Group, producer: Summary, readers: list[Summary]) -> None:
     """Add a stage that only this group reads, unless it deserves a nest of its own."""
     is_heavy = any(_is_reused(access, producer) for access in producer.step.accesses)
     if is_heavy or len(group.feeders) >= _MAX_FEEDERS:
-        return False
+        return
     feeder, uses = Feeder(producer.store, producer), []
     for reader in readers:
         user = next((x for x in group.feeders if x.summary is reader), None)
@@ -202,16 +221,15 @@ def _feed(group: Group, producer: Summary, readers: list[Summary]) -> bool:
         feeder.users += [user] if user else []
     feeder.use = _union(uses)
     group.feeders.append(feeder)
-    return True
 
 
-def _add_copies(group: Group, constant: set[StageState]) -> None:
+def _add_copies(group: Group) -> None:
     core = group.core
     if not core.reduces or core.stage.intrinsic:
         return
     direct = Counter(read.tensor for read in core.stage.formula.reads)
     for access in core.step.accesses:
-        source, is_constant = access.source, access.source in constant
+        source, is_constant = access.source, access.source in group.constants
         reads = sum(other.tensor is access.tensor for other in core.accesses)
         # A copy can take over a format by its name. A constant's layout is as its owner wants it.
         layout = source.layout_of(access.tensor)

@@ -5,14 +5,18 @@ from __future__ import annotations
 import itertools
 import math
 from collections import Counter
+from collections.abc import Sequence
 
 import numpy as np
 
 from schedules import Schedule, Stage
 from schedules.schedule import graph_of
 from schedules.state import Graph, StageState
-from te.arith import Div, Index, Mod, Var
+from targets.cuda.gpu import Gpu
+from targets.target import Device
+from te.arith import ZERO, Div, Index, Mod, Var
 from te.expr import Axis, Call, nodes
+from te.indexing import exact_index
 from te.shapes import Sizes
 from te.tensor import ComputeOp
 from tuner.space.summary import Access, Summary, summarize
@@ -20,14 +24,18 @@ from tuner.space.summary import Access, Summary, summarize
 # A reduction to fewer elements than this per thread is first cut into partial results.
 _FEW_ELEMENTS = 4
 _REDUCTION_WORTH_THREADS = 1 << 16
+# On a GPU, a block can share any one element, and is worth many more terms.
+_TERMS_WORTH_BLOCKS = 1 << 16
 # What follows from constants is stored, unless it is this many times larger than they are.
 _CONSTANT_GROWTH = 8
+# Views that do not cancel, such as reshapes between transposes, multiply the size of an index.
+_LARGEST_INLINED_INDEX = 150
 
 
-def prepare(schedule: Schedule, sizes: Sizes, threads: int) -> set[int]:
+def prepare(schedule: Schedule, sizes: Sizes, device: Device) -> set[int]:
     """Apply the steps, and return the positions of the stages that may move into other nests."""
     graph = graph_of(schedule)
-    _inline_and_factor(schedule, sizes, threads)
+    _inline_and_factor(schedule, sizes, device)
     constant, pinned = constant_stages(graph), _pinned(graph)
     stages = [x for x in graph.in_order() if isinstance(x.op, ComputeOp) and x not in constant]
     movable = {stage for stage in stages if _is_untouched(stage) and stage not in pinned}
@@ -48,11 +56,12 @@ def constant_stages(graph: Graph) -> set[StageState]:
     return graph.constant_stages([x for stage in graph.outputs for x in stage.outputs])
 
 
-def _inline_and_factor(schedule: Schedule, sizes: Sizes, threads: int) -> None:
+def _inline_and_factor(schedule: Schedule, sizes: Sizes, device: Device) -> None:
     graph = graph_of(schedule)
     evaluations: Counter[StageState] = Counter()
     pinned, constant = _pinned(graph), constant_stages(graph)
     read_at_each_call: set[StageState] = set()
+    hardest_reads: dict[StageState, list[Index]] = {}
 
     def size(stage: StageState) -> int:
         return math.prod(extent.at(sizes) for extent in stage.outputs[0].extents)
@@ -64,8 +73,10 @@ def _inline_and_factor(schedule: Schedule, sizes: Sizes, threads: int) -> None:
         terms = math.prod(axis.extent.at(sizes) for axis in op.reduce_axis)
         is_precomputed = stage in constant and stage in read_at_each_call
         is_precomputed &= elements <= _CONSTANT_GROWTH * sum(map(size, graph.inputs(stage)))
+        inlined_reads = _reads_at(op, hardest_reads.get(stage))
         if (
             _is_untouched(stage)
+            and all(_size(x) <= _LARGEST_INLINED_INDEX for x in inlined_reads)
             and stage not in pinned
             and op.reduction is None
             and not is_precomputed
@@ -74,16 +85,39 @@ def _inline_and_factor(schedule: Schedule, sizes: Sizes, threads: int) -> None:
             if evaluations[stage] <= elements or (is_view and evaluations[stage] <= 2 * elements):
                 schedule[op].compute_inline()
         each = evaluations[stage] if stage.inlined else elements * terms
-        for read in op.reads:
-            evaluations[graph.producer(read.tensor)] += each
+        places = inlined_reads if stage.inlined else _reads_at(op, None)
+        for read, place in zip(op.reads, places, strict=True):
+            evaluations[source := graph.producer(read.tensor)] += each
+            hardest_reads[source] = max(hardest_reads.get(source, place), place, key=_size)
         if stage not in constant or (stage.inlined and stage in read_at_each_call):
             read_at_each_call.update(graph.inputs(stage))
-        narrow = elements < _FEW_ELEMENTS * threads and elements * terms >= _REDUCTION_WORTH_THREADS
-        if narrow and threads > 1 and op.reduce_axis and _is_untouched(stage):
+        if (count := _partial_results(elements, terms, device)) > 1 and _is_untouched(stage):
             # Cutting the first axis keeps the terms in order.
             axis = next(x for x in op.reduce_axis if x.extent.at(sizes) > 1)
-            parts, _ = schedule[op].split(axis, nparts=_FEW_ELEMENTS * threads)
+            parts, _ = schedule[op].split(axis, nparts=count)
             schedule.rfactor(stage.outputs[0], parts)
+
+
+def _reads_at(op: ComputeOp, element: Sequence[Index] | None) -> list[list[Index]]:
+    """The indices of each read, for one element. Those that depend on data count as 0."""
+    values = dict(zip((axis.var for axis in op.axis), element or (), strict=False))
+    return [[(exact_index(x) or ZERO).substitute(values) for x in y.operands] for y in op.reads]
+
+
+def _size(indices: Sequence[Index]) -> int:
+    return max((index.nodes for index in indices), default=0)
+
+
+def _partial_results(elements: int, terms: int, device: Device) -> int:
+    """Into how many a reduction is cut, so that it has work for the whole device."""
+    if isinstance(device, Gpu):
+        is_narrow = elements < device.multiprocessors and terms >= _TERMS_WORTH_BLOCKS
+    else:
+        is_narrow = (
+            elements < _FEW_ELEMENTS * device.threads
+            and elements * terms >= _REDUCTION_WORTH_THREADS
+        )
+    return _FEW_ELEMENTS * device.threads if is_narrow and device.threads > 1 and terms > 1 else 1
 
 
 def _store_like(stage: Stage, summary: Summary, source: Access) -> None:

@@ -1,0 +1,144 @@
+"""When shared memory is filled, and where threads wait for each other."""
+
+from __future__ import annotations
+
+from collections.abc import Set
+from dataclasses import replace
+from typing import NamedTuple
+
+from schedules.lower import ir
+from schedules.lower.build import block, holds, map_children, substitute, when
+from schedules.lower.gpu.guards import needs_all_threads
+from schedules.lower.gpu.virtual import in_slot, with_slots
+from schedules.lower.ir import (
+    NOTHING,
+    Barrier,
+    Block,
+    Buffer,
+    For,
+    If,
+    Launch,
+    Load,
+    Stmt,
+    Together,
+)
+from te.arith import ZERO, Index
+
+
+def double_buffer(launch: Launch) -> Launch:
+    """A stage that asks for it has two buffers, and is filled one iteration ahead.
+
+    for k:              ->   fill S[0] for 0
+        fill S for k         for k:
+        read S                   barrier; fill S[(k + 1) % 2] for k + 1; read S[k % 2]
+
+    That is left undone if the stage reads what the same iteration computes outside it.
+    """
+    doubled: dict[Buffer, Buffer] = {}
+
+    def visit(stmt: Stmt) -> Stmt:
+        stmt = map_children(stmt, visit)
+        if not isinstance(stmt, For) or not (fills := _fills_that_can_lead(stmt.body)):
+            return stmt
+        buffers = {x: with_slots(x, Index.of(2)) for fill in fills for x in fill.buffers}
+        doubled.update(buffers)
+        now = stmt.var.index
+
+        def for_iteration(index: Index, ahead: bool) -> Stmt:
+            return block(
+                Together(
+                    tuple(map(buffers.__getitem__, fill.buffers)),
+                    in_slot(substitute(fill.body, {stmt.var: index}), buffers, index % 2),
+                    ahead=ahead,
+                )
+                for fill in fills
+            )
+
+        following = when(holds(stmt.stop - 2 - now), for_iteration(now + 1, ahead=True))
+        rest = in_slot(_without(stmt.body, fills), buffers, now % 2)
+        first = when(holds(stmt.stop - 1), for_iteration(ZERO, ahead=False))
+        return block([first, replace(stmt, body=block([Barrier(), following, rest]))])
+
+    body = visit(launch.body)
+    return replace(launch, body=body, shared=tuple(doubled.get(x, x) for x in launch.shared))
+
+
+def _fills_that_can_lead(body: Stmt) -> list[Together]:
+    def direct(stmt: Stmt) -> list[Together]:
+        if isinstance(stmt, Block | If):
+            return [fill for child in ir.children(stmt) for fill in direct(child)]
+        return [stmt] if isinstance(stmt, Together) and stmt.wants_double_buffer else []
+
+    def is_independent(fill: Together) -> bool:
+        others = ir.written(body) - ir.written(fill)
+        is_simple = not needs_all_threads(fill.body)
+        return is_simple and not any(
+            isinstance(x, Load) and x.buffer in others for x in ir.values(fill)
+        )
+
+    return list(filter(is_independent, direct(body)))
+
+
+def _without(stmt: Stmt, fills: list[Together]) -> Stmt:
+    return NOTHING if stmt in fills else map_children(stmt, lambda child: _without(child, fills))
+
+
+class _Accesses(NamedTuple):
+    """Of shared buffers."""
+
+    reads: Set[Buffer] = frozenset()
+    writes: Set[Buffer] = frozenset()
+
+    def __or__(self, other: _Accesses) -> _Accesses:
+        return _Accesses(self.reads | other.reads, self.writes | other.writes)
+
+    def must_wait_for(self, earlier: _Accesses) -> bool:
+        return bool(self.writes & earlier.reads or (self.reads | self.writes) & earlier.writes)
+
+
+def insert_barriers(launch: Launch) -> Launch:
+    """A barrier lies between filling a shared buffer and reading it, and before it is refilled.
+
+    Within a stage, each element is only ever touched by one thread, which needs none.
+    """
+    return replace(launch, body=_synchronized(launch.body, _Accesses(), frozenset())[0])
+
+
+def _synchronized(stmt: Stmt, pending: _Accesses, filling: Set[Buffer]) -> tuple[Stmt, _Accesses]:
+    """`pending` is what has happened since the last barrier, before the statement and after it."""
+    if isinstance(stmt, Barrier):
+        return stmt, _Accesses()
+    if isinstance(stmt, Together):
+        own = _Accesses(writes=frozenset() if stmt.ahead else frozenset(stmt.buffers))
+        inside = filling | set(stmt.buffers)
+        first = own if needs_all_threads(stmt.body) else own | _reads(stmt.body, inside)
+        before, pending = _waiting(first, pending)
+        body, pending = _synchronized(stmt.body, pending, inside)
+        return block([*before, replace(stmt, body=body)]), pending | own
+    if not needs_all_threads(stmt):
+        before, pending = _waiting(reads := _reads(stmt, filling), pending)
+        return block([*before, stmt]), pending | reads
+    if isinstance(stmt, Block):
+        parts = []
+        for inner in stmt.body:
+            inner, pending = _synchronized(inner, pending, filling)
+            parts.append(inner)
+        return block(parts, stmt.buffers), pending
+    if isinstance(stmt, If):
+        then, taken = _synchronized(stmt.then, pending, filling)
+        otherwise, skipped = _synchronized(stmt.otherwise, pending, filling)
+        return when(stmt.condition, then, otherwise), taken | skipped
+    assert isinstance(stmt, For)
+    # The second time round, the body meets what its own end has left pending.
+    body, after = _synchronized(stmt.body, pending, filling)
+    body, after = _synchronized(body, pending | after, filling)
+    return replace(stmt, body=body), after if (stmt.stop - stmt.start).low > 0 else after | pending
+
+
+def _waiting(accesses: _Accesses, pending: _Accesses) -> tuple[list[Stmt], _Accesses]:
+    return ([Barrier()], _Accesses()) if accesses.must_wait_for(pending) else ([], pending)
+
+
+def _reads(stmt: Stmt, filling: Set[Buffer]) -> _Accesses:
+    buffers = {value.buffer for value in ir.values(stmt) if isinstance(value, Load)}
+    return _Accesses(reads={buffer for buffer in buffers - filling if buffer.scope == "shared"})

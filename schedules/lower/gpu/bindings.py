@@ -1,0 +1,101 @@
+"""Which memory holds a stage on a GPU, and which bindings leave every thread the right values."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import NoReturn
+
+from schedules.errors import ScheduleError
+from schedules.state import BLOCKS, BOUND, THREADS, WITHIN_BLOCK, LoopKind, StageState
+from te.expr import Axis
+
+WARP = 32
+TENSOR_CORE_PREFIX = "mma_"
+
+
+def memory_of(stage: StageState) -> str:
+    """Unless it has a scope, an attached stage is shared if threads divide its elements."""
+    if not stage.attachment:
+        return "global"
+    if stage.scope != "global":
+        return stage.scope
+    return "shared" if _divided(stage) else "local"
+
+
+def runs_on_tensor_cores(stage: StageState) -> bool:
+    return stage.intrinsic is not None and stage.intrinsic[1].name.startswith(TENSOR_CORE_PREFIX)
+
+
+def check_bindings(stage: StageState, readers: Sequence[StageState]) -> None:
+    for axis, kind in stage.kinds.items():
+        if kind in BLOCKS and stage.attachment:
+            why = f"it is computed inside '{stage.attachment.stage.name}', within one block"
+            _refuse(stage, axis, why)
+    _check_reduction_is_inside(stage)
+    if runs_on_tensor_cores(stage):
+        for axis, kind in stage.kinds.items():
+            if kind is LoopKind.THREAD_X or (kind in THREADS and axis.is_reduction):
+                why = "its intrinsic takes threadIdx.x for the lanes of a warp, and the whole sum"
+                _refuse(stage, axis, f"{why}. Bind warps to threadIdx.y and threadIdx.z")
+    if memory_of(stage) == "local":
+        _check_local(stage, readers)
+
+
+def _check_reduction_is_inside(stage: StageState) -> None:
+    """Partial results that threads merge, or that a warp spreads over its lanes, are private."""
+    shares = any(axis.is_reduction and kind in THREADS for axis, kind in stage.kinds.items())
+    first = next((n for n, axis in enumerate(stage.loops) if axis.is_reduction), 0)
+    for axis in stage.loops[first:] if shares or runs_on_tensor_cores(stage) else ():
+        if not axis.is_reduction and stage.kinds.get(axis) in BOUND:
+            why = f"it is inside '{stage.loops[first].name}', a reduction that threads share"
+            _refuse(stage, axis, f"{why}. Reorder it outside")
+
+
+def _check_local(stage: StageState, readers: Sequence[StageState]) -> None:
+    if _divided(stage):
+        raise ScheduleError(
+            f"cannot keep '{stage.name}' in local memory: threads divide its elements, and none "
+            "could read the others'. Use set_scope('shared')."
+        )
+    for axis, kind in stage.kinds.items():
+        for host, outer in _enclosing(stage):
+            if kind in THREADS and host.kinds.get(outer) is kind:
+                why = f"it is inside axis '{outer.name}' of '{host.name}', which has that index too"
+                _refuse(stage, axis, f"{why}. Attach it further out")
+    loops = list(_enclosing(stage, through_shared=True))
+    varies = [axis for host, axis in loops if host.kinds.get(axis) in WITHIN_BLOCK]
+    hosts = {host for host, _ in loops}
+    for reader in readers if varies else ():
+        # Whatever is computed inside a shared stage is computed for the whole block too.
+        for user in (reader, *(host for host, _ in _enclosing(reader, through_shared=True))):
+            if memory_of(user) == "shared" and user not in hosts:
+                raise ScheduleError(
+                    f"cannot keep '{stage.name}' in local memory at axis '{varies[0].name}': each "
+                    f"thread has its own, but shared '{user.name}' needs them all. Use "
+                    f"set_scope('shared'), or attach it to '{user.name}'."
+                )
+
+
+def _divided(stage: StageState) -> bool:
+    spatial = (kind for axis, kind in stage.kinds.items() if not axis.is_reduction)
+    return runs_on_tensor_cores(stage) or any(kind in THREADS for kind in spatial)
+
+
+def _enclosing(
+    stage: StageState, through_shared: bool = False
+) -> Iterator[tuple[StageState, Axis]]:
+    """The loops around a stage. Those around a shared stage do not tell its threads apart."""
+    while stage.attachment:
+        stage, at = stage.attachment
+        for axis in stage.loops:
+            yield stage, axis
+            if axis is at:
+                break
+        if memory_of(stage) == "shared" and not through_shared:
+            return
+
+
+def _refuse(stage: StageState, axis: Axis, why: str) -> NoReturn:
+    raise ScheduleError(
+        f"cannot bind axis '{axis.name}' of '{stage.name}' to {stage.kinds[axis].value}: {why}."
+    )

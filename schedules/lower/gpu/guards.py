@@ -1,0 +1,84 @@
+"""Guards that threads disagree on."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence, Set
+from dataclasses import replace
+
+from schedules.lower import ir
+from schedules.lower.build import all_of, conjuncts, map_children, when
+from schedules.lower.ir import (
+    NOTHING,
+    REGISTER,
+    AllReduce,
+    Assign,
+    Block,
+    For,
+    If,
+    Launch,
+    Stmt,
+    Together,
+    Value,
+)
+from schedules.state import THREADS, WITHIN_BLOCK
+from te.arith import Var
+
+
+def sink_guards(launch: Launch) -> Launch:
+    """No guard that depends on the thread is around anything that all threads must reach.
+
+    A shared stage needs none of them: its window is the same for every thread, and it has guards
+    of its own. Everything beside it keeps them.
+    """
+    loops = (stmt for stmt in ir.statements(launch) if isinstance(stmt, For))
+    divergent = {loop.var for loop in loops if loop.kind in WITHIN_BLOCK}
+    divergent |= {var for kind, var in launch.indices.items() if kind in THREADS}
+
+    def sink(stmt: Stmt, guards: Sequence[Value]) -> Stmt:
+        if not needs_all_threads(stmt):
+            return when(all_of(guards), stmt)
+        if isinstance(stmt, If) and stmt.otherwise is NOTHING:
+            parts = conjuncts(stmt.condition)
+            moving = [part for part in parts if variables_of(part) & divergent]
+            uniform = all_of(part for part in parts if part not in moving)
+            return when(uniform, sink(stmt.then, [*guards, *moving]))
+        return map_children(stmt, lambda x: sink(x, () if isinstance(stmt, Together) else guards))
+
+    return replace(launch, body=sink(launch.body, ()))
+
+
+def drop_idle_guards(launch: Launch) -> Launch:
+    """No guard keeps a thread from computing, in registers, a result that it will not store.
+
+    The main loop of a tile at the edge is then the same as anywhere else.
+    """
+
+    def drop(stmt: Stmt, reducing: Set[Var]) -> Stmt:
+        if isinstance(stmt, For) and stmt.reduces:
+            reducing = reducing | {stmt.var}
+        if isinstance(stmt, If) and stmt.otherwise is NOTHING and _only_fills_registers(stmt.then):
+            kept = (x for x in conjuncts(stmt.condition) if variables_of(x) & reducing)
+            return when(all_of(kept), drop(stmt.then, reducing))
+        return map_children(stmt, lambda child: drop(child, reducing))
+
+    return replace(launch, body=drop(launch.body, frozenset()))
+
+
+def needs_all_threads(stmt: Stmt) -> bool:
+    return any(isinstance(inner, Together | AllReduce) for inner in ir.statements(stmt))
+
+
+def variables_of(value: Value) -> set[Var]:
+    return {
+        var for x in ir.parts([value]) for index in ir.own_indices(x) for var in index.variables
+    }
+
+
+def _only_fills_registers(stmt: Stmt) -> bool:
+    """Each iteration has a register of its own, so one too many disturbs no other."""
+    is_plain = all(
+        isinstance(x, For | If | Block) or (isinstance(x, Assign) and not x.reloads)
+        for x in ir.statements(stmt)
+    )
+    in_registers = all(buffer.scope == REGISTER for buffer in ir.written(stmt))
+    return is_plain and in_registers and all(value.harmless for value in ir.values(stmt))

@@ -1,0 +1,110 @@
+"""Loops become the indices of blocks and threads."""
+
+from __future__ import annotations
+
+from collections.abc import Set
+from dataclasses import replace
+
+from schedules.errors import ScheduleError
+from schedules.lower import ir
+from schedules.lower.build import all_of, block, holds, map_children, substitute, when
+from schedules.lower.gpu.bindings import WARP
+from schedules.lower.gpu.guards import sink_guards
+from schedules.lower.ir import (
+    NOTHING,
+    Assign,
+    Block,
+    Buffer,
+    For,
+    If,
+    Invoke,
+    Launch,
+    Stmt,
+    Together,
+)
+from schedules.state import BLOCKS, BOUND, THREADS, LoopKind
+from te.arith import ZERO, Index, Var, ceil_div, maximum, product, unravel
+
+_FREE_THREADS = 256
+
+
+def bind_free_loops(launch: Launch) -> Launch:
+    """A stage that binds nothing has a thread for each iteration of its outer spatial loops."""
+    for stmt in ir.statements(launch):
+        is_bound = isinstance(stmt, For) and stmt.kind in BOUND
+        if is_bound or isinstance(stmt, Together | ir.AllReduce):
+            return launch
+    body, loops, conditions = launch.body, [], []
+    while True:
+        if isinstance(body, For) and body.kind is LoopKind.SERIAL and not body.reduces:
+            loops.append(body)
+            body = body.body
+        elif isinstance(body, If) and body.otherwise is NOTHING:
+            conditions.append(body.condition)
+            body = body.then
+        else:
+            break
+    if not loops:
+        return launch
+    extents = [loop.stop for loop in loops]
+    count = product(extents)
+    size = int(min(count.high, _FREE_THREADS))
+    blocks = ceil_div(count, size)
+    outer, inner = Var("block", 0, blocks - 1), Var("thread", 0, size - 1)
+    offset = outer.index * size + inner.index
+    values = dict(zip((loop.var for loop in loops), unravel(offset, extents), strict=True))
+    body = when(holds(count - 1 - offset), substitute(when(all_of(conditions), body), values))
+    body = For(inner, ZERO, Index.of(size), LoopKind.THREAD_X, body)
+    return replace(launch, body=For(outer, ZERO, blocks, LoopKind.BLOCK_X, body))
+
+
+def map_threads(launch: Launch) -> Launch:
+    """No loop is bound to a block or a thread: the body is what each thread runs.
+
+    A block is as large as its largest loop along each index, and other loops leave threads idle.
+    Of the threads that no loop tells apart, only the first touches a stage's stored elements.
+    """
+    indices = _indices(launch)
+    shared: list[Buffer] = []
+
+    def visit(stmt: Stmt, bound: Set[LoopKind], stored: Set[Buffer]) -> Stmt:
+        match stmt:
+            case For(kind=kind) if kind in indices:
+                index = indices[kind].index
+                body = substitute(visit(stmt.body, bound | {kind}, stored), {stmt.var: index})
+                return when(holds(stmt.stop - 1 - index), body)
+            case Together():
+                return replace(stmt, body=visit(stmt.body, frozenset(), set(stmt.buffers)))
+            case Block():
+                shared.extend(buffer for buffer in stmt.buffers if buffer.scope == "shared")
+                private = [buffer for buffer in stmt.buffers if buffer.scope != "shared"]
+                return block((visit(x, bound, stored) for x in stmt.body), private)
+            case Assign() if stmt.reloads or any(
+                target.buffer in stored for target in stmt.targets
+            ):
+                idle = [indices[kind] for kind in THREADS if kind in indices and kind not in bound]
+                return when(all_of(holds(-var.index) for var in idle), stmt)
+        return map_children(stmt, lambda child: visit(child, bound, stored))
+
+    outputs = {buffer for buffer in ir.written(launch) if buffer.scope == "global"}
+    body = visit(launch.body, frozenset(), outputs)
+    return sink_guards(Launch(launch.name, body, indices, tuple(shared)))
+
+
+def _indices(launch: Launch) -> dict[LoopKind, Var]:
+    extents: dict[LoopKind, Index] = {}
+    statements = ir.statements(launch)
+    for loop in statements:
+        if isinstance(loop, For) and loop.kind in (*BLOCKS, *THREADS):
+            extents[loop.kind] = maximum(extents.get(loop.kind, loop.stop), loop.stop)
+    lanes = int(extents.get(LoopKind.THREAD_X, ZERO))
+    if lanes % WARP and any(isinstance(stmt, Invoke) for stmt in statements):
+        raise ScheduleError(
+            f"cannot use tensor cores in '{launch.name}': threadIdx.x has extent {lanes}, and its "
+            f"warps would be mixed. Bind it to loops of {WARP}, or of a multiple."
+        )
+    return {
+        kind: Var(kind.value[0] + kind.value[-1], 0, extents[kind] - 1)
+        for kind in BOUND
+        if kind in extents
+    }

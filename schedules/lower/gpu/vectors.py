@@ -1,0 +1,146 @@
+"""A thread has no vector arithmetic, but it can load and store up to 16 bytes at once."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+from schedules.lower import ir
+from schedules.lower.build import (
+    all_of,
+    block,
+    conjuncts,
+    holds,
+    map_children,
+    rewrite_values,
+    substitute,
+    when,
+)
+from schedules.lower.gpu.guards import variables_of
+from schedules.lower.ir import (
+    NOTHING,
+    REGISTER,
+    Apply,
+    Assign,
+    Buffer,
+    Choose,
+    Copy,
+    For,
+    Holds,
+    If,
+    Load,
+    Stmt,
+    Value,
+)
+from schedules.state import LoopKind
+from te import dtypes
+from te.arith import ZERO, Index, Var, ceil_div, lowest
+from te.walk import postorder
+
+WIDEST_ACCESS = 16
+_MOST_LANES = 16
+
+
+def widen_accesses(stmt: Stmt) -> Stmt:
+    """No loop is vectorized. Its aligned runs of memory are copied whole, through registers."""
+    if not isinstance(stmt, For) or stmt.kind is not LoopKind.VECTORIZED:
+        return map_children(stmt, widen_accesses)
+    if stmt.count is not None and stmt.count <= _MOST_LANES:
+        return _widened(replace(stmt, kind=LoopKind.UNROLLED))
+    extent = stmt.stop - stmt.start
+    count = ceil_div(extent, _MOST_LANES)
+    vector, lane = Var(stmt.var.name, 0, count - 1), Var("lane", 0, _MOST_LANES - 1)
+    offset = vector.index * _MOST_LANES + lane.index
+    body = when(holds(extent - 1 - offset), substitute(stmt.body, {stmt.var: stmt.start + offset}))
+    inner = For(lane, ZERO, Index.of(_MOST_LANES), LoopKind.UNROLLED, body)
+    return For(vector, ZERO, count, LoopKind.SERIAL, _widened(inner))
+
+
+def _widened(loop: For) -> Stmt:
+    def over(body: Stmt) -> Stmt:
+        return NOTHING if body is NOTHING else _widened(replace(loop, body=body))
+
+    match loop.body:
+        case If(condition, then, otherwise) if loop.var not in variables_of(condition):
+            return when(condition, over(then), over(otherwise))
+        case If(condition, then, ir.NOTHING):
+            every_lane = [_for_every_lane(part, loop.var) for part in conjuncts(condition)]
+            whole = over(then)
+            is_worth_it = any(isinstance(x, Copy) for x in ir.statements(whole))
+            return when(all_of(every_lane), whole, loop) if is_worth_it else loop
+        case Assign(targets, (Choose(operands=(condition, taken, other)),)) if (
+            _is_same_in_all_lanes(condition, loop.var)
+        ):
+            return when(condition, over(Assign(targets, (taken,))), over(Assign(targets, (other,))))
+        case Assign():
+            return _through_registers(loop, loop.body)
+    return loop
+
+
+def _for_every_lane(condition: Value, lane: Var) -> Value:
+    if lane not in variables_of(condition):
+        return condition
+    worst = lowest(condition.index, {lane}) if isinstance(condition, Holds) else None
+    return ir.FALSE if worst is None else holds(worst)
+
+
+def _is_same_in_all_lanes(condition: Value, lane: Var) -> bool:
+    return lane not in variables_of(condition) and all(
+        isinstance(x, Holds) for x in conjuncts(condition)
+    )
+
+
+def _through_registers(loop: For, assign: Assign) -> Stmt:
+    match assign:
+        case Assign((target,), (Load() as source,)) if _width(target, loop) and _width(
+            source, loop
+        ):
+            return _copies(target, source, loop, min(_width(target, loop), _width(source, loop)))
+    # What is under a condition, or at an index from data, is read where it stands.
+    certain = postorder(
+        assign.values, lambda value: value.operands if isinstance(value, Apply) else ()
+    )
+    lane = [loop.var.index - loop.start]
+    buffers: list[Buffer] = []
+
+    def register(element: Load) -> Load:
+        buffers.append(
+            Buffer.dense(
+                f"{element.buffer.name}.lanes", element.dtype, [loop.stop - loop.start], REGISTER
+            )
+        )
+        return Load(buffers[-1], lane)
+
+    held: dict[Value, Load] = {
+        x: register(x) for x in certain if isinstance(x, Load) and _width(x, loop)
+    }
+    kept = {target: register(target) for target in assign.targets if _width(target, loop)}
+    values = rewrite_values(assign.values, lambda leaf: held.get(leaf, leaf))
+    return block(
+        [
+            *(_copies(held[x], x, loop, _width(x, loop)) for x in held if isinstance(x, Load)),
+            replace(
+                loop, body=Assign(tuple(kept.get(x, x) for x in assign.targets), tuple(values))
+            ),
+            *(_copies(x, kept[x], loop, _width(x, loop)) for x in kept),
+        ],
+        buffers,
+    )
+
+
+def _width(element: Load, loop: For) -> int:
+    """The bytes of each access that covers the lanes, or 0 if that gains nothing."""
+    [index], size = element.indices, dtypes.size_of(element.dtype)
+    if element.buffer.scope not in ("global", "shared") or index.stride(loop.var) != 1:
+        return 0
+    first = index.substitute({loop.var: loop.start})
+    lanes = math.gcd(WIDEST_ACCESS // size, loop.count or 1, first.constant, *first.terms.values())
+    return lanes * size if lanes > 1 else 0
+
+
+def _copies(target: Load, source: Load, loop: For, width: int) -> Stmt:
+    def at(element: Load, lane: int) -> Load:
+        return Load(element.buffer, [element.indices[0].substitute({loop.var: Index.of(lane)})])
+
+    lanes = range(int(loop.start), int(loop.stop), width // dtypes.size_of(target.dtype))
+    return block(Copy(at(target, lane), at(source, lane), width) for lane in lanes)

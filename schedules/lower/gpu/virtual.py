@@ -1,0 +1,59 @@
+"""Virtual threads: iterations that one real thread runs side by side."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from schedules.lower.build import block, map_children, rewrite, substitute
+from schedules.lower.gpu.guards import variables_of
+from schedules.lower.ir import Block, Buffer, For, If, Launch, Load, Stmt, Together, Value
+from schedules.state import LoopKind
+from te.arith import ZERO, Index, Var
+
+
+def inject_virtual_threads(launch: Launch) -> Launch:
+    """A virtual thread's loop is unrolled around each statement, but for those of shared stages.
+
+    for v in vthread(2):        ->   for k:
+        for k:                           fill shared
+            fill shared                  for v in unrolled(2): C[v] += ...
+            C += ...
+    """
+
+    def inject(stmt: Stmt) -> Stmt:
+        stmt = map_children(stmt, inject)
+        is_virtual = isinstance(stmt, For) and stmt.kind is LoopKind.VIRTUAL
+        return _distributed(stmt.body, stmt) if is_virtual and isinstance(stmt, For) else stmt
+
+    return replace(launch, body=inject(launch.body))
+
+
+def with_slots(buffer: Buffer, count: Index) -> Buffer:
+    """A buffer of several like this one. Each is as well aligned as the first."""
+    stride = buffer.size + -buffer.size % 16 if buffer.scope == "shared" else buffer.size
+    return replace(buffer, shape=(count, *buffer.shape), strides=(stride, *buffer.strides))
+
+
+def in_slot(stmt: Stmt, buffers: dict[Buffer, Buffer], slot: Index) -> Stmt:
+    def redirect(leaf: Value) -> Value:
+        if isinstance(leaf, Load) and leaf.buffer in buffers:
+            return Load(buffers[leaf.buffer], (slot, *leaf.indices))
+        return leaf
+
+    return rewrite(stmt, redirect)
+
+
+def _distributed(stmt: Stmt, loop: For) -> Stmt:
+    match stmt:
+        case Together():
+            return stmt
+        case Block():
+            private = {buffer: with_slots(buffer, loop.stop) for buffer in stmt.buffers}
+            parts = (in_slot(inner, private, loop.var.index) for inner in stmt.body)
+            return block((_distributed(part, loop) for part in parts), tuple(private.values()))
+        case For() if stmt.kind is not LoopKind.VECTORIZED:
+            return map_children(stmt, lambda child: _distributed(child, loop))
+        case If() if loop.var not in variables_of(stmt.condition):
+            return map_children(stmt, lambda child: _distributed(child, loop))
+    var = Var(loop.var.name, 0, loop.stop - 1)
+    return For(var, ZERO, loop.stop, LoopKind.UNROLLED, substitute(stmt, {loop.var: var.index}))

@@ -1,0 +1,72 @@
+"""Other libraries' arrays on a card, through `__cuda_array_interface__`."""
+
+from __future__ import annotations
+
+import importlib
+import math
+from typing import Any
+
+import numpy as np
+
+from te import dtypes
+from te.errors import ArgumentError
+
+# The interface's name for the default stream.
+_DEFAULT_STREAM = 1
+
+
+class DeviceArray:
+    """A C-contiguous array of the dtype that was asked for."""
+
+    def __init__(self, value: Any, interface: dict[str, Any], name: str, dtype: str) -> None:
+        self.value = value
+        self.shape = tuple(interface["shape"])
+        self.address, self.is_read_only = interface["data"]
+        self.nbytes = math.prod(self.shape) * dtypes.size_of(dtype)
+        packages = (kind.__module__.partition(".")[0] for kind in type(value).__mro__)
+        self._library = next((x for x in packages if x in ("torch", "cupy")), None)
+        self.stream = interface.get("stream") or _DEFAULT_STREAM
+        if self._library == "torch":  # whose interface names no stream
+            self.stream = (
+                importlib.import_module("torch").cuda.current_stream(value.device).cuda_stream
+            )
+        # The interface has no name for bfloat16 but two opaque bytes.
+        found = (
+            "bfloat16" if interface["typestr"][1:] == "V2" else np.dtype(interface["typestr"]).name
+        )
+        if found != dtype:
+            raise ArgumentError(f"'{name}' is {found}, expected {dtype}")
+        if self.nbytes and not _is_contiguous(self.shape, interface.get("strides"), dtype):
+            raise ArgumentError(
+                f"'{name}' is on the card and strided (strides {interface['strides']}), expected "
+                "a C-contiguous array; make it one there"
+            )
+
+    def overlaps(self, other: DeviceArray) -> bool:
+        ends = min(self.address + self.nbytes, other.address + other.nbytes)
+        return bool(max(self.address, other.address) < ends)
+
+    def empty_like(self, shape: tuple[int, ...], dtype: str) -> Any:
+        """A new array of the same library; for any but PyTorch and CuPy, one of pycuda's."""
+        if self._library == "torch":
+            return self.value.new_empty(
+                shape, dtype=getattr(importlib.import_module("torch"), dtype)
+            )
+        library = importlib.import_module(self._library or "pycuda.gpuarray")
+        return library.empty(shape, dtypes.to_numpy(dtype))
+
+
+def on_device(value: Any, name: str, dtype: str) -> DeviceArray | None:
+    """None for anything on the host."""
+    try:
+        interface = getattr(value, "__cuda_array_interface__", None)
+    except (RuntimeError, TypeError, KeyError) as error:
+        raise ArgumentError(f"'{name}' cannot be read as an array on the card: {error}") from None
+    return None if interface is None else DeviceArray(value, interface, name, dtype)
+
+
+def _is_contiguous(shape: tuple[int, ...], strides: tuple[int, ...] | None, dtype: str) -> bool:
+    dense = (math.prod(shape[n + 1 :]) * dtypes.size_of(dtype) for n in range(len(shape)))
+    return strides is None or all(
+        n == 1 or a == b for n, a, b in zip(shape, strides, dense, strict=True)
+    )

@@ -1,0 +1,242 @@
+"""A lowered program as CUDA C++: one `__global__` function for each launch."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from schedules.errors import ScheduleError
+from schedules.lower import ir
+from schedules.lower.gpu.fragments import HALVES, tensor_core
+from schedules.lower.gpu.vectors import WIDEST_ACCESS
+from schedules.state import THREADS, LoopKind
+from targets.cuda.expressions import STORED_TYPES, ExpressionWriter, variable_type
+from targets.cuda.gpu import MOST_LOCAL_BYTES, STATIC_SHARED_BYTES, Gpu
+from targets.cuda.names import Identifiers
+from targets.cuda.nvrtc import HEADER
+from targets.errors import TargetError
+from targets.intrinsics import check_pattern
+from te import dtypes
+from te.arith import Index, Var
+from te.expr import Op
+from te.intrinsic import TensorIntrin
+
+STATUS = ir.Buffer.dense("status", "int32", [Index.of(1)])
+
+_ALIGNED = f"__align__({WIDEST_ACCESS}) "
+_PREAMBLE = f"""#include "{HEADER}"
+
+using tw::i8, tw::i16, tw::i32, tw::i64, tw::u8, tw::u16, tw::u32, tw::u64, tw::f16, tw::bf16;
+"""
+
+
+@dataclass(frozen=True, eq=False)
+class Function:
+    """A kernel. Its parameters are addresses and int64s, and only `dynamic_bytes` are asked for."""
+
+    name: str
+    parameters: tuple[ir.Buffer | Var, ...]
+    types: tuple[str, ...]
+    threads: tuple[int, ...]
+    shared_bytes: int
+    dynamic_bytes: int
+
+
+class Generated(NamedTuple):
+    """A failed check leaves one more than the position of its message in `STATUS`."""
+
+    source: str
+    functions: dict[ir.Launch, Function]
+    failures: tuple[str, ...]
+
+
+def generate(program: ir.Program, gpu: Gpu) -> Generated:
+    failures: dict[str, int] = {}
+    texts, functions = [_PREAMBLE], dict[ir.Launch, Function]()
+    for stmt in (*ir.statements(program.prepare), *ir.statements(program.body)):
+        if isinstance(stmt, ir.Invoke):
+            _check_callee(stmt, gpu)
+        if isinstance(stmt, ir.Launch):
+            writer = _KernelWriter(stmt, len(functions), failures)
+            functions[stmt] = writer.function
+            texts.append(writer.text)
+    return Generated("\n".join(texts), functions, tuple(failures))
+
+
+def _check_callee(call: ir.Invoke, gpu: Gpu) -> None:
+    if not isinstance(callee := call.callee, TensorIntrin):
+        raise TargetError(f"extern '{callee.name}' runs on the CPU, so it cannot be built for cuda")
+    known = [tensor_core(dtype, flipped) for dtype in HALVES for flipped in (False, True)]
+    match = next((intrinsic for intrinsic in known if intrinsic.name == callee.name), None)
+    if match is None:
+        names = ", ".join(intrinsic.name for intrinsic in known)
+        raise TargetError(f"there is no intrinsic {callee.name!r}: the cuda target has {names}")
+    check_pattern(callee, match.op.output(0))
+    if not gpu.has_tensor_cores:
+        raise TargetError(f"intrinsic {callee.name!r} needs sm_80 or later, not {gpu.arch}")
+
+
+class _KernelWriter:
+    def __init__(self, launch: ir.Launch, number: int, failures: dict[str, int]) -> None:
+        self.launch = launch
+        self.names = Identifiers()
+        self.values = ExpressionWriter(
+            self.names, lambda text: failures.setdefault(text, len(failures) + 1)
+        )
+        self.lines: list[str] = []
+        self.depth = 1
+        self.fetches = any(map(_is_fetch, ir.statements(launch)))
+        copies = (stmt for stmt in ir.statements(launch) if isinstance(stmt, ir.Copy))
+        self.copied = {element.buffer for copy in copies for element in (copy.target, copy.source)}
+        name = self.names.fresh(f"{launch.name}_kernel{number}")
+        parameters, written = _parameters(launch), ir.written(launch) | {STATUS}
+        types = [
+            "i64"
+            if isinstance(x, Var)
+            else f"{'' if x in written else 'const '}{STORED_TYPES[x.dtype]}*"
+            for x in parameters
+        ]
+        declarations = [
+            f"{c_type}{' __restrict__' * isinstance(x, ir.Buffer)} {self._name(x)}"
+            for c_type, x in zip(types, parameters, strict=True)
+        ]
+        threads = tuple(int(launch.extent(kind)) for kind in THREADS)
+        shared, dynamic = self._declare_shared()
+        for kind, var in launch.indices.items():
+            self._line(f"const {variable_type(var)} {self.names.of(var, var.name)} = {kind.value};")
+        self._write(launch.body)
+        self.function = Function(name, tuple(parameters), tuple(types), threads, shared, dynamic)
+        head = f'extern "C" __global__ void __launch_bounds__({math.prod(threads)})\n{name}('
+        self.text = "\n".join([head + ", ".join(declarations) + ") {", *self.lines, "}", ""])
+
+    def _declare_shared(self) -> tuple[int, int]:
+        """The bytes in all, and those that are dynamic: all or none of them."""
+        sizes = [-(-self._bytes(x) // WIDEST_ACCESS) * WIDEST_ACCESS for x in self.launch.shared]
+        is_dynamic = sum(sizes) > STATIC_SHARED_BYTES
+        for n, buffer in enumerate(self.launch.shared):
+            if is_dynamic:
+                pointer = f"{STORED_TYPES[buffer.dtype]}*"
+                address = f"({pointer})(tw::dynamic_shared() + {sum(sizes[:n])})"
+                self._line(f"{pointer} const {self._name(buffer)} = {address};")
+            else:
+                self._line(f"__shared__ {_ALIGNED}{self._array(buffer)};")
+        return sum(sizes), sum(sizes) * is_dynamic
+
+    def _bytes(self, buffer: ir.Buffer) -> int:
+        if buffer.size.terms:
+            raise ScheduleError(
+                f"cannot keep '{buffer.name}' in {buffer.scope} memory: its size, {buffer.size}, "
+                "is not a constant. Attach it further in, or leave it at the root."
+            )
+        return max(int(buffer.size), 0) * dtypes.size_of(buffer.dtype)
+
+    def _line(self, text: str) -> None:
+        pending, self.values.lines = self.values.lines, []
+        self.lines += ["  " * self.depth + line for line in (*pending, text)]
+
+    @contextmanager
+    def _braces(self, head: str) -> Iterator[None]:
+        self._line(f"{head} {{".lstrip())
+        self.depth += 1
+        yield
+        self.depth -= 1
+        self._line("}")
+
+    def _write(self, stmt: ir.Stmt) -> None:
+        values = self.values
+        match stmt:
+            case ir.For(var, start, stop, kind, body):
+                name, first, end = self._name(var), values.index(start), values.index(stop)
+                if kind is LoopKind.UNROLLED:
+                    self._line("#pragma unroll")
+                steps = f"{name} = {first.text}; {name} < {end.text}; {name}++"
+                with self._braces(f"for ({variable_type(var)} {steps})"):
+                    self._write(body)
+                self.names.release(var)
+            case ir.If(condition, then, otherwise):
+                with self._braces(f"if ({values.condition(condition)})"):
+                    self._write(then)
+                    if otherwise is not ir.NOTHING:
+                        self.lines.append("  " * (self.depth - 1) + "} else {")
+                        self._write(otherwise)
+            case ir.Block(body, buffers):
+                for buffer in buffers:
+                    self._declare_private(buffer)
+                for inner in body:
+                    self._write(inner)
+            case ir.Together(body=body):
+                self._write(body)
+            case ir.Assign():
+                self._assign(stmt)
+            case ir.Copy(target, source, size):
+                function = "fetch" if _is_fetch(stmt) else f"copy<{size}>"
+                self._line(f"tw::{function}(&{values.element(target)}, &{values.element(source)});")
+            case ir.Barrier():
+                if self.fetches:
+                    self._line("tw::finish_fetches();")
+                self._line("__syncthreads();")
+            case ir.Invoke(_, callee, arguments):
+                addresses = [f"&{values.element(x)}" for x in arguments if isinstance(x, ir.Load)]
+                strides = [
+                    values.index(x.index).text for x in arguments if isinstance(x, ir.Position)
+                ]
+                transposed = str(callee.name.endswith("_transposed")).lower()
+                self._line(f"tw::mma<{transposed}>({', '.join([*addresses, *strides])});")
+
+    def _declare_private(self, buffer: ir.Buffer) -> None:
+        if (size := self._bytes(buffer)) > MOST_LOCAL_BYTES:
+            raise ScheduleError(
+                f"cannot keep '{buffer.name}' in local memory: it takes {size:,} bytes in each "
+                f"thread, and the limit is {MOST_LOCAL_BYTES:,}. Attach it further in."
+            )
+        # A name is never used again, so a block of statements needs no braces.
+        self.names.forget(buffer)
+        if buffer in self.copied:
+            self._line(f"{_ALIGNED}{self._array(buffer)};")
+        else:  # a thread that has nothing to reduce still takes part in shuffles
+            self._line(f"{self._array(buffer)}{' = {}' * (buffer.scope == ir.REGISTER)};")
+
+    def _array(self, buffer: ir.Buffer) -> str:
+        return f"{STORED_TYPES[buffer.dtype]} {self._name(buffer)}[{max(int(buffer.size), 1)}]"
+
+    def _name(self, thing: ir.Buffer | Var) -> str:
+        return "status" if thing is STATUS else self.names.of(thing, thing.name)
+
+    def _assign(self, stmt: ir.Assign) -> None:
+        match stmt:
+            case ir.Assign(
+                (target,), (ir.Apply(op=Op.ADD, operands=(ir.Load() as old, term)),)
+            ) if target.dtype in ("float32", "float64") and (old.buffer, old.indices) == (
+                target.buffer,
+                target.indices,
+            ):
+                self._line(f"{self.values.element(target)} += {self.values.stored([term])[0]};")
+            case _:
+                for target, text in zip(stmt.targets, self.values.stored(stmt.values), strict=True):
+                    self._line(f"{self.values.element(target)} = {text};")
+
+
+def _is_fetch(stmt: ir.Stmt) -> bool:
+    """Such a copy can go on while the thread does: nothing reads it before the next barrier."""
+    if not isinstance(stmt, ir.Copy):
+        return False
+    return (stmt.source.buffer.scope, stmt.target.buffer.scope, stmt.size) == (
+        "global",
+        "shared",
+        16,
+    )
+
+
+def _parameters(launch: ir.Launch) -> Sequence[ir.Buffer | Var]:
+    """Buffers in global memory; then sizes, and the step of a scan."""
+    statements, values = ir.statements(launch), ir.values(launch)
+    buffers = [x.buffer for x in values if isinstance(x, ir.Load) and x.buffer.scope == "global"]
+    buffers += [STATUS for value in values if isinstance(value, ir.Fail)]
+    own = {*launch.indices.values(), *(x.var for x in statements if isinstance(x, ir.For))}
+    nodes: list[ir.Stmt | ir.Value] = [*statements, *values]
+    used = {var for node in nodes for index in ir.own_indices(node) for var in index.variables}
+    numbers = sorted((x for x in used - own if not isinstance(x, ir.DataVar)), key=lambda x: x.name)
+    return [*dict.fromkeys(buffers), *numbers]

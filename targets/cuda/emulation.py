@@ -1,0 +1,131 @@
+"""`cuda -emulate`: the same CUDA text, built by the host's C++ compiler and run in a process."""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+import shlex
+import signal
+import subprocess
+import tempfile
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from targets.cuda.codegen import Function
+from targets.cuda.queue import Call, Memory, Queue, Slot
+from targets.errors import DeviceError, TargetError
+from targets.timing import wall_clock
+from te.dtypes import Array
+
+_HERE = Path(__file__).parent
+_FLAGS = ["-std=c++17", "-O1", "-w", "-fno-strict-aliasing", "-fno-exceptions", f"-I{_HERE}"]
+_CHECKS: dict[str | None, list[str]] = {
+    None: [],
+    # AddressSanitizer alone would miss an index just before a shared buffer.
+    "address": ["-fsanitize=address,bounds", "-fno-sanitize-recover", "-DEMULATOR_ADDRESS", "-g1"],
+    "thread": ["-fsanitize=thread", "-g1"],
+}
+_REPORT_LINES = 25
+
+
+def compile_source(source: str, functions: Iterable[Function], sanitizer: str | None) -> bytes:
+    """An executable. A sanitizer's reports give the lines of `source`."""
+    entries = map(_entry, functions)
+    table = ["void (*const emulator::kernels[])(void* const*) = {", *entries, "nullptr};"]
+    checks = _CHECKS[sanitizer]
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "kernel.cpp").write_text("\n".join([source, *table]), encoding="ascii")
+        Path(folder, "emulator.o").write_bytes(_runtime())
+        return _built(folder, [*checks, "-include", "emulator.h", "kernel.cpp", "emulator.o"])
+
+
+def _entry(function: Function) -> str:
+    arguments = ", ".join(f"({c_type})words[{n}]" for n, c_type in enumerate(function.types))
+    return f"[](void* const* words) {{ {function.name}({arguments}); }},"
+
+
+@functools.cache
+def _runtime() -> bytes:
+    with tempfile.TemporaryDirectory() as folder:
+        return _built(folder, ["-c", str(_HERE / "emulator.cpp")])
+
+
+def _built(folder: str, arguments: Sequence[str]) -> bytes:
+    compiler = shlex.split(os.environ.get("CXX") or "c++")
+    try:
+        command = [*compiler, *_FLAGS, *arguments, "-o", "output"]
+        done = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")
+    except OSError as error:
+        raise TargetError(
+            f"cuda -emulate needs a C++ compiler, and cannot run {compiler[0]!r} "
+            f"({error.strerror}). Install g++ 12 or later, or name a compiler in CXX"
+        ) from None
+    if done.returncode:
+        raise TargetError(f"{compiler[0]} could not build the emulated kernel:\n{done.stderr}")
+    return Path(folder, "output").read_bytes()
+
+
+class Emulator(Queue):
+    """Memory is arrays of bytes, which travel to a new process for each run and back."""
+
+    def __init__(self, executable: bytes) -> None:
+        self._folder = tempfile.TemporaryDirectory()
+        self._path = Path(self._folder.name, "kernel")
+        self._path.write_bytes(executable)
+        self._path.chmod(0o700)
+        weakref.finalize(self, self._folder.cleanup)
+
+    def allocate(self, size: int) -> Memory:
+        return np.full(size, 0xFF, np.uint8)
+
+    def upload(self, memory: Memory, array: Array) -> None:
+        memory[:] = array.reshape(-1).view(np.uint8)
+
+    def download(self, array: Array, memory: Memory) -> None:
+        array.reshape(-1).view(np.uint8)[:] = memory
+
+    def fill(self, memory: Memory, size: int, byte: int) -> None:
+        memory[:size] = byte
+
+    def launcher(self, calls: Sequence[Call]) -> Callable[[Sequence[Memory]], None]:
+        words = [len(calls)]
+        for call in calls:
+            words += [
+                call.function,
+                *call.grid,
+                *call.threads,
+                call.dynamic_bytes,
+                len(call.arguments),
+            ]
+            words += [
+                x
+                for a in call.arguments
+                for x in ((1, a.number) if isinstance(a, Slot) else (0, a))
+            ]
+        return functools.partial(self._run, np.array(words, np.int64).tobytes())
+
+    def seconds(self, work: Callable[[], object]) -> float:
+        return wall_clock(work)
+
+    def _run(self, launches: bytes, memories: Sequence[Memory]) -> None:
+        parts = [part.tobytes() for x in memories for part in (np.int64(x.size), x)]
+        request = b"".join([np.int64(len(memories)).tobytes(), *parts, launches])
+        options = os.environ | {"TSAN_OPTIONS": "halt_on_error=1", "ASAN_OPTIONS": "detect_leaks=0"}
+        done = subprocess.run([self._path], input=request, capture_output=True, env=options)
+        if done.returncode:
+            raise DeviceError(f"the emulated kernel failed: {_cause(done)}")
+        results, start = np.frombuffer(done.stdout, np.uint8), 0
+        for memory in memories:
+            memory[:] = results[start : (start := start + memory.size)]
+
+
+def _cause(done: subprocess.CompletedProcess[bytes]) -> str:
+    lines = done.stderr.decode(errors="replace").splitlines()
+    report = [line for line in lines if not re.fullmatch(r"=*|.*support makecontext.*", line)]
+    if report:
+        return "\n".join(report[:_REPORT_LINES])
+    return f"it was killed by {signal.Signals(abs(done.returncode)).name}"

@@ -1,0 +1,61 @@
+// As much of CUDA as Tilewright's kernels use, for the host's C++ compiler. A block's threads run
+// as fibers, each until it has to wait for others; emulator.cpp switches between them.
+#pragma once
+
+#define __global__
+#define __device__
+#define __forceinline__ inline
+#define __launch_bounds__(threads)
+#define __align__(bytes) __attribute__((aligned(bytes)))
+#define __syncthreads() emulator::barrier(__LINE__)
+
+// In a section of their own, shared buffers can be poisoned for each block. AddressSanitizer
+// would then not watch their ends.
+#ifdef EMULATOR_ADDRESS
+#define __shared__ static
+#else
+#define __shared__ static __attribute__((section("emulator_shared")))
+#endif
+
+extern "C" {
+void* memcpy(void*, const void*, decltype(sizeof 0)) noexcept;
+#define EMULATOR_MATHS(T, f)                                                                  \
+  T fabs##f(T) noexcept, sqrt##f(T) noexcept, floor##f(T) noexcept, ceil##f(T) noexcept,      \
+      rint##f(T) noexcept, exp##f(T) noexcept, log##f(T) noexcept, tanh##f(T) noexcept,       \
+      erf##f(T) noexcept, sin##f(T) noexcept, cos##f(T) noexcept, pow##f(T, T) noexcept,      \
+      fmod##f(T, T) noexcept, copysign##f(T, T) noexcept;
+EMULATOR_MATHS(float, f)
+EMULATOR_MATHS(double, )
+}
+
+struct EmulatorIndex { unsigned x, y, z; };
+extern EmulatorIndex blockIdx, threadIdx;
+void atomicMax(int* place, int value);
+
+namespace emulator {
+
+// The generated code defines these: each kernel, called with the 8-byte words of its arguments.
+extern void (*const kernels[])(void* const* arguments);
+
+void barrier(int line);
+void check_aligned(const void* address, int size);
+
+}  // namespace emulator
+
+namespace tw::hardware {
+
+float from_float16(unsigned short bits);
+unsigned short to_float16(float x);
+unsigned shuffle(unsigned word, int distance);
+void mma(bool brain, float* c, const unsigned* a, const unsigned* b);
+void fetch(void* to, const void* from);
+void finish_fetches();
+char* dynamic_shared();
+
+template <int size> inline void copy(void* to, const void* from) {
+  emulator::check_aligned(to, size);
+  emulator::check_aligned(from, size);
+  memcpy(to, from, size);
+}
+
+}  // namespace tw::hardware

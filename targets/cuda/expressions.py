@@ -1,0 +1,306 @@
+"""Indices and values of the loop IR, as CUDA C++."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import numpy as np
+
+from schedules.errors import MAX_INLINED_OPERATIONS, ScheduleError
+from schedules.lower import ir
+from schedules.lower.gpu.fragments import HALVES
+from targets.cuda.names import Identifiers
+from te import dtypes
+from te.arith import Atom, Compound, Div, Index, Max, Min, Mod, Var
+from te.expr import Op
+from te.walk import Recursion, each, unwind
+
+STORED_TYPES = {
+    "bool": "u8",
+    "float16": "f16",
+    "bfloat16": "bf16",
+    "float32": "float",
+    "float64": "double",
+    **{dtype: dtype[0] + dtype.lstrip("uint") for dtype in dtypes.INTEGERS},
+}
+VALUE_TYPES = STORED_TYPES | {"bool": "bool"} | dict.fromkeys(HALVES, "float")
+
+# C++'s precedences, from the loosest.
+CHOICE, EITHER, BOTH, BITS, COMPARISON, SUM, PRODUCT, UNARY, ATOM = range(9)
+
+_COMPARISONS = {Op.LT: "<", Op.LE: "<=", Op.EQ: "==", Op.NE: "!="}
+_FLOAT_INFIX = {
+    Op.ADD: ("+", SUM),
+    Op.SUB: ("-", SUM),
+    Op.MUL: ("*", PRODUCT),
+    Op.DIV: ("/", PRODUCT),
+}
+_BOOL_INFIX = {Op.AND: ("&&", BOTH), Op.OR: ("||", EITHER), Op.XOR: ("!=", COMPARISON)}
+_BITWISE = {Op.AND: "&", Op.OR: "|", Op.XOR: "^"}
+# These give a 16-bit float that needs no rounding.
+_EXACT = (Op.NEG, Op.ABS, Op.MAX, Op.MIN, Op.SELECT)
+_LONGEST_EXPRESSION = 100
+
+
+class Code(NamedTuple):
+    text: str
+    level: int = ATOM
+
+    def within(self, level: int) -> str:
+        return self.text if self.level >= level else f"({self.text})"
+
+
+def fits_int(index: Index) -> bool:
+    """Whether 32 bits hold every partial sum of an index."""
+    parts = (abs(k) * max(-atom.low, atom.high) for atom, k in index.terms.items())
+    return abs(index.constant) + sum(parts) < 2**31
+
+
+def variable_type(var: Var) -> str:
+    """A loop's variable goes one past its last value."""
+    return "int" if fits_int(var.index + 1) and not isinstance(var, ir.DataVar) else "i64"
+
+
+class ExpressionWriter:
+    """What is used twice, or is long, gets a line of its own in `lines`."""
+
+    def __init__(self, names: Identifiers, failure_code: Callable[[str], int]) -> None:
+        self.names = names
+        self.lines: list[str] = []
+        self._failure_code = failure_code
+        self._known: dict[ir.Value, Code] = {}
+        self._uses: Counter[ir.Value] = Counter()
+        self._work = 0
+
+    def index(self, index: Index) -> Code:
+        is_wide = not fits_int(index)
+        terms = sorted(index.terms.items(), key=lambda term: (term[1] < 0, -abs(term[1])))
+        parts = []
+        for atom, k in terms:
+            code = self._atom(atom)
+            if is_wide and not _is_wide(atom):
+                code = Code(f"(i64){code.within(UNARY)}", UNARY)
+            parts.append(
+                (k, code if abs(k) == 1 else Code(f"{abs(k)} * {code.within(UNARY)}", PRODUCT))
+            )
+        if index.constant or not parts:
+            parts.append((index.constant, Code(str(abs(index.constant)))))
+        if len(parts) == 1 and parts[0][0] >= 0:
+            return parts[0][1]
+        text = " ".join(f"{'-' if k < 0 else '+'} {code.within(PRODUCT)}" for k, code in parts)
+        return Code(text[2:] if text[0] == "+" else "-" + text[2:], SUM)
+
+    def element(self, load: ir.Load) -> str:
+        return f"{self.names.of(load.buffer, load.buffer.name)}[{self.index(load.indices[0]).text}]"
+
+    def condition(self, value: ir.Value) -> str:
+        self._start([value])
+        return unwind(self._value(value)).text
+
+    def stored(self, values: Sequence[ir.Value]) -> list[str]:
+        """Values as memory holds them. If there are several, none changes when one is stored."""
+        self._start(values)
+        texts = []
+        for value in values:
+            if isinstance(value, ir.Load) and value.dtype in HALVES:
+                code = Code(self.element(value))
+            elif value.dtype in HALVES:
+                is_last_use = isinstance(value, ir.Apply) and self._uses[value] == 1
+                exact = unwind(
+                    self._applied(value)
+                    if is_last_use and isinstance(value, ir.Apply)
+                    else self._value(value)
+                )
+                code = Code(f"tw::to_{STORED_TYPES[value.dtype]}({exact.text})")
+            else:
+                code = unwind(self._value(value))
+            texts.append(
+                (self._named(code, STORED_TYPES[value.dtype]) if len(values) > 1 else code).text
+            )
+        return texts
+
+    def _start(self, roots: Sequence[ir.Value]) -> None:
+        parts = ir.parts(roots)
+        self._known, self._work = {}, -len(parts)
+        self._uses = Counter([*roots, *(operand for part in parts for operand in part.operands)])
+
+    @contextmanager
+    def _nested(self) -> Iterator[list[str]]:
+        """Lines that will be in braces, outside which their variables do not exist."""
+        outer, count = self.lines, len(self._known)
+        self.lines = []
+        yield self.lines
+        self.lines = outer
+        while len(self._known) > count:
+            self._known.popitem()
+
+    def _named(self, code: Code, c_type: str) -> Code:
+        self.lines.append(f"const {c_type} {(name := self.names.fresh('t'))} = {code.text};")
+        return Code(name)
+
+    def _value(self, node: ir.Value) -> Recursion[Code]:
+        if node not in self._known:
+            self._work += 1
+            if self._work > MAX_INLINED_OPERATIONS:
+                raise ScheduleError(
+                    f"a formula repeats more than {MAX_INLINED_OPERATIONS:,} operations in the "
+                    "branches of its conditions, which is the limit. Leave some stages at the root."
+                )
+            code = yield from self._compute(node)
+            # A shuffle stands alone, since every lane must make it, and in the same order.
+            is_shared = self._uses[node] > 1 and not isinstance(node, ir.Literal)
+            if is_shared or len(code.text) > _LONGEST_EXPRESSION or isinstance(node, ir.Shuffle):
+                code = self._named(code, VALUE_TYPES[node.dtype])
+            self._known[node] = code
+        return self._known[node]
+
+    def _compute(self, node: ir.Value) -> Recursion[Code]:
+        match node:
+            case ir.Literal():
+                return _literal(node.number, node.dtype)
+            case ir.Position():
+                return Code(f"(i64){self.index(node.index).within(UNARY)}", UNARY)
+            case ir.Holds():
+                return self._holds(node.index)
+            case ir.Load(dtype="bool"):
+                return Code(f"{self.element(node)} != 0", COMPARISON)
+            case ir.Load():
+                return Code(
+                    f"tw::widen({self.element(node)})"
+                    if node.dtype in HALVES
+                    else self.element(node)
+                )
+            case ir.Fail():
+                number = self._failure_code(node.message)
+                return Code(f"tw::fail<{VALUE_TYPES[node.dtype]}>(status, {number})")
+            case ir.Shuffle(operands=(value,)):
+                return Code(f"tw::shuffle({(yield self._value(value)).text}, {node.distance})")
+            case ir.Let(operands=(bound, body)):
+                index = (yield self._value(bound)).text
+                self.names.forget(node.var)  # each branch that needs it has its own
+                self.lines.append(f"const i64 {self.names.of(node.var, node.var.name)} = {index};")
+                result: Code = yield self._value(body)
+                return result
+            case ir.Choose():
+                return (yield from self._chosen(node))
+        assert isinstance(node, ir.Apply)
+        code = yield from self._applied(node)
+        if node.dtype in HALVES and node.op not in _EXACT:
+            return Code(f"tw::widen(tw::to_{STORED_TYPES[node.dtype]}({code.text}))")
+        return code
+
+    def _chosen(self, node: ir.Choose) -> Recursion[Code]:
+        test, branches = (yield self._value(node.operands[0])), []
+        for branch in node.operands[1:]:
+            with self._nested() as lines:
+                branches.append((lines, (yield self._value(branch))))
+        (first, taken), (second, other) = branches
+        if not first and not second:
+            return _choice(test, taken, other)
+        name = self.names.fresh("t")
+        self.lines += [f"{VALUE_TYPES[node.dtype]} {name};", f"if ({test.text}) {{"]
+        self.lines += [f"  {line}" for line in (*first, f"{name} = {taken.text};")] + ["} else {"]
+        self.lines += [f"  {line}" for line in (*second, f"{name} = {other.text};")] + ["}"]
+        return Code(name)
+
+    def _applied(self, node: ir.Apply) -> Recursion[Code]:
+        """Before any rounding to 16 bits."""
+        operands = yield from each(map(self._value, node.operands))
+        return _operation(node.op, node.operands[-1].dtype, node.dtype, operands)
+
+    def _holds(self, index: Index) -> Code:
+        """Comparing the two sides cannot overflow where their difference would."""
+        falling, rest = index.partition(lambda _, k: k < 0)
+        if not rest.terms:
+            sides, symbol = (-falling, rest + 1), "<"
+        else:
+            sides, symbol = (rest - rest.constant, -falling - rest.constant), ">="
+        return Code(f" {symbol} ".join(self.index(side).text for side in sides), COMPARISON)
+
+    def _atom(self, atom: Atom) -> Code:
+        if isinstance(atom, Var):
+            return Code(self.names.of(atom, atom.name))
+        assert isinstance(atom, Compound)
+        codes, c_type = list(map(self.index, atom.operands)), "i64" if _is_wide(atom) else "int"
+        if isinstance(atom, Div | Mod) and atom.operands[0].low >= 0 and atom.operands[1].low > 0:
+            # Unsigned, a division by a power of two is a shift.
+            a, b = codes[0].within(UNARY), codes[1].within(UNARY)
+            unsigned = "u64" if _is_wide(atom) else "u32"
+            return Code(f"{c_type}(({unsigned}){a} {'/' if isinstance(atom, Div) else '%'} {b})")
+        functions = {Div: "floor_divide", Mod: "remainder", Min: "minimum", Max: "maximum"}
+        if function := functions.get(type(atom)):
+            return Code(f"tw::{function}<{c_type}>({', '.join(code.text for code in codes)})")
+        return Code(f"({c_type})" + " * ".join(code.within(UNARY) for code in codes), PRODUCT)
+
+
+def _is_wide(atom: Atom) -> bool:
+    if isinstance(atom, Var):
+        return variable_type(atom) == "i64"
+    assert isinstance(atom, Compound)
+    return not all(map(fits_int, (atom.index, *atom.operands)))
+
+
+def _literal(number: float, dtype: str) -> Code:
+    c_type = VALUE_TYPES[dtype]
+    if dtype == "bool":
+        return Code("true" if number else "false")
+    if dtype in dtypes.INTEGERS:
+        if dtype == "int32" and abs(number) < 2**31:
+            return Code(str(number), UNARY)
+        return Code(
+            f"{c_type}({number})" if abs(number) < 2**63 else f"{c_type}({number % 2**64}ull)"
+        )
+    if math.isfinite(number):
+        return Code(
+            repr(float(number)) if dtype == "float64" else f"{np.float32(number)!s}f", UNARY
+        )
+    name = (
+        "tw::nan()" if math.isnan(number) else "tw::infinity()" if number > 0 else "-tw::infinity()"
+    )
+    return Code(f"(double){name}" if dtype == "float64" else name, UNARY)
+
+
+def _choice(test: Code, taken: Code, other: Code) -> Code:
+    return Code(f"{test.within(EITHER)} ? {taken.within(EITHER)} : {other.text}", CHOICE)
+
+
+def _operation(op: Op, source: str, result: str, operands: Sequence[Code]) -> Code:
+    x, c_type = operands[0], VALUE_TYPES[result]
+    infix = _BOOL_INFIX if source == "bool" else _FLOAT_INFIX if source in dtypes.FLOATS else {}
+    if op is Op.SELECT:
+        return _choice(*operands)
+    if op is Op.CAST:
+        return _cast(x, source, result)
+    if op in _COMPARISONS or op in infix:
+        symbol, level = infix.get(op) or (_COMPARISONS[op], COMPARISON)
+        left = x.within(level + (level == COMPARISON))
+        return Code(f"{left} {symbol} {operands[1].within(level + 1)}", level)
+    if op is Op.ISNAN:
+        return Code(f"tw::is_nan({x.text})")
+    if op in _BITWISE:
+        return Code(f"{c_type}({x.within(UNARY)} {_BITWISE[op]} {operands[1].within(UNARY)})")
+    if op is Op.NOT:
+        return (
+            Code(f"!{x.within(ATOM)}", UNARY)
+            if source == "bool"
+            else Code(f"{c_type}(~{x.within(UNARY)})")
+        )
+    if op is Op.NEG and source in dtypes.FLOATS:
+        return Code(f"-{x.within(ATOM)}", UNARY)
+    if op is Op.ABS and source == "bool":
+        return x
+    return Code(f"tw::{op.value}({', '.join(operand.text for operand in operands)})")
+
+
+def _cast(x: Code, source: str, result: str) -> Code:
+    if result == "bool":
+        return Code(f"{x.within(SUM)} != 0", COMPARISON)
+    if source in dtypes.FLOATS and result in dtypes.INTEGERS:
+        return Code(f"tw::saturate<{VALUE_TYPES[result]}>({x.text})")
+    if VALUE_TYPES[source] == VALUE_TYPES[result] or (source == "float64" and result in HALVES):
+        return x
+    return Code(f"{VALUE_TYPES[result]}({x.text})")

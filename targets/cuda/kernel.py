@@ -1,0 +1,220 @@
+"""Calling a kernel that was built for CUDA."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from schedules import Schedule
+from schedules.lower.gpu.vectors import WIDEST_ACCESS
+from schedules.schedule import graph_of
+from schedules.state import BLOCKS
+from targets.cuda import nvrtc
+from targets.cuda.arrays import DeviceArray, on_device
+from targets.cuda.binary import Compilation
+from targets.cuda.card import Card
+from targets.cuda.executable import Executable, Run
+from targets.cuda.gpu import Gpu
+from targets.cuda.queue import Memory
+from targets.errors import TargetError
+from targets.kernel import Kernel, Shapes, host_argument, in_memory_order
+from targets.parameter import Parameter, stored_constants
+from targets.timing import Timing, time_calls
+from te import dtypes
+from te.dtypes import Array
+from te.errors import ArgumentError
+from te.indexing import from_index
+from te.shapes import Sizes, check_array
+from te.tensor import Tensor
+
+Argument = Array | DeviceArray
+
+
+class Launch(NamedTuple):
+    """One `__global__` function. Under emulation nothing is known of its registers."""
+
+    name: str
+    grid: tuple[Any, ...]
+    threads: tuple[int, ...]
+    shared_bytes: int
+    registers: int | None
+    spill_bytes: int | None
+
+
+class _Plan(NamedTuple):
+    kernel: CudaKernel
+    shapes: Shapes
+    sizes: tuple[int, ...]
+
+
+class CudaKernel(Kernel):
+    """NumPy arrays are copied to the card and back. Arrays on the card are used where they are."""
+
+    def __init__(
+        self, schedule: Schedule, args: Sequence[Tensor], gpu: Gpu, target: str, name: str
+    ) -> None:
+        self._gpu = gpu
+        self._compilation = compilation = Compilation(schedule, args, gpu)
+        super().__init__(
+            schedule, args, target, name, compilation.program.sizes, compilation.workspace
+        )
+        # Calls share the intermediates, so they take turns. Only the latest sizes keep theirs.
+        self._lock = threading.Lock()
+        self._latest: tuple[tuple[int, ...], Run] | None = None
+        self._constants = stored_constants(graph_of(schedule))
+
+    @property
+    def launches(self) -> tuple[Launch, ...]:
+        found = []
+        for launch, function in self._compilation.functions.items():
+            grid = tuple(
+                from_index(x) if x.terms else x.constant for x in map(launch.extent, BLOCKS)
+            )
+            usage = self._compilation.usage.get(function.name, (None, None))
+            found.append(
+                Launch(function.name, grid, function.threads, function.shared_bytes, *usage)
+            )
+        return tuple(found)
+
+    def __call__(self, *arrays: Any) -> Any:
+        with self._bound(arrays) as (executable, run, results):
+            run()
+            executable.check()
+        return results[0] if len(results) == 1 else tuple(results)
+
+    def benchmark(self, *arrays: Any, seconds: float = 0.5) -> Timing:
+        """By CUDA events, without the copies between the host and the card."""
+        with self._bound(arrays) as (executable, run, _):
+            run()
+            executable.wait()
+            return time_calls(run, seconds, clock=executable.queue.seconds)
+
+    def source(self, language: str | None = None) -> str:
+        """The CUDA C++ ("cuda"), or NVRTC's "ptx"."""
+        if language not in (None, "cuda", "ptx"):
+            raise TargetError(f"there is no {language!r} source; ask for 'cuda' or 'ptx'")
+        text = self._compilation.source
+        return nvrtc.compile_source(text, self._gpu.arch).ptx if language == "ptx" else text
+
+    def _plan_at(self, sizes: Sizes, shapes: Shapes) -> _Plan:
+        return _Plan(self, shapes, tuple(sizes[var] for var in self._sizes))
+
+    @functools.cached_property
+    def _executable(self) -> Executable:
+        return Executable(
+            self._compilation.binary, self._constants, self._gpu, len(self.parameters)
+        )
+
+    def _run_at(self, sizes: tuple[int, ...]) -> Run:
+        if self._latest is None or self._latest[0] != sizes:
+            if self._latest:
+                self._executable.wait()
+            steps = self._compilation.steps(dict(zip(self._sizes, sizes, strict=True)))
+            self._latest = None  # its memory goes first
+            self._latest = sizes, Run(self._executable, steps)
+        return self._latest[1]
+
+    @contextmanager
+    def _bound(self, values: Sequence[Any]) -> Iterator[tuple[Executable, Any, list[Any]]]:
+        """Everything is on the device inside, and the outputs are in their places afterwards."""
+        self._gpu.check_runs_here()
+        given = dict(zip(self._given(values), values, strict=True))
+        arguments = {x: self._argument(value, x) for x, value in given.items()}
+        plan: _Plan = self._plan_for(list(given), tuple(x.shape for x in arguments.values()))
+        kernel = plan.kernel
+        with kernel._lock, kernel._executable.queue.active():
+            executable, run = kernel._executable, kernel._run_at(plan.sizes)
+            model = next((x for x in arguments.values() if isinstance(x, DeviceArray)), None)
+            for parameter, shape in zip(self.parameters, plan.shapes, strict=True):
+                if parameter not in given:
+                    dtype = parameter.dtype
+                    given[parameter] = (
+                        model.empty_like(shape, dtype)
+                        if model
+                        else np.empty(shape, dtypes.to_numpy(dtype))
+                    )
+                    arguments[parameter] = self._argument(given[parameter], parameter)
+                arguments[parameter] = _checked(arguments[parameter], parameter, shape)
+            with _on_device(executable, {x: arguments[x] for x in self.parameters}) as memories:
+                yield (
+                    executable,
+                    functools.partial(run, memories),
+                    [given[x] for x in self.parameters if x.is_output],
+                )
+
+    def _argument(self, value: Any, parameter: Parameter) -> Argument:
+        found = on_device(value, parameter.name, parameter.dtype)
+        if found and self._gpu.is_emulated:
+            raise ArgumentError(
+                f"'{parameter.name}' is on a card, and the emulator takes arrays on the host"
+            )
+        return found or host_argument(value, parameter)
+
+
+def _checked(argument: Argument, parameter: Parameter, shape: tuple[int, ...]) -> Argument:
+    if not isinstance(argument, DeviceArray):
+        check_array(argument, parameter.name, parameter.dtype, shape)
+        return in_memory_order(argument, parameter)
+    if parameter.is_output and argument.is_read_only:
+        raise ArgumentError(f"output '{parameter.name}' is read-only, expected a writeable array")
+    return argument
+
+
+@contextmanager
+def _on_device(
+    executable: Executable, arguments: dict[Parameter, Argument]
+) -> Iterator[list[Memory]]:
+    """An array on the card is copied only if it is unaligned, or is an input under an output."""
+    queue, outputs = executable.queue, [x for x in arguments if x.is_output]
+    for a, b in itertools.combinations(outputs, 2):
+        if _overlap(arguments[a], arguments[b]):
+            raise ArgumentError(f"outputs '{a.name}' and '{b.name}' overlap in memory")
+    theirs = {x: array for x, array in arguments.items() if isinstance(array, DeviceArray)}
+    memories: dict[Parameter, Memory] = {}
+    with ExitStack() as stack:
+        if theirs:
+            assert isinstance(queue, Card)
+            stack.enter_context(
+                queue.in_turn_with(list({array.stream for array in theirs.values()}))
+            )
+        for parameter, array in arguments.items():
+            if not isinstance(array, DeviceArray):
+                memories[parameter] = (
+                    queue.allocate(array.nbytes)
+                    if parameter.is_output
+                    else executable.uploaded(array)
+                )
+                continue
+            assert isinstance(queue, Card)
+            if array.nbytes and not queue.holds(array.address):
+                raise ArgumentError(
+                    f"'{parameter.name}' is on another card; choose one with -device=N"
+                )
+            is_overwritten = not parameter.is_output and any(
+                _overlap(array, arguments[x]) for x in outputs
+            )
+            is_usable = array.address % WIDEST_ACCESS == 0 and not is_overwritten
+            memories[parameter] = array.address if is_usable else queue.allocate(array.nbytes)
+            if not is_usable and not parameter.is_output:
+                queue.copy(memories[parameter], array.address, array.nbytes)
+        yield list(memories.values())
+        for parameter in outputs:
+            if not isinstance(array := arguments[parameter], DeviceArray):
+                queue.download(array, memories[parameter])
+            elif not isinstance(memories[parameter], int):
+                assert isinstance(queue, Card)
+                queue.copy(array.address, memories[parameter], array.nbytes)
+        if not all(isinstance(memory, int) for memory in memories.values()):
+            executable.wait()  # before our own copies are freed
+
+
+def _overlap(a: Argument, b: Argument) -> bool:
+    if isinstance(a, DeviceArray) or isinstance(b, DeviceArray):
+        return isinstance(a, DeviceArray) and isinstance(b, DeviceArray) and a.overlaps(b)
+    return bool(np.may_share_memory(a, b))

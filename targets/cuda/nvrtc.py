@@ -1,0 +1,75 @@
+"""CUDA C++ to machine code, through NVRTC. This needs no driver and no card."""
+
+from __future__ import annotations
+
+import functools
+import re
+from importlib.resources import files
+from typing import Any, NamedTuple
+
+from targets.errors import TargetError
+
+HEADER = "tilewright.cuh"
+
+_USAGE = re.compile(
+    r"Function properties for (\w+)\s+.*?(\d+) bytes spill stores.*?Used (\d+) registers", re.DOTALL
+)
+
+
+class Usage(NamedTuple):
+    """Of each thread of a kernel."""
+
+    registers: int
+    spill_bytes: int
+
+
+class Compiled(NamedTuple):
+    cubin: bytes
+    ptx: str
+    usage: dict[str, Usage]
+
+
+# The default schedule is compiled to be chosen, and then again to be used.
+@functools.lru_cache(maxsize=8)
+def compile_source(source: str, arch: str) -> Compiled:
+    nvrtc = library()
+    header = files(__package__).joinpath(HEADER).read_bytes()
+    options = [f"--gpu-architecture={arch}".encode(), b"--std=c++17", b"--ptxas-options=-v"]
+    program = _result(
+        nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 1, [header], [HEADER.encode()])
+    )
+
+    def output(kind: str) -> bytes:
+        content = bytearray(_result(getattr(nvrtc, f"nvrtcGet{kind}Size")(program)))
+        _result(getattr(nvrtc, f"nvrtcGet{kind}")(program, content))
+        return bytes(content)
+
+    try:
+        [status] = nvrtc.nvrtcCompileProgram(program, len(options), options)
+        log = output("ProgramLog").decode().rstrip("\0")
+        if status:
+            raise TargetError(f"NVRTC could not compile the kernel for {arch}:\n{log}")
+        usage = {name: Usage(int(used), int(spilt)) for name, spilt, used in _USAGE.findall(log)}
+        return Compiled(output("CUBIN"), output("PTX").decode().rstrip("\0"), usage)
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+
+
+def library() -> Any:
+    try:
+        from cuda.bindings import nvrtc
+
+        nvrtc.nvrtcVersion()
+    except (ImportError, RuntimeError) as error:
+        raise TargetError(
+            f"the cuda target needs NVRTC, which cannot be loaded ({error}). Install Tilewright's "
+            "extra 'cuda', as in: pip install '.[cuda]'"
+        ) from None
+    return nvrtc
+
+
+def _result(returned: tuple[Any, ...]) -> Any:
+    status, *values = returned
+    if status:
+        raise TargetError(f"NVRTC failed with {status.name}")
+    return values[0] if values else None

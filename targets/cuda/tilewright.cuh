@@ -1,0 +1,230 @@
+// What Tilewright's CUDA kernels are written in: NumPy's meaning for each operation, and a few
+// warp-wide steps. It includes nothing. Only its first part needs a GPU; emulator.h has the twins.
+#pragma once
+
+#define TW_INLINE static __device__ __forceinline__
+
+namespace tw {
+
+typedef signed char i8;
+typedef short i16;
+typedef int i32;
+typedef long long i64;
+typedef unsigned char u8;
+typedef unsigned short u16;
+typedef unsigned u32;
+typedef unsigned long long u64;
+
+// 16-bit floats are stored as their bits, and computed on as float.
+struct f16 { u16 bits; };
+struct bf16 { u16 bits; };
+
+#ifdef __CUDACC__
+namespace hardware {
+
+TW_INLINE float from_float16(u16 bits) {
+  float x;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(x) : "h"(bits));
+  return x;
+}
+
+TW_INLINE u16 to_float16(float x) {
+  u16 bits;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(x));
+  return bits;
+}
+
+TW_INLINE u32 shuffle(u32 word, int distance) { return __shfl_xor_sync(~0u, word, distance); }
+
+TW_INLINE void mma(bool brain, float* c, const u32* a, const u32* b) {
+#if __CUDA_ARCH__ >= 800
+#define TW_MMA(type)                                                                    \
+  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "           \
+               "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"        \
+               : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                         \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
+  if (brain) TW_MMA("bf16"); else TW_MMA("f16");
+#endif
+}
+
+template <int size> struct Bytes;
+template <> struct Bytes<2> { typedef u16 Word; };
+template <> struct Bytes<4> { typedef u32 Word; };
+template <> struct Bytes<8> { typedef uint2 Word; };
+template <> struct Bytes<16> { typedef uint4 Word; };
+
+template <int size> TW_INLINE void copy(void* to, const void* from) {
+  typedef typename Bytes<size>::Word Word;
+  *(Word*)to = *(const Word*)from;
+}
+
+// 16 bytes from global to shared memory, which have arrived after `finish_fetches`.
+TW_INLINE void fetch(void* to, const void* from) {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;"
+               :: "r"((u32)__cvta_generic_to_shared(to)), "l"(__cvta_generic_to_global(from))
+               : "memory");
+#else
+  copy<16>(to, from);
+#endif
+}
+
+TW_INLINE void finish_fetches() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.wait_all;" ::: "memory");
+#endif
+}
+
+TW_INLINE char* dynamic_shared() {
+  extern __shared__ __align__(16) char memory[];
+  return memory;
+}
+
+}  // namespace hardware
+#endif
+
+using hardware::copy;
+using hardware::dynamic_shared;
+using hardware::fetch;
+using hardware::finish_fetches;
+
+template <class To, class From> TW_INLINE To bits_as(From x) {
+  To y;
+  memcpy(&y, &x, sizeof y);
+  return y;
+}
+
+TW_INLINE float infinity() { return bits_as<float>(0x7F800000u); }
+TW_INLINE float nan() { return bits_as<float>(0x7FC00000u); }
+
+// Rounding to odd first, a double is rounded only once on its way to 16 bits.
+TW_INLINE float to_odd(double x) {
+  const float near = (float)x;
+  if (near == x || x != x) return near;
+  return bits_as<float>((bits_as<u32>(near) - (fabs((double)near) > fabs(x))) | 1);
+}
+
+TW_INLINE float widen(f16 x) { return hardware::from_float16(x.bits); }
+TW_INLINE float widen(bf16 x) { return bits_as<float>((u32)x.bits << 16); }
+TW_INLINE f16 to_f16(float x) { return {hardware::to_float16(x)}; }
+TW_INLINE f16 to_f16(double x) { return to_f16(to_odd(x)); }
+TW_INLINE bf16 to_bf16(float x) {
+  const u32 bits = bits_as<u32>(x);
+  return {(u16)(x != x ? 0x7FC0 : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16)};
+}
+TW_INLINE bf16 to_bf16(double x) { return to_bf16(to_odd(x)); }
+
+// Integers wrap around. Arithmetic on unsigned words says so, where C++ would leave it undefined.
+template <int size> struct Wrapping { typedef u32 Word; };
+template <> struct Wrapping<8> { typedef u64 Word; };
+template <class T> TW_INLINE typename Wrapping<sizeof(T)>::Word word(T x) { return x; }
+template <class T> TW_INLINE T add(T a, T b) { return (T)(word(a) + word(b)); }
+template <class T> TW_INLINE T subtract(T a, T b) { return (T)(word(a) - word(b)); }
+template <class T> TW_INLINE T multiply(T a, T b) { return (T)(word(a) * word(b)); }
+template <class T> TW_INLINE T negative(T x) { return (T)(0 - word(x)); }
+template <class T> TW_INLINE bool is_negative(T x) { return (T)-1 < (T)1 && (i64)x < 0; }
+template <class T> TW_INLINE T absolute(T x) { return is_negative(x) ? negative(x) : x; }
+
+template <class T> TW_INLINE T left_shift(T a, T count) {
+  return (u64)count < 8 * sizeof(T) ? (T)(word(a) << count) : 0;
+}
+template <class T> TW_INLINE T right_shift(T a, T count) {
+  return (u64)count < 8 * sizeof(T) ? (T)(a >> count) : (T)-(int)is_negative(a);
+}
+
+// Neither 0 nor -1 reaches the divider.
+template <class T> TW_INLINE T floor_divide(T a, T b) {
+  if (b == 0) return 0;
+  if (is_negative(b) && b == (T)-1) return negative(a);
+  return (T)(a / b - (a % b != 0 && is_negative(a) != is_negative(b)));
+}
+template <class T> TW_INLINE T remainder(T a, T b) {
+  return b == 0 ? 0 : subtract(a, multiply(floor_divide(a, b), b));
+}
+
+template <class T> TW_INLINE bool is_nan(T x) { return x != x; }
+
+// NaN wins.
+template <class T> TW_INLINE T maximum(T a, T b) { return a > b || a != a ? a : b; }
+template <class T> TW_INLINE T minimum(T a, T b) { return a < b || a != a ? a : b; }
+
+// From a float to an integer, saturating. NaN becomes 0.
+template <class To, class From> TW_INLINE To saturate(From x) {
+  const bool is_signed = (To)-1 < (To)1;
+  const u64 highest = ~0ull >> (64 - 8 * sizeof(To) + is_signed);
+  const From limit = 2 * (From)(highest / 2 + 1);
+  if (x >= limit) return (To)highest;
+  if (x <= (is_signed ? -limit : 0)) return (To)~highest;
+  return x != x ? 0 : (To)x;
+}
+
+#define TW_FLOAT_FUNCTIONS(T, f)                                                   \
+  TW_INLINE T absolute(T x) { return fabs##f(x); }                                 \
+  TW_INLINE T sqrt(T x) { return ::sqrt##f(x); }                                   \
+  TW_INLINE T floor(T x) { return ::floor##f(x); }                                 \
+  TW_INLINE T ceil(T x) { return ::ceil##f(x); }                                   \
+  TW_INLINE T rint(T x) { return ::rint##f(x); }                                   \
+  TW_INLINE T exp(T x) { return ::exp##f(x); }                                     \
+  TW_INLINE T log(T x) { return ::log##f(x); }                                     \
+  TW_INLINE T tanh(T x) { return ::tanh##f(x); }                                   \
+  TW_INLINE T erf(T x) { return ::erf##f(x); }                                     \
+  TW_INLINE T sin(T x) { return ::sin##f(x); }                                     \
+  TW_INLINE T cos(T x) { return ::cos##f(x); }                                     \
+  TW_INLINE T power(T x, T y) { return pow##f(x, y); }                             \
+  TW_INLINE T sigmoid(T x) {                                                       \
+    const T small = exp(-absolute(x));                                             \
+    return (x < 0 ? small : 1) / (1 + small);                                      \
+  }                                                                                \
+  TW_INLINE T remainder(T a, T b) {                                                \
+    const T rest = fmod##f(a, b);                                                  \
+    if (rest == 0) return copysign##f((T)0, b);                                    \
+    return (b < 0) != (rest < 0) ? rest + b : rest;                                \
+  }                                                                                \
+  TW_INLINE T floor_divide(T a, T b) {                                             \
+    if (b == 0) return a / b;                                                      \
+    const T rest = fmod##f(a, b);                                                  \
+    const T quotient = (a - rest) / b - (rest != 0 && (b < 0) != (rest < 0));      \
+    if (quotient == 0) return copysign##f((T)0, a / b);                            \
+    return floor(quotient) + (quotient - floor(quotient) > (T)0.5);                \
+  }
+TW_FLOAT_FUNCTIONS(float, f)
+TW_FLOAT_FUNCTIONS(double, )
+
+// The value of the lane whose number differs in the bits of `distance`. The whole warp calls it.
+template <class T> TW_INLINE T shuffle(T x, int distance) {
+  u32 words[(sizeof(T) + 3) / 4] = {};
+  memcpy(words, &x, sizeof x);
+  for (u32& part : words) part = hardware::shuffle(part, distance);
+  memcpy(&x, words, sizeof x);
+  return x;
+}
+
+template <class Half> TW_INLINE u32 pair(const Half* first, i64 step) {
+  return first[0].bits | (u32)first[step].bits << 16;
+}
+TW_INLINE bool is_brain(const f16*) { return false; }
+TW_INLINE bool is_brain(const bf16*) { return true; }
+
+// c += a · b, for a of 16×16 and b of 16×8, or if `transposed` of 8×16. The whole warp calls it,
+// and each lane has 4 of the sums. What each lane supplies is as PTX's mma.m16n8k16 lays down.
+// Rows and columns beyond the last ones are not read, and their sums mean nothing.
+template <bool transposed, class Half>
+TW_INLINE void mma(const Half* a, const Half* b, float* c, i64 a_row, i64 b_row, int last_row,
+                   int last_column) {
+  const int group = threadIdx.x % 32 / 4, k = threadIdx.x % 4 * 2;
+  const i64 along_k = transposed ? 1 : b_row;
+  const Half* lower = a + minimum(group + 8, last_row) * a_row + k;
+  a += minimum(group, last_row) * a_row + k;
+  b += minimum(group, last_column) * (transposed ? b_row : 1) + k * along_k;
+  const u32 left[] = {pair(a, 1), pair(lower, 1), pair(a + 8, 1), pair(lower + 8, 1)};
+  const u32 right[] = {pair(b, along_k), pair(b + 8 * along_k, along_k)};
+  hardware::mma(is_brain(a), c, left, right);
+}
+
+// Records a failed bounds check for the host, and gives 0.
+template <class T> TW_INLINE T fail(i32* status, i32 code) {
+  atomicMax(status, code);
+  return 0;
+}
+
+}  // namespace tw

@@ -1,0 +1,131 @@
+"""Calling a kernel that was built for a CPU."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from schedules import Schedule
+from schedules.schedule import graph_of
+from targets.errors import TargetError
+from targets.kernel import Kernel, Shapes, host_argument, in_memory_order
+from targets.llvm import jit
+from targets.llvm.cpu import Cpu
+from targets.llvm.executable import Executable, aligned_empty, compile_schedule
+from targets.llvm.runtime import NOT_AS_PLANNED, Argument
+from targets.timing import Timing, time_calls
+from te import dtypes
+from te.dtypes import Array
+from te.errors import ArgumentError
+from te.shapes import Sizes, check_array
+from te.tensor import Tensor
+
+# Below this size, aligning an output costs more than it saves.
+_ALIGNED_FROM_BYTES = 16 << 10
+
+
+class _Plan(NamedTuple):
+    """How to call the code for one set of sizes."""
+
+    run: Callable[..., int]
+    shapes: Shapes
+    outputs: list[tuple[int, Callable[[], Array]]]  # each one's position, and its allocator
+    check: Callable[[int], None]
+
+
+class CpuKernel(Kernel):
+    """Arrays are NumPy's or any CPU tensor with DLPack, and are used in place if contiguous."""
+
+    def __init__(
+        self, schedule: Schedule, args: Sequence[Tensor], cpu: Cpu, target: str, name: str
+    ) -> None:
+        self._cpu = cpu
+        program, self._ir, self._binary = compile_schedule(schedule, args, cpu)
+        super().__init__(schedule, args, target, name, program.sizes, self._binary.workspace)
+        self._static_plan = None
+        if cpu.runs_here:
+            self._executable = Executable(self._binary, graph_of(schedule), len(args))
+            if not self._sizes:
+                self._static_plan = self._plan_for([], ())
+
+    def __call__(self, *arrays: Any) -> Any:
+        plan = self._static_plan or self._plans.get(
+            tuple([tuple(getattr(x, "shape", ())) for x in arrays])
+        )
+        if plan is not None:
+            run, shapes, outputs, check = plan
+            everything = list(arrays)
+            if len(arrays) + len(outputs) == len(shapes):
+                for position, allocate in outputs:
+                    everything.insert(position, allocate())
+            if (status := run(*everything)) != NOT_AS_PLANNED:
+                if status:
+                    check(status)
+                if len(outputs) == 1:
+                    return everything[outputs[0][0]]
+                return tuple([everything[position] for position, _ in outputs])
+        return self._convert_and_call(arrays)
+
+    def benchmark(self, *arrays: Any, seconds: float = 0.5) -> Timing:
+        """Time the kernel on these arguments, apart from converting them and allocating."""
+        plan, ready = self._prepare(arrays)
+        plan.check(plan.run(*ready))
+        return time_calls(functools.partial(plan.run, *ready), seconds)
+
+    def source(self, language: str | None = None) -> str:
+        """The optimised LLVM IR ("llvm") or the assembly ("asm")."""
+        if language not in (None, "llvm", "asm"):
+            raise TargetError(f"there is no {language!r} source; ask for 'llvm' or 'asm'")
+        return (jit.assembly if language == "asm" else jit.optimized_ir)(
+            self._ir, self._cpu.machine
+        )
+
+    def _convert_and_call(self, arrays: Sequence[Any]) -> Any:
+        plan, ready = self._prepare(arrays)
+        plan.check(plan.run(*ready))
+        given = arrays if len(arrays) == len(ready) else ready
+        results = tuple(given[position] for position, _ in plan.outputs)
+        return results[0] if len(results) == 1 else results
+
+    def _prepare(self, values: Sequence[Any]) -> tuple[_Plan, list[Array]]:
+        """Every argument as an array that the code accepts, or an error that says why not."""
+        self._cpu.check_runs_here()
+        given = self._given(values)
+        arrays = {x: host_argument(value, x) for x, value in zip(given, values, strict=True)}
+        plan: _Plan = self._static_plan or self._plan_for(
+            given, tuple(x.shape for x in arrays.values())
+        )
+        for parameter, shape in zip(self.parameters, plan.shapes, strict=True):
+            if parameter in arrays:
+                check_array(arrays[parameter], parameter.name, parameter.dtype, shape)
+                arrays[parameter] = in_memory_order(arrays[parameter], parameter)
+        for a, b in itertools.permutations(arrays, 2):
+            if b.is_output and np.may_share_memory(arrays[a], arrays[b]):
+                if a.is_output:
+                    raise ArgumentError(f"outputs '{a.name}' and '{b.name}' overlap in memory")
+                arrays[a] = arrays[a].copy()
+        for position, allocate in plan.outputs:
+            if self.parameters[position] not in arrays:
+                arrays[self.parameters[position]] = allocate()
+        return plan, [arrays[parameter] for parameter in self.parameters]
+
+    def _plan_at(self, sizes: Sizes, shapes: Shapes) -> _Plan:
+        arguments = [
+            Argument(x.dtype, shape, x.is_output)
+            for x, shape in zip(self.parameters, shapes, strict=True)
+        ]
+        bound = [sizes[var] for var in self._sizes]
+        run = self._executable.entry_point(arguments, bound, self._binary.workspace.at(sizes))
+        outputs = [(n, _allocator(x)) for n, x in enumerate(arguments) if x.is_output]
+        return _Plan(run, shapes, outputs, self._executable.check)
+
+
+def _allocator(output: Argument) -> Callable[[], Array]:
+    if math.prod(output.shape) * dtypes.size_of(output.dtype) >= _ALIGNED_FROM_BYTES:
+        return functools.partial(aligned_empty, output.shape, output.dtype)
+    return functools.partial(np.empty, output.shape, dtypes.to_numpy(output.dtype))

@@ -1,0 +1,66 @@
+"""Hand schedules for a GPU that several tests use."""
+
+import schedules
+import te
+from tests.helpers import matmul
+
+EMULATED = "cuda -emulate"
+
+
+def bind(stage, **loops):
+    """`tx=loop` binds to threadIdx.x, `by=` to blockIdx.y, and `v…=` to a virtual thread."""
+    for name, loop in loops.items():
+        tag = {"t": f"threadIdx.{name[-1]}", "b": f"blockIdx.{name[-1]}", "v": "vthread"}[name[0]]
+        stage.bind(loop, te.thread_axis(tag))
+
+
+def fetch_together(stage, x, y=1, vector=1):
+    *outer, last = stage.op.axis
+    last, lanes = stage.split(last, vector)
+    rest, tx = stage.split(stage.fuse(*outer, last), x)
+    bind(stage, tx=tx, ty=stage.split(rest, y)[1])
+    stage.vectorize(lanes)
+
+
+def tiled_matmul(m, n, k, double_buffer=False):
+    """64 threads compute 64×64 sums, as 2×2 virtual threads with 4×4 each."""
+    A, B, C = args = matmul(m, n, k)
+    s = schedules.create_schedule(C)
+    copies = [s.cache_read(x, "shared", [C]) for x in (A, B)]
+    by, bx, i, j = s[C].tile(*C.op.axis, 64, 64)
+    vy, vx, i, j = s[C].tile(i, j, 32, 32)
+    ty, tx, i, j = s[C].tile(i, j, 4, 4)
+    ko, ki = s[C].split(C.op.reduce_axis[0], 8)
+    s[C].reorder(ko, ki, i, j)
+    s[C].vectorize(j)
+    bind(s[C], by=by, bx=bx, vy=vy, vx=vx, ty=ty, tx=tx)
+    for copy in copies:
+        s[copy].compute_at(s[C], ko)
+        fetch_together(s[copy], 8, 8, vector=4)
+        if double_buffer:
+            s[copy].double_buffer()
+    return s, list(args)
+
+
+def reversed_through_shared(length=48, padded=64, threads=64):
+    A = te.placeholder((length,), name="A")
+    B = te.compute((padded,), lambda i: te.if_then_else(i < length, A[length - 1 - i], 0), "B")
+    s = schedules.create_schedule(B)
+    S = s.cache_read(A, "shared", [B])
+    block, thread = s[B].split(B.op.axis[0], threads)
+    bind(s[B], bx=block, tx=thread)
+    s[S].compute_at(s[B], thread)
+    bind(s[S], tx=s[S].split(S.op.axis[0], threads)[1])
+    return s, [A, B]
+
+
+def refilled_in_a_loop():
+    """Each of 64 threads sums a column, and all of them fetch each row, reversed."""
+    A, r = te.placeholder((5, 64), name="A"), te.reduce_axis((0, 5), name="r")
+    B = te.compute((64,), lambda i: te.sum(A[r, 63 - i], axis=r), name="B")
+    s = schedules.create_schedule(B)
+    S = s.cache_read(A, "shared", [B])
+    bind(s[B], tx=B.op.axis[0])
+    s[S].compute_at(s[B], r)
+    bind(s[S], tx=S.op.axis[1])
+    return s, [A, B]

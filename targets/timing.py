@@ -9,6 +9,8 @@ from dataclasses import dataclass
 
 # Calls are timed in batches at least this long, so that reading the clock costs little.
 _SHORTEST_BATCH = 100e-6
+# A GPU is idle until the first launch of a batch arrives.
+SHORTEST_GPU_BATCH = 1e-3
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,7 @@ def time_calls(
     seconds: float,
     samples: int = 3,
     clock: Callable[[Callable[[], object]], float] = wall_clock,
+    shortest: float = _SHORTEST_BATCH,
 ) -> Timing:
     """Time `call` for about `seconds`, and at least `samples` times. Warm it up first."""
     times: list[float] = []
@@ -47,7 +50,7 @@ def time_calls(
 
     while len(times) < samples or time.perf_counter() < stop:
         elapsed = clock(run_batch)
-        if elapsed < _SHORTEST_BATCH and not times:
+        if elapsed < shortest and not times:
             batch *= 4
         else:
             times.append(elapsed / batch)

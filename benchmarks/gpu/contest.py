@@ -13,7 +13,7 @@ from benchmarks import method
 from benchmarks.gpu.workloads import Job
 from benchmarks.lazy import torch
 from targets.target import parse_target
-from targets.timing import time_calls, wall_clock
+from targets.timing import SHORTEST_GPU_BATCH, time_calls, wall_clock
 
 SHORTEST_KERNEL = 100e-6
 # Of the largest value. Rounding the result to float16 alone costs 5e-4.
@@ -27,11 +27,15 @@ def run(job: Job, target: str, seconds: float) -> dict[str, Any]:
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
     torch.backends.cudnn.benchmark = True
     if not gpu.is_emulated:
+        if not torch.cuda.is_available():
+            raise RuntimeError(f"PyTorch {torch.__version__} has no CUDA; install a build that has")
         torch.cuda.set_device(device)
 
     def median(call: Callable[[], Any]) -> float:
         call()
-        return time_calls(call, method.ROUND_SECONDS, clock=clock).median
+        return time_calls(
+            call, method.ROUND_SECONDS, clock=clock, shortest=SHORTEST_GPU_BATCH
+        ).median
 
     while True:
         inputs, constants = _operands(job, device)

@@ -8,11 +8,18 @@ from typing import Any
 
 import numpy as np
 
+from targets.cuda.queue import Queue
 from te import dtypes
 from te.errors import ArgumentError
 
 # The interface's name for the default stream.
 _DEFAULT_STREAM = 1
+
+
+class _Address(int):
+    """For pycuda. It keeps an allocation of our own alive, which any thread can free."""
+
+    memory: object
 
 
 class DeviceArray:
@@ -46,14 +53,22 @@ class DeviceArray:
         ends = min(self.address + self.nbytes, other.address + other.nbytes)
         return bool(max(self.address, other.address) < ends)
 
-    def empty_like(self, shape: tuple[int, ...], dtype: str) -> Any:
+    def empty_like(self, shape: tuple[int, ...], dtype: str, queue: Queue) -> Any:
         """A new array of the same library; for any but PyTorch and CuPy, one of pycuda's."""
         if self._library == "torch":
             return self.value.new_empty(
                 shape, dtype=getattr(importlib.import_module("torch"), dtype)
             )
-        library = importlib.import_module(self._library or "pycuda.gpuarray")
-        return library.empty(shape, dtypes.to_numpy(dtype))
+        if self._library == "cupy":
+            return importlib.import_module("cupy").empty(shape, dtypes.to_numpy(dtype))
+
+        def allocate(size: int) -> int:
+            address = _Address(memory := queue.allocate(size))
+            address.memory = memory
+            return address
+
+        gpuarray = importlib.import_module("pycuda.gpuarray")
+        return gpuarray.empty(shape, dtypes.to_numpy(dtype), allocator=allocate)
 
 
 def on_device(value: Any, name: str, dtype: str) -> DeviceArray | None:

@@ -17,7 +17,7 @@ from targets.cuda.queue import Call, Memory, Queue, Slot
 from targets.errors import DeviceError, TargetError
 from te.dtypes import Array
 
-_NO_DEVICE = 100
+_NO_DEVICE, _OLDEST_DRIVER = 100, 13000
 _WITHOUT_A_CARD = (
     "Without a card, use the target 'cuda -emulate', or compile with 'cuda -arch=sm_90'"
 )
@@ -37,15 +37,21 @@ def describe_card(ordinal: int) -> tuple[str, str]:
 def _driver() -> Any:
     """pycuda's, once it is clear that there is a card for it. Installing it takes a compiler."""
     try:
-        status = ctypes.CDLL("libcuda.so.1").cuInit(0)
+        library = ctypes.CDLL("libcuda.so.1")
     except OSError:
         raise TargetError(
             "there is no NVIDIA driver (libcuda.so.1); install version 580 or later. "
             + _WITHOUT_A_CARD
         ) from None
-    if status:
+    if status := library.cuInit(0):
         what = "finds no CUDA card" if status == _NO_DEVICE else f"does not start (error {status})"
         raise TargetError(f"the NVIDIA driver {what}. {_WITHOUT_A_CARD}")
+    library.cuDriverGetVersion(ctypes.pointer(version := ctypes.c_int()))
+    if version.value < _OLDEST_DRIVER:
+        raise TargetError(
+            f"the NVIDIA driver is for CUDA {version.value // 1000}, and the code for CUDA 13; "
+            "install version 580 or later"
+        )
     try:
         import pycuda.driver
     except ImportError as error:
@@ -99,7 +105,7 @@ class Card(Queue):
         self._cuda = cuda = _driver()
         self._ordinal = ordinal
         with self.active():
-            self._resources = [cuda.module_from_buffer(cubin), cuda.Stream()]
+            self._resources = [cuda.module_from_buffer(cubin), cuda.Stream(), {}]
         weakref.finalize(self, _release, ordinal, self._resources)
 
     @property
@@ -129,9 +135,9 @@ class Card(Queue):
         self._cuda.memset_d8_async(int(memory), byte, size, self._stream)
 
     def launcher(self, calls: Sequence[Call]) -> Callable[[Sequence[Memory]], None]:
-        functions = {}
         for call in {call.name: call for call in calls}.values():
-            function = functions[call.name] = self._resources[0].get_function(call.name)
+            # A function keeps its module alive, so it too must be dropped in the context.
+            function = self._resources[2][call.name] = self._resources[0].get_function(call.name)
             function.prepare(["P" if isinstance(x, Slot) else "q" for x in call.arguments])
             if call.dynamic_bytes:
                 limit = self._cuda.function_attribute.MAX_DYNAMIC_SHARED_SIZE_BYTES
@@ -141,7 +147,7 @@ class Card(Queue):
             addresses = list(map(int, memories))
             for _, name, grid, threads, dynamic_bytes, arguments in calls:
                 words = (addresses[x.number] if isinstance(x, Slot) else x for x in arguments)
-                functions[name].prepared_async_call(
+                self._resources[2][name].prepared_async_call(
                     grid, threads, self._stream, *words, shared_size=dynamic_bytes
                 )
 

@@ -88,6 +88,7 @@ class _KernelWriter:
         )
         self.lines: list[str] = []
         self.depth = 1
+        self.local_bytes = 0
         self.fetches = any(map(_is_fetch, ir.statements(launch)))
         copies = (stmt for stmt in ir.statements(launch) if isinstance(stmt, ir.Copy))
         self.copied = {element.buffer for copy in copies for element in (copy.target, copy.source)}
@@ -187,10 +188,12 @@ class _KernelWriter:
                 self._line(f"tw::mma<{transposed}>({', '.join([*addresses, *strides])});")
 
     def _declare_private(self, buffer: ir.Buffer) -> None:
-        if (size := self._bytes(buffer)) > MOST_LOCAL_BYTES:
+        self.local_bytes += self._bytes(buffer)
+        if self.local_bytes > MOST_LOCAL_BYTES:
             raise ScheduleError(
-                f"cannot keep '{buffer.name}' in local memory: it takes {size:,} bytes in each "
-                f"thread, and the limit is {MOST_LOCAL_BYTES:,}. Attach it further in."
+                f"cannot keep '{buffer.name}' in local memory: each thread would have "
+                f"{self.local_bytes:,} bytes, and the limit is {MOST_LOCAL_BYTES:,}. Attach it "
+                "further in."
             )
         # A name is never used again, so a block of statements needs no braces.
         self.names.forget(buffer)

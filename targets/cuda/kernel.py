@@ -25,7 +25,7 @@ from targets.cuda.queue import Memory
 from targets.errors import TargetError
 from targets.kernel import Kernel, Shapes, host_argument, in_memory_order
 from targets.parameter import Parameter, stored_constants
-from targets.timing import Timing, time_calls
+from targets.timing import SHORTEST_GPU_BATCH, Timing, time_calls
 from te import dtypes
 from te.dtypes import Array
 from te.errors import ArgumentError
@@ -93,7 +93,9 @@ class CudaKernel(Kernel):
         with self._bound(arrays) as (executable, run, _):
             run()
             executable.wait()
-            return time_calls(run, seconds, clock=executable.queue.seconds)
+            return time_calls(
+                run, seconds, clock=executable.queue.seconds, shortest=SHORTEST_GPU_BATCH
+            )
 
     def source(self, language: str | None = None) -> str:
         """The CUDA C++ ("cuda"), or NVRTC's "ptx"."""
@@ -135,7 +137,7 @@ class CudaKernel(Kernel):
                 if parameter not in given:
                     dtype = parameter.dtype
                     given[parameter] = (
-                        model.empty_like(shape, dtype)
+                        model.empty_like(shape, dtype, executable.queue)
                         if model
                         else np.empty(shape, dtypes.to_numpy(dtype))
                     )

@@ -35,6 +35,8 @@ def compile_source(source: str, arch: str) -> Compiled:
     nvrtc = library()
     header = files(__package__).joinpath(HEADER).read_bytes()
     options = [f"--gpu-architecture={arch}".encode(), b"--std=c++17", b"--ptxas-options=-v"]
+    # What NVRTC finds in the driver's cache comes without a log, and so without its registers.
+    options.append(b"--no-cache")
     program = _result(
         nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 1, [header], [HEADER.encode()])
     )

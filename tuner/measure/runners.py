@@ -16,7 +16,7 @@ from targets.llvm import runtime
 from targets.llvm.executable import Executable, compile_schedule
 from targets.parameter import stored_constants
 from targets.target import Device
-from targets.timing import Timing, time_calls, wall_clock
+from targets.timing import SHORTEST_GPU_BATCH, Timing, time_calls, wall_clock
 from te.arith import Index
 from te.dtypes import Array
 from tuner.workload import Workload
@@ -94,6 +94,6 @@ def _on_gpu(
 
     def time(seconds: float) -> Timing:
         with queue.active():
-            return time_calls(run, seconds, samples=1, clock=queue.seconds)
+            return time_calls(run, seconds, 1, queue.seconds, SHORTEST_GPU_BATCH)
 
     return Runner(once, time)

@@ -3,6 +3,7 @@
 A stream does nothing until something waits for it, so work that is not ordered gives wrong values.
 """
 
+import ctypes
 import struct
 import sys
 import threading
@@ -87,7 +88,7 @@ class FakeCard:
             self.programs[compilation.binary.code] = compilation
 
         patch.setattr(Compilation, "__init__", remember)
-        set_libcuda(patch, lambda _: SimpleNamespace(cuInit=lambda _: 0))
+        set_libcuda(patch, lambda _: libcuda())
         driver, package = self._pycuda(), ModuleType("pycuda")
         package.driver = driver
         patch.setitem(sys.modules, "pycuda", package)
@@ -138,8 +139,14 @@ class FakeCard:
         )
 
 
+def libcuda(status=0, version=13000):
+    return SimpleNamespace(
+        cuInit=lambda _: status, cuDriverGetVersion=lambda place: place.__setitem__(0, version)
+    )
+
+
 def set_libcuda(patch, load):
-    patch.setattr(card, "ctypes", SimpleNamespace(CDLL=load))
+    patch.setattr(card, "ctypes", SimpleNamespace(**vars(ctypes) | {"CDLL": load}))
 
 
 def forget_cards():

@@ -4,7 +4,6 @@ import ctypes
 import gc
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,7 +12,7 @@ import targets
 import te
 from targets.cuda import nvrtc
 from tests.helpers import assert_same, build, whole_numbers
-from tests.targets.cuda.fake_driver import FakeCard, OnCard, forget_cards, set_libcuda
+from tests.targets.cuda.fake_driver import FakeCard, OnCard, forget_cards, libcuda, set_libcuda
 from tests.targets.cuda.test_schedules import whole_row_in_shared
 from tuner.cli import main
 
@@ -131,7 +130,11 @@ def without_driver(patch):
 
 
 def without_card(patch):
-    set_libcuda(patch, lambda _: SimpleNamespace(cuInit=lambda _: 100))
+    set_libcuda(patch, lambda _: libcuda(status=100))
+
+
+def with_an_old_driver(patch):
+    set_libcuda(patch, lambda _: libcuda(version=12040))
 
 
 def without_pycuda(patch):
@@ -147,6 +150,7 @@ def without_nvrtc(patch):
 MISSING = {
     without_driver: "there is no NVIDIA driver (libcuda.so.1); install version 580",
     without_card: "the NVIDIA driver finds no CUDA card. Without a card, use",
+    with_an_old_driver: "is for CUDA 12, and the code for CUDA 13; install version 580",
     without_pycuda: "Install Tilewright's extra 'pycuda'",
     without_nvrtc: "Install Tilewright's extra 'cuda'",
 }
@@ -177,6 +181,7 @@ def test_building_for_an_architecture_needs_no_driver_but_calling_does(fake, mon
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_pytorch_tensors_are_used_in_place_and_on_the_current_stream(dtype, card):
     torch, kernel = pytest.importorskip("torch"), flip(card, dtype=dtype)
+    assert torch.cuda.is_available(), f"PyTorch {torch.__version__} has no CUDA"
     with torch.cuda.stream(torch.cuda.Stream()):
         torch.cuda._sleep(200_000_000)  # so that a kernel which does not wait reads too early
         x = torch.arange(100, device="cuda").to(getattr(torch, dtype))

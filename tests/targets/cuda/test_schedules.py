@@ -116,6 +116,15 @@ def test_a_block_has_at_most_1024_threads():
         targets.build(s, [A, B], "cuda -arch=sm_90")
 
 
+def test_the_limit_of_local_memory_is_for_all_of_a_threads_buffers():
+    A, B, C = matmul(4, 4, 10000)
+    s = schedules.create_schedule(C)
+    for operand in (A, B):
+        s[s.cache_read(operand, "local", [C])].compute_at(s[C], C.op.axis[1])
+    with pytest.raises(ScheduleError, match="would have 80,000 bytes, and the limit is 65,536"):
+        targets.build(s, [A, B, C], EMULATED)
+
+
 def test_registers_and_spills_are_reported():
     A, B, C = matmul(512, 512, 64)
     s = schedules.create_schedule(C)

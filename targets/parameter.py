@@ -117,12 +117,12 @@ class Storage:
         return sources.reshape(-1)
 
 
-def stored_constants(graph: Graph) -> list[Array]:
-    """Each constant's array, in its layout."""
+def stored_constants(graph: Graph, values: Sequence[Array] | None = None) -> list[Array]:
+    """Each constant's array in its layout, or else other values for the same constants."""
+    stages = [(x, x.op.value) for x in graph.stages if isinstance(x.op, ConstantOp)]
     return [
-        Parameter(stage.outputs[0], stage.layout).pack(stage.op.value)
-        for stage in graph.stages
-        if isinstance(stage.op, ConstantOp)
+        Parameter(stage.outputs[0], stage.layout).pack(own if values is None else values[n])
+        for n, (stage, own) in enumerate(stages)
     ]
 
 

@@ -19,3 +19,11 @@ class ArgumentError(TilewrightError, ValueError, TypeError):
 
 class OutOfBoundsError(TilewrightError, IndexError):
     """An index that could only be checked at run time was outside its tensor."""
+
+
+class ModelError(TilewrightError, ValueError):
+    """A model or a saved engine cannot be read, or has no meaning as it is."""
+
+
+class UnsupportedError(ModelError):
+    """A model may be valid, but needs operators, attributes or dtypes that Tilewright lacks."""

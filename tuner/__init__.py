@@ -3,8 +3,25 @@
 The names in `__all__` are the public interface; the submodules are private.
 """
 
+from te.errors import ModelError, UnsupportedError
+from tuner import onnx_backend
 from tuner.api import build, tune
 from tuner.errors import DatabaseError, TuningError, TuningWarning
+from tuner.network.compiler import compile_model
+from tuner.network.engine import Engine, load_engine
 from tuner.space.template import Config
 
-__all__ = ["Config", "DatabaseError", "TuningError", "TuningWarning", "build", "tune"]
+__all__ = [
+    "Config",
+    "DatabaseError",
+    "Engine",
+    "ModelError",
+    "TuningError",
+    "TuningWarning",
+    "UnsupportedError",
+    "build",
+    "compile_model",
+    "load_engine",
+    "onnx_backend",
+    "tune",
+]

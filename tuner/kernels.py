@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import targets
+from schedules import Schedule
 from schedules.schedule import schedule_source
 from targets import Kernel
 from targets.kernel import restrict
@@ -27,13 +28,17 @@ def kernel_of(
     kernel = targets.build(schedule, plan.args(args), target)
     kernel.origin = origin
     kernel.choices, kernel.reformats = plan.variant.choices, plan.variant.reformats
-    if not plan.is_as_declared:
-        names = Names()
-        first_line = _tactics_source(plan, profile, names)
-        kernel.schedule = f"{first_line}\n{schedule_source(schedule, names)}"
+    kernel.schedule = schedule_text(plan, schedule, profile)
     if profile:
         restrict(kernel, profile)
     return kernel
+
+
+def schedule_text(plan: Plan, schedule: Schedule, profile: Profile | None) -> str:
+    if plan.is_as_declared:
+        return schedule.to_python()
+    names = Names()
+    return f"{_tactics_source(plan, profile, names)}\n{schedule_source(schedule, names)}"
 
 
 def _tactics_source(plan: Plan, profile: Profile | None, names: Names) -> str:

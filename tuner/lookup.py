@@ -19,7 +19,7 @@ from tuner.plan import Plan
 from tuner.problem import Problem
 from tuner.progress import Budget, Progress
 from tuner.ranking import Ranking
-from tuner.records import Task, extends, ranked
+from tuner.records import Task, Trial, extends, ranked
 from tuner.run import Job, run
 from tuner.workload import Workload
 
@@ -38,16 +38,45 @@ class Miss(NamedTuple):
     is_near: bool
 
 
+class Record(NamedTuple):
+    """The best of a task's trials, and the plan that it is for."""
+
+    plan: Plan
+    best: Trial
+    trials: list[Trial]
+
+    @property
+    def origin(self) -> str:
+        return f"tuned, on record at {format_seconds(self.best.time)}"
+
+
 def from_record(
     problem: Problem, args: Sequence[Tensor], target: str, database: Database
 ) -> tuple[Plan, Kernel] | Miss:
+    device = parse_target(target)
+    if isinstance(found := find_record(problem, device, database), Miss):
+        return found
+    if found is None:
+        relatives = database.tasks(problem.workload.family)
+        others = [x for x in relatives if x.key != problem.workload.key or not x.ran_on(device)]
+        return _explain(problem.workload, device, others, database)
+    try:
+        trace = found.best.trace
+        return found.plan, kernel_of(found.plan, trace, args, target, problem.profile, found.origin)
+    except ScheduleError as error:
+        return Miss(f"the schedule on record was refused: {error}", True)
+
+
+def find_record(problem: Problem, device: Device, database: Database) -> Record | Miss | None:
+    """A miss if there cannot be one, or there is one that no longer fits."""
     if problem.unrecordable:
         return Miss(f"{problem.unrecordable} has no cache ID", False)
-    workload, device = problem.workload, parse_target(target)
-    relatives = database.tasks(workload.family)
-    matches = [task for task in relatives if task.key == workload.key and task.ran_on(device)]
+    workload = problem.workload
+    matches = [
+        x for x in database.tasks(workload.family) if x.key == workload.key and x.ran_on(device)
+    ]
     for task in reversed(matches):
-        for trial in ranked(database.trials(task)):
+        for trial in ranked(trials := database.trials(task)):
             variant = database.variant(task, trial.variant)
             if (plan := problem.recalled(variant)) is None:
                 tactics = "; ".join(map(str, variant.choices)) or "tactic 0"
@@ -55,12 +84,8 @@ def from_record(
                     f"what won on record is no longer offered, or has changed: {tactics}", True
                 )
             if extends(trial.trace, plan.start):
-                origin = f"tuned, on record at {format_seconds(trial.time)}"
-                try:
-                    return plan, kernel_of(plan, trial.trace, args, target, problem.profile, origin)
-                except ScheduleError as error:
-                    return Miss(f"the schedule on record was refused: {error}", True)
-    return _explain(workload, device, [task for task in relatives if task not in matches], database)
+                return Record(plan, trial, trials)
+    return None
 
 
 def without_record(

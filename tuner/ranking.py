@@ -18,15 +18,30 @@ class Ranking:
         self._problem = problem
         self._device = device
         self._spaces: dict[Plan, DerivedSpace] = {}
+        self._seconds: dict[Plan, float] = {}
         self.plans = offered = problem.plans
         best = [x for x in offered if x.reformat_count == offered[0].reformat_count][
             :_ESTIMATED_PLANS
         ]
         # Nothing is known of an external kernel, but that its operator offered it in this order.
         if len(best) > 1 and not any(plan.is_external for plan in best):
-            seconds = {plan: self.space(plan).rough_seconds() for plan in best}
+            seconds = {plan: self.seconds(plan) for plan in best}
             ranked = sorted(best, key=seconds.__getitem__)
             self.plans = list(dict.fromkeys([problem.merged(seconds), *ranked, *offered]))
+
+    def seconds(self, plan: Plan) -> float:
+        """About what its default takes, by analysis. Equal plans are analysed once."""
+        twin = next(
+            (
+                x
+                for x in self._seconds
+                if x.decisions == plan.decisions and x.boundary == plan.boundary
+            ),
+            plan,
+        )
+        if twin not in self._seconds:
+            self._seconds[twin] = self.space(twin).rough_seconds()
+        return self._seconds[twin]
 
     def space(self, plan: Plan) -> DerivedSpace:
         if plan not in self._spaces:

@@ -49,7 +49,7 @@ class Request:
         return Request(
             _checked_formats({} if formats is None else formats, workload),
             bool(direct_io),
-            None if algorithms is None else _names("algorithms", algorithms),
+            None if algorithms is None else listed_names("algorithms", algorithms),
             math.inf if workspace_limit is None else int(workspace_limit),
             (None,) if profiles is None else _checked_profiles(profiles, workload),
         )
@@ -70,7 +70,7 @@ def _checked_formats(formats: Formats, workload: Workload) -> dict[Tensor, tuple
                 f"formats= names {tensor!r}, which is not an output or an input that they read: "
                 f"{[x.name for x in workload.args]}"
             )
-        names = _names(f"the formats of '{tensor.name}'", given)
+        names = listed_names(f"the formats of '{tensor.name}'", given)
         try:
             checked[tensor] = tuple(checked_format(name, tensor.ndim) for name in names)
         except DeclarationError as error:
@@ -97,7 +97,7 @@ def _check_sizes_show(formats: Mapping[Tensor, Sequence[str]], workload: Workloa
             )
 
 
-def _names(role: str, given: Any) -> tuple[str, ...]:
+def listed_names(role: str, given: Any) -> tuple[str, ...]:
     listed = [given] if isinstance(given, str) else given
     is_valid = isinstance(listed, list | tuple | set | frozenset) and listed
     if not is_valid or not all(isinstance(name, str) for name in listed):

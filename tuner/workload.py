@@ -16,6 +16,7 @@ from targets.parameter import Parameter
 from te import serialize
 from te.dtypes import Array
 from te.expr import Call, Op, nodes
+from te.protocol.graph import constant_tensors
 from te.shapes import Sizes, size_variables
 from te.tensor import ComputeOp, ConstantOp, PlaceholderOp, Tensor, input_placeholders, operations
 from tuner.errors import TuningError
@@ -158,15 +159,18 @@ class Workload:
 
     @cached_property
     def operation_count(self) -> int:
-        """Arithmetic operations on data, as the formulas are written. A maths function is one."""
+        """Arithmetic operations on data, as the formulas are written. A maths function is one.
+
+        What follows from constants alone is not done at each call, and does not count.
+        """
 
         def count(roots: Any) -> int:
             parts = [x for x in nodes(roots) if isinstance(x, Call) and x.reads_data]
             return sum(part.op not in (Op.CAST, Op.SELECT) for part in parts)
 
-        total = 0
+        total, known = 0, constant_tensors(self.outputs) - set(self.outputs)
         for op in self.operations:
-            if isinstance(op, ComputeOp):
+            if isinstance(op, ComputeOp) and op.output(0) not in known:
                 each = count(op.body)
                 if op.reduction is not None:
                     terms = math.prod(axis.extent.at(self.sizes) for axis in op.reduce_axis)

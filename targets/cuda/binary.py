@@ -11,13 +11,14 @@ from typing import NamedTuple
 from schedules import Schedule, ScheduleError
 from schedules.lower import gpu_pipeline, ir, lower
 from schedules.lower.gpu.bindings import WARP
+from schedules.lower.gpu.vectors import WIDEST_ACCESS
 from schedules.state import BLOCKS, THREADS
 from targets.cuda import codegen, emulation, nvrtc
 from targets.cuda.codegen import STATUS, Function, Generated
 from targets.cuda.gpu import GRID_LIMITS, MOST_THREADS, REGISTERS_PER_BLOCK, THREAD_LIMITS, Gpu
 from targets.cuda.queue import Call, Slot
 from te import dtypes
-from te.arith import ZERO, Index, maximum
+from te.arith import ZERO, Index, ceil_div, maximum
 from te.errors import ArgumentError
 from te.shapes import Sizes
 from te.tensor import Tensor
@@ -68,6 +69,9 @@ class Compilation:
         launches = (x for x in ir.statements(self.program.body) if isinstance(x, ir.Launch))
         return sum(self.usage[self.functions[x].name].spill_bytes for x in launches if self.usage)
 
+    def argument_bytes(self, sizes: Sizes) -> list[int]:
+        return [_bytes(buffer).at(sizes) for buffer in self.program.arguments]
+
     def steps(self, sizes: Sizes) -> Steps:
         return self._body.steps(sizes)
 
@@ -103,6 +107,11 @@ def _check_registers(function: Function, registers: int) -> None:
             f"cannot launch '{function.name}': {threads} threads take {registers} registers each, "
             f"and a block's limit is {REGISTERS_PER_BLOCK:,}."
         )
+
+
+def _aligned(size: Index) -> Index:
+    """So that intermediates can lie one after another."""
+    return ceil_div(size, WIDEST_ACCESS) * WIDEST_ACCESS
 
 
 def _bytes(buffer: ir.Buffer) -> Index:
@@ -150,7 +159,7 @@ class _Host:
             for buffer in (buffer for buffer in used if buffer not in self._slots):
                 if not free[_bytes(buffer)]:
                     free[_bytes(buffer)].append(Slot(first_slot + len(self.scratch)))
-                    self.scratch.append(_bytes(buffer))
+                    self.scratch.append(_aligned(_bytes(buffer)))
                 self._slots[buffer] = free[_bytes(buffer)].pop()
             for buffer in (buffer for buffer in dict.fromkeys(used) if last_uses[buffer] == n):
                 free[_bytes(buffer)].append(self._slots[buffer])

@@ -101,11 +101,13 @@ class _Allocation:
 
 
 class Card(Queue):
-    def __init__(self, cubin: bytes, ordinal: int) -> None:
+    def __init__(self, cubin: bytes, ordinal: int, beside: Queue | None = None) -> None:
+        """It shares the stream of the card that it is `beside`."""
         self._cuda = cuda = _driver()
         self._ordinal = ordinal
         with self.active():
-            self._resources = [cuda.module_from_buffer(cubin), cuda.Stream(), {}]
+            stream = beside._stream if isinstance(beside, Card) else cuda.Stream()
+            self._resources: list[Any] = [cuda.module_from_buffer(cubin), stream, {}]
         weakref.finalize(self, _release, ordinal, self._resources)
 
     @property
@@ -117,6 +119,9 @@ class Card(Queue):
 
     def allocate(self, size: int) -> Memory:
         return _Allocation(self._ordinal, size)
+
+    def within(self, memory: Memory, start: int, size: int) -> Memory:
+        return int(memory) + start
 
     def upload(self, memory: Memory, array: Array) -> None:
         """From pageable memory, this returns only once the array has been read."""

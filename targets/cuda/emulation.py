@@ -82,6 +82,9 @@ class Emulator(Queue):
     def allocate(self, size: int) -> Memory:
         return np.full(size, 0xFF, np.uint8)
 
+    def within(self, memory: Memory, start: int, size: int) -> Memory:
+        return memory[start : start + size]
+
     def upload(self, memory: Memory, array: Array) -> None:
         memory[:] = array.reshape(-1).view(np.uint8)
 

@@ -19,25 +19,25 @@ class Executable:
     """Everything but its creation happens within `queue.active()`."""
 
     def __init__(
-        self, binary: Binary, constants: Sequence[Array], gpu: Gpu, argument_count: int
+        self,
+        binary: Binary,
+        constants: Sequence[Array],
+        gpu: Gpu,
+        argument_count: int,
+        beside: Queue | None = None,
     ) -> None:
         self.queue: Queue = (
-            Emulator(binary.code) if gpu.is_emulated else Card(binary.code, gpu.ordinal)
+            Emulator(binary.code) if gpu.is_emulated else Card(binary.code, gpu.ordinal, beside)
         )
         self._failures = binary.failures
         with self.queue.active():
-            self._status = self.uploaded(np.zeros(1, np.int32))
+            self._status = self.queue.uploaded(np.zeros(1, np.int32))
             precomputed = map(self.queue.allocate, binary.precomputed)
-            self.memories = [*map(self.uploaded, constants), *precomputed, self._status]
+            self.memories = [*map(self.queue.uploaded, constants), *precomputed, self._status]
             if binary.prepare.calls:
                 (prepare := Run(self, binary.prepare))([self.queue.allocate(0)] * argument_count)
                 self.wait()
                 del prepare  # only now may its scratch go
-
-    def uploaded(self, array: Array) -> Memory:
-        memory = self.queue.allocate(array.nbytes)
-        self.queue.upload(memory, array)
-        return memory
 
     def check(self) -> None:
         """Only code with reads to check makes the caller wait."""
@@ -51,12 +51,27 @@ class Executable:
             raise OutOfBoundsError(self._failures[status[0] - 1])
 
 
+def check_all(executables: Sequence[Executable]) -> None:
+    """Raise the first failure, and leave none for the next call."""
+    errors = []
+    for executable in executables:
+        try:
+            executable.check()
+        except OutOfBoundsError as error:
+            errors.append(error)
+    if errors:
+        raise errors[0]
+
+
 class Run:
     """The launches for one set of sizes, and the intermediates that stay on the device for them."""
 
-    def __init__(self, executable: Executable, steps: Steps) -> None:
+    def __init__(
+        self, executable: Executable, steps: Steps, scratch: Sequence[Memory] | None = None
+    ) -> None:
         self._queue = queue = executable.queue
-        self._scratch = [(queue.allocate(size), size) for size in steps.scratch]
+        memories = map(queue.allocate, steps.scratch) if scratch is None else scratch
+        self._scratch = list(zip(memories, steps.scratch, strict=True))
         self._memories = [*executable.memories, *(memory for memory, _ in self._scratch)]
         self._launch = queue.launcher(steps.calls)
 

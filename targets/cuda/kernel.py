@@ -5,7 +5,8 @@ from __future__ import annotations
 import functools
 import itertools
 import threading
-from collections.abc import Iterator, Sequence
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
@@ -19,9 +20,9 @@ from targets.cuda import nvrtc
 from targets.cuda.arrays import DeviceArray, on_device
 from targets.cuda.binary import Compilation
 from targets.cuda.card import Card
-from targets.cuda.executable import Executable, Run
+from targets.cuda.executable import Executable, Run, check_all
 from targets.cuda.gpu import Gpu
-from targets.cuda.queue import Memory
+from targets.cuda.queue import Memory, Queue
 from targets.errors import TargetError
 from targets.kernel import Kernel, Shapes, host_argument, in_memory_order
 from targets.parameter import Parameter, stored_constants
@@ -34,6 +35,7 @@ from te.shapes import Sizes, check_array
 from te.tensor import Tensor
 
 Argument = Array | DeviceArray
+Launcher = Callable[[Sequence[Memory]], None]
 
 
 class Launch(NamedTuple):
@@ -48,107 +50,76 @@ class Launch(NamedTuple):
 
 
 class _Plan(NamedTuple):
-    kernel: CudaKernel
+    kernel: CudaCalls
     shapes: Shapes
-    sizes: tuple[int, ...]
+    sizes: Sizes
 
 
-class CudaKernel(Kernel):
+class CudaCalls(Kernel):
     """NumPy arrays are copied to the card and back. Arrays on the card are used where they are."""
 
-    def __init__(
-        self, schedule: Schedule, args: Sequence[Tensor], gpu: Gpu, target: str, name: str
-    ) -> None:
-        self._gpu = gpu
-        self._compilation = compilation = Compilation(schedule, args, gpu)
-        super().__init__(
-            schedule, args, target, name, compilation.program.sizes, compilation.workspace
-        )
+    _gpu: Gpu
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
         # Calls share the intermediates, so they take turns. Only the latest sizes keep theirs.
         self._lock = threading.Lock()
-        self._latest: tuple[tuple[int, ...], Run] | None = None
-        self._constants = stored_constants(graph_of(schedule))
-
-    @property
-    def launches(self) -> tuple[Launch, ...]:
-        found = []
-        for launch, function in self._compilation.functions.items():
-            grid = tuple(
-                from_index(x) if x.terms else x.constant for x in map(launch.extent, BLOCKS)
-            )
-            usage = self._compilation.usage.get(function.name, (None, None))
-            found.append(
-                Launch(function.name, grid, function.threads, function.shared_bytes, *usage)
-            )
-        return tuple(found)
+        self._latest: tuple[Sizes, Launcher] | None = None
 
     def __call__(self, *arrays: Any) -> Any:
-        with self._bound(arrays) as (executable, run, results):
-            run()
-            executable.check()
+        with self._bound(arrays) as (_, launch, memories, results):
+            launch(memories)
         return results[0] if len(results) == 1 else tuple(results)
 
     def benchmark(self, *arrays: Any, seconds: float = 0.5) -> Timing:
         """By CUDA events, without the copies between the host and the card."""
-        with self._bound(arrays) as (executable, run, _):
-            run()
-            executable.wait()
-            return time_calls(
-                run, seconds, clock=executable.queue.seconds, shortest=SHORTEST_GPU_BATCH
-            )
+        with self._bound(arrays) as (queue, launch, memories, _):
+            queue.seconds(run := functools.partial(launch, memories))
+            return time_calls(run, seconds, clock=queue.seconds, shortest=SHORTEST_GPU_BATCH)
 
-    def source(self, language: str | None = None) -> str:
-        """The CUDA C++ ("cuda"), or NVRTC's "ptx"."""
-        if language not in (None, "cuda", "ptx"):
-            raise TargetError(f"there is no {language!r} source; ask for 'cuda' or 'ptx'")
-        text = self._compilation.source
-        return nvrtc.compile_source(text, self._gpu.arch).ptx if language == "ptx" else text
+    @abstractmethod
+    def _loaded(self) -> Sequence[Executable]:
+        """The work of all of them happens in one order."""
+
+    @abstractmethod
+    def _launcher(self, sizes: Sizes) -> Launcher: ...
 
     def _plan_at(self, sizes: Sizes, shapes: Shapes) -> _Plan:
-        return _Plan(self, shapes, tuple(sizes[var] for var in self._sizes))
+        return _Plan(self, shapes, sizes)
 
-    @functools.cached_property
-    def _executable(self) -> Executable:
-        return Executable(
-            self._compilation.binary, self._constants, self._gpu, len(self.parameters)
-        )
-
-    def _run_at(self, sizes: tuple[int, ...]) -> Run:
+    def _launcher_at(self, sizes: Sizes) -> Launcher:
         if self._latest is None or self._latest[0] != sizes:
             if self._latest:
-                self._executable.wait()
-            steps = self._compilation.steps(dict(zip(self._sizes, sizes, strict=True)))
+                self._loaded()[0].wait()
             self._latest = None  # its memory goes first
-            self._latest = sizes, Run(self._executable, steps)
+            self._latest = sizes, self._launcher(sizes)
         return self._latest[1]
 
     @contextmanager
-    def _bound(self, values: Sequence[Any]) -> Iterator[tuple[Executable, Any, list[Any]]]:
+    def _bound(
+        self, values: Sequence[Any]
+    ) -> Iterator[tuple[Queue, Launcher, list[Memory], list[Any]]]:
         """Everything is on the device inside, and the outputs are in their places afterwards."""
         self._gpu.check_runs_here()
         given = dict(zip(self._given(values), values, strict=True))
         arguments = {x: self._argument(value, x) for x, value in given.items()}
         plan: _Plan = self._plan_for(list(given), tuple(x.shape for x in arguments.values()))
-        kernel = plan.kernel
-        with kernel._lock, kernel._executable.queue.active():
-            executable, run = kernel._executable, kernel._run_at(plan.sizes)
+        with plan.kernel._lock, (queue := (loaded := plan.kernel._loaded())[0].queue).active():
+            launch = plan.kernel._launcher_at(plan.sizes)
             model = next((x for x in arguments.values() if isinstance(x, DeviceArray)), None)
             for parameter, shape in zip(self.parameters, plan.shapes, strict=True):
                 if parameter not in given:
                     dtype = parameter.dtype
                     given[parameter] = (
-                        model.empty_like(shape, dtype, executable.queue)
+                        model.empty_like(shape, dtype, queue)
                         if model
                         else np.empty(shape, dtypes.to_numpy(dtype))
                     )
                     arguments[parameter] = self._argument(given[parameter], parameter)
                 arguments[parameter] = _checked(arguments[parameter], parameter, shape)
-            with _on_device(executable, {x: arguments[x] for x in self.parameters}) as memories:
-                yield (
-                    executable,
-                    functools.partial(run, memories),
-                    [given[x] for x in self.parameters if x.is_output],
-                )
+            with _on_device(loaded[0], {x: arguments[x] for x in self.parameters}) as memories:
+                yield queue, launch, memories, [given[x] for x in self.parameters if x.is_output]
+                check_all(loaded)
 
     def _argument(self, value: Any, parameter: Parameter) -> Argument:
         found = on_device(value, parameter.name, parameter.dtype)
@@ -157,6 +128,48 @@ class CudaKernel(Kernel):
                 f"'{parameter.name}' is on a card, and the emulator takes arrays on the host"
             )
         return found or host_argument(value, parameter)
+
+
+class CudaKernel(CudaCalls):
+    def __init__(
+        self, schedule: Schedule, args: Sequence[Tensor], gpu: Gpu, target: str, name: str
+    ) -> None:
+        self._gpu = gpu
+        self._compilation = compilation = Compilation(schedule, args, gpu)
+        super().__init__(
+            schedule, args, target, name, compilation.program.sizes, compilation.workspace
+        )
+        self._constants = stored_constants(graph_of(schedule))
+
+    @property
+    def launches(self) -> tuple[Launch, ...]:
+        found = []
+        for launch, function in self._compilation.functions.items():
+            grid = (from_index(x) if x.terms else x.constant for x in map(launch.extent, BLOCKS))
+            usage = self._compilation.usage.get(function.name, (None, None))
+            found.append(
+                Launch(function.name, tuple(grid), function.threads, function.shared_bytes, *usage)
+            )
+        return tuple(found)
+
+    def source(self, language: str | None = None) -> str:
+        """The CUDA C++ ("cuda"), or NVRTC's "ptx"."""
+        if language not in (None, "cuda", "ptx"):
+            raise TargetError(f"there is no {language!r} source; ask for 'cuda' or 'ptx'")
+        text = self._compilation.source
+        return nvrtc.compile_source(text, self._gpu.arch).ptx if language == "ptx" else text
+
+    @functools.cached_property
+    def _executable(self) -> Executable:
+        return Executable(
+            self._compilation.binary, self._constants, self._gpu, len(self.parameters)
+        )
+
+    def _loaded(self) -> Sequence[Executable]:
+        return [self._executable]
+
+    def _launcher(self, sizes: Sizes) -> Launcher:
+        return Run(self._executable, self._compilation.steps(sizes))
 
 
 def _checked(argument: Argument, parameter: Parameter, shape: tuple[int, ...]) -> Argument:
@@ -188,9 +201,7 @@ def _on_device(
         for parameter, array in arguments.items():
             if not isinstance(array, DeviceArray):
                 memories[parameter] = (
-                    queue.allocate(array.nbytes)
-                    if parameter.is_output
-                    else executable.uploaded(array)
+                    queue.allocate(array.nbytes) if parameter.is_output else queue.uploaded(array)
                 )
                 continue
             assert isinstance(queue, Card)

@@ -41,6 +41,14 @@ class Queue(ABC):
     def allocate(self, size: int) -> Memory: ...
 
     @abstractmethod
+    def within(self, memory: Memory, start: int, size: int) -> Memory:
+        """Some of the bytes of a memory, which must outlive them."""
+
+    def uploaded(self, array: Array) -> Memory:
+        self.upload(memory := self.allocate(array.nbytes), array)
+        return memory
+
+    @abstractmethod
     def upload(self, memory: Memory, array: Array) -> None: ...
 
     @abstractmethod

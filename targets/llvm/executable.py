@@ -53,7 +53,13 @@ def compile_schedule(
 class Executable:
     """A binary that is loaded, and has done its work on the constants."""
 
-    def __init__(self, binary: Binary, graph: Graph, argument_count: int) -> None:
+    def __init__(
+        self,
+        binary: Binary,
+        graph: Graph,
+        argument_count: int,
+        constants: Sequence[Array] | None = None,
+    ) -> None:
         """`graph` has the constants, their layouts, and the functions that the code calls."""
         self._binary = binary
         self._functions = intrinsics.imported_functions(graph)
@@ -62,7 +68,7 @@ class Executable:
         exports = [codegen.KERNEL, *([] if early is None else [codegen.PREPARE])]
         self._library = jit.Library(binary.code, exports, imports)
         self._buffers = [
-            *stored_constants(graph),
+            *stored_constants(graph, constants),
             *(aligned_empty((size,), "uint8") for size in binary.precomputed),
         ]
         if early is not None:
@@ -79,6 +85,11 @@ class Executable:
         return runtime.entry_point(
             self._library, codegen.KERNEL, arguments, self._buffers, sizes, workspace
         )
+
+    @property
+    def addresses(self) -> tuple[int, list[int]]:
+        """Of its function, and of the buffers that follow the arguments."""
+        return self._library.address(codegen.KERNEL), [x.ctypes.data for x in self._buffers]
 
     def check(self, status: int) -> None:
         if status == runtime.OUT_OF_MEMORY:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -36,29 +37,21 @@ class _Plan(NamedTuple):
     shapes: Shapes
     outputs: list[tuple[int, Callable[[], Array]]]  # each one's position, and its allocator
     check: Callable[[int], None]
+    sizes: Sizes
 
 
-class CpuKernel(Kernel):
+class CpuCalls(Kernel):
     """Arrays are NumPy's or any CPU tensor with DLPack, and are used in place if contiguous."""
 
-    def __init__(
-        self, schedule: Schedule, args: Sequence[Tensor], cpu: Cpu, target: str, name: str
-    ) -> None:
-        self._cpu = cpu
-        program, self._ir, self._binary = compile_schedule(schedule, args, cpu)
-        super().__init__(schedule, args, target, name, program.sizes, self._binary.workspace)
-        self._static_plan = None
-        if cpu.runs_here:
-            self._executable = Executable(self._binary, graph_of(schedule), len(args))
-            if not self._sizes:
-                self._static_plan = self._plan_for([], ())
+    _cpu: Cpu
+    _static_plan: _Plan | None = None
 
     def __call__(self, *arrays: Any) -> Any:
         plan = self._static_plan or self._plans.get(
             tuple([tuple(getattr(x, "shape", ())) for x in arrays])
         )
         if plan is not None:
-            run, shapes, outputs, check = plan
+            run, shapes, outputs, check, _ = plan
             everything = list(arrays)
             if len(arrays) + len(outputs) == len(shapes):
                 for position, allocate in outputs:
@@ -76,14 +69,6 @@ class CpuKernel(Kernel):
         plan, ready = self._prepare(arrays)
         plan.check(plan.run(*ready))
         return time_calls(functools.partial(plan.run, *ready), seconds)
-
-    def source(self, language: str | None = None) -> str:
-        """The optimised LLVM IR ("llvm") or the assembly ("asm")."""
-        if language not in (None, "llvm", "asm"):
-            raise TargetError(f"there is no {language!r} source; ask for 'llvm' or 'asm'")
-        return (jit.assembly if language == "asm" else jit.optimized_ir)(
-            self._ir, self._cpu.machine
-        )
 
     def _convert_and_call(self, arrays: Sequence[Any]) -> Any:
         plan, ready = self._prepare(arrays)
@@ -114,15 +99,48 @@ class CpuKernel(Kernel):
                 arrays[self.parameters[position]] = allocate()
         return plan, [arrays[parameter] for parameter in self.parameters]
 
+    def _arguments(self, shapes: Shapes) -> list[Argument]:
+        pairs = zip(self.parameters, shapes, strict=True)
+        return [Argument(x.dtype, shape, x.is_output) for x, shape in pairs]
+
     def _plan_at(self, sizes: Sizes, shapes: Shapes) -> _Plan:
-        arguments = [
-            Argument(x.dtype, shape, x.is_output)
-            for x, shape in zip(self.parameters, shapes, strict=True)
-        ]
-        bound = [sizes[var] for var in self._sizes]
-        run = self._executable.entry_point(arguments, bound, self._binary.workspace.at(sizes))
+        arguments = self._arguments(shapes)
         outputs = [(n, _allocator(x)) for n, x in enumerate(arguments) if x.is_output]
-        return _Plan(run, shapes, outputs, self._executable.check)
+        return _Plan(self._entry_point(arguments, sizes), shapes, outputs, self._check, sizes)
+
+    @abstractmethod
+    def _entry_point(self, arguments: Sequence[Argument], sizes: Sizes) -> Callable[..., int]: ...
+
+    @abstractmethod
+    def _check(self, status: int) -> None: ...
+
+
+class CpuKernel(CpuCalls):
+    def __init__(
+        self, schedule: Schedule, args: Sequence[Tensor], cpu: Cpu, target: str, name: str
+    ) -> None:
+        self._cpu = cpu
+        program, self._ir, self._binary = compile_schedule(schedule, args, cpu)
+        super().__init__(schedule, args, target, name, program.sizes, self._binary.workspace)
+        if cpu.runs_here:
+            self._executable = Executable(self._binary, graph_of(schedule), len(args))
+            if not self._sizes:
+                self._static_plan = self._plan_for([], ())
+
+    def source(self, language: str | None = None) -> str:
+        """The optimised LLVM IR ("llvm") or the assembly ("asm")."""
+        if language not in (None, "llvm", "asm"):
+            raise TargetError(f"there is no {language!r} source; ask for 'llvm' or 'asm'")
+        return (jit.assembly if language == "asm" else jit.optimized_ir)(
+            self._ir, self._cpu.machine
+        )
+
+    def _entry_point(self, arguments: Sequence[Argument], sizes: Sizes) -> Callable[..., int]:
+        bound = [sizes[var] for var in self._sizes]
+        return self._executable.entry_point(arguments, bound, self._binary.workspace.at(sizes))
+
+    def _check(self, status: int) -> None:
+        self._executable.check(status)
 
 
 def _allocator(output: Argument) -> Callable[[], Array]:

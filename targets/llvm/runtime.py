@@ -1,4 +1,4 @@
-"""The native code that every kernel shares: the thread pool, and the entry from Python."""
+"""The native code that every kernel shares: the thread pool, and the entries from Python."""
 
 from __future__ import annotations
 
@@ -22,6 +22,7 @@ from te.dtypes import Array
 NOT_AS_PLANNED, OUT_OF_MEMORY = -1, -2
 
 _CALL, _RESET, _POISON = "tilewright_call", "tilewright_reset_pool", "tilewright_poison_workspace"
+_SEQUENCE = "tilewright_sequence"
 _METH_FASTCALL = 0x80
 _CONTIGUOUS_AND_ALIGNED, _WRITEABLE = 0x101, 0x400
 _RELAX = {"x86_64": "llvm.x86.sse2.pause()", "aarch64": "llvm.aarch64.isb(i32 15)"}
@@ -88,6 +89,13 @@ def entry_point(
     return function
 
 
+def sequence_entry_point(
+    arguments: Sequence[Argument], table: Sequence[int], owned: Sequence[Array], arena: int
+) -> Callable[..., int]:
+    """A function that makes the calls in a table, which sequence.ll describes."""
+    return entry_point(_runtime().library, _SEQUENCE, arguments, owned, table, arena)
+
+
 def poison_workspace() -> None:
     _runtime().procedure(_POISON)()
 
@@ -95,9 +103,11 @@ def poison_workspace() -> None:
 class _Runtime:
     def __init__(self) -> None:
         machine = jit.host_machine()
-        source = pool_source(machine.triple.partition("-")[0]) + _read("entry.ll")
+        source = (
+            pool_source(machine.triple.partition("-")[0]) + _read("entry.ll") + _read("sequence.ll")
+        )
         self.library = jit.Library(
-            jit.object_code(source, machine), [_CALL, _RESET, _POISON, PARALLEL_FOR]
+            jit.object_code(source, machine), [_CALL, _RESET, _POISON, _SEQUENCE, PARALLEL_FOR]
         )
         self.method = _MethodDefinition(
             b"kernel", self.library.address(_CALL), _METH_FASTCALL, None

@@ -17,12 +17,12 @@ from te.ops.formulas import mapped, wide
 from te.tensor import Tensor
 
 
-@built_in()
+@built_in(is_elementwise=True)
 def relu(x: Operand) -> Tensor:
     return mapped(x, lambda v: te.max(v, 0), "relu")
 
 
-@built_in()
+@built_in(is_elementwise=True)
 def clip(x: Operand, low: float | None = None, high: float | None = None) -> Tensor:
     """`min(max(x, low), high)`. A bound that is None is left out."""
 
@@ -40,21 +40,21 @@ def clip(x: Operand, low: float | None = None, high: float | None = None) -> Ten
     return mapped(x, element, "clip")
 
 
-@built_in()
+@built_in(is_elementwise=True)
 def leaky_relu(x: Operand, alpha: float = 0.01) -> Tensor:
     return _activated(
         x, lambda v: te.if_then_else(v < 0, v * real("alpha", alpha), v), "leaky_relu"
     )
 
 
-@built_in(inputs=2)
+@built_in(inputs=2, is_elementwise=True)
 def prelu(x: Operand, slope: Operand) -> Tensor:
     """`leaky_relu` with a slope that broadcasts."""
     expect_dtype("slope", slope, [x.dtype])
     return broadcast(lambda v, k: te.if_then_else(v < 0, v * k, v), "prelu", x, slope)
 
 
-@built_in()
+@built_in(is_elementwise=True)
 def elu(x: Operand, alpha: float = 1.0) -> Tensor:
     """`alpha * (exp(x) - 1)` below zero."""
 
@@ -66,23 +66,23 @@ def elu(x: Operand, alpha: float = 1.0) -> Tensor:
     return _activated(x, element, "elu")
 
 
-@built_in()
+@built_in(is_elementwise=True)
 def sigmoid(x: Operand) -> Tensor:
     return _activated(x, te.sigmoid, "sigmoid")
 
 
-@built_in()
+@built_in(is_elementwise=True)
 def tanh(x: Operand) -> Tensor:
     return _activated(x, te.tanh, "tanh")
 
 
-@built_in()
+@built_in(is_elementwise=True)
 def silu(x: Operand) -> Tensor:
     """`x * sigmoid(x)`."""
     return _activated(x, lambda v: v * te.sigmoid(v), "silu")
 
 
-@built_in()
+@built_in(is_elementwise=True)
 def gelu(x: Operand, approximate: str | None = None) -> Tensor:
     """With erf, or with the "tanh" approximation."""
     expect_choice("approximate", approximate or "none", ("none", "tanh"))
@@ -95,7 +95,7 @@ def gelu(x: Operand, approximate: str | None = None) -> Tensor:
     return _activated(x, element, "gelu")
 
 
-@built_in()
+@built_in(is_elementwise=True)
 def hard_sigmoid(x: Operand, alpha: float = 0.2, beta: float = 0.5) -> Tensor:
     """`alpha * x + beta`, between 0 and 1."""
     return _activated(
@@ -103,13 +103,13 @@ def hard_sigmoid(x: Operand, alpha: float = 0.2, beta: float = 0.5) -> Tensor:
     )
 
 
-@built_in()
+@built_in(is_elementwise=True)
 def hard_swish(x: Operand) -> Tensor:
     """`x * hard_sigmoid(x, 1 / 6, 1 / 2)`."""
     return _activated(x, lambda v: v * _ramp(v, 1 / 6, 0.5), "hard_swish")
 
 
-@built_in()
+@built_in(is_elementwise=True)
 def softplus(x: Operand) -> Tensor:
     """`log(1 + exp(x))`, computed so that it neither overflows nor rounds to 0 early."""
 

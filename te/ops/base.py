@@ -32,6 +32,7 @@ class BuiltIn(Operator):
     settings: Mapping[str, Any]
     alternatives: Alternatives | None = None
     takes_list: bool = False
+    is_elementwise: bool = False
 
     @functools.cached_property
     def name(self) -> str:
@@ -68,11 +69,16 @@ class BuiltIn(Operator):
 
 
 def built_in(
-    inputs: int = 1, alternatives: Alternatives | None = None, *, takes_list: bool = False
+    inputs: int = 1,
+    alternatives: Alternatives | None = None,
+    *,
+    takes_list: bool = False,
+    is_elementwise: bool = False,
 ) -> Callable[[Callable[Parameters, Result]], Callable[Parameters, Result]]:
     """The first `inputs` parameters are operands, and the rest are attributes.
 
-    An operand that is left out, or given as a Python number, is an attribute too.
+    An operand that is left out, or given as a Python number, is an attribute too. An operator
+    `is_elementwise` if it treats all elements alike, and so means the same in any order of axes.
     """
 
     def decorate(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
@@ -94,7 +100,7 @@ def built_in(
             if takes_list and isinstance(given[0][1], list | tuple):
                 given = [(given[0][0], value) for value in given[0][1]]
             roles = tuple(role for role, _ in given)
-            operator = BuiltIn(function, roles, settings, alternatives, takes_list)
+            operator = BuiltIn(function, roles, settings, alternatives, takes_list, is_elementwise)
             with blamed(operator.name, "its call"):
                 tensors = [as_tensor(value, role) for role, value in given]
             result: Result = operator(*tensors)

@@ -28,92 +28,92 @@ def broadcast(function: Callable[..., Any], name: str, *operands: Tensor | float
     return tabulate(broadcast_shape(*((x.name, x.shape) for x in tensors)), element, name)
 
 
-@built_in(inputs=2)
+@built_in(inputs=2, is_elementwise=True)
 def add(a: Operand | float, b: Operand | float) -> Tensor:
     return broadcast(operator.add, "add", a, b)
 
 
-@built_in(inputs=2)
+@built_in(inputs=2, is_elementwise=True)
 def subtract(a: Operand | float, b: Operand | float) -> Tensor:
     return broadcast(operator.sub, "subtract", a, b)
 
 
-@built_in(inputs=2)
+@built_in(inputs=2, is_elementwise=True)
 def multiply(a: Operand | float, b: Operand | float) -> Tensor:
     return broadcast(operator.mul, "multiply", a, b)
 
 
-@built_in(inputs=2)
+@built_in(inputs=2, is_elementwise=True)
 def divide(a: Operand | float, b: Operand | float) -> Tensor:
     return broadcast(operator.truediv, "divide", a, b)
 
 
-@built_in(inputs=2)
+@built_in(inputs=2, is_elementwise=True)
 def power(a: Operand | float, b: Operand | float) -> Tensor:
     return broadcast(te.power, "power", a, b)
 
 
-@built_in(inputs=2)
+@built_in(inputs=2, is_elementwise=True)
 def maximum(a: Operand | float, b: Operand | float) -> Tensor:
     return broadcast(te.max, "maximum", a, b)
 
 
-@built_in(inputs=2)
+@built_in(inputs=2, is_elementwise=True)
 def minimum(a: Operand | float, b: Operand | float) -> Tensor:
     return broadcast(te.min, "minimum", a, b)
 
 
-@built_in(inputs=2)
+@built_in(inputs=2, is_elementwise=True)
 def equal(a: Operand | float, b: Operand | float) -> Tensor:
     return broadcast(operator.eq, "equal", a, b)
 
 
-@built_in(inputs=2)
+@built_in(inputs=2, is_elementwise=True)
 def less(a: Operand | float, b: Operand | float) -> Tensor:
     return broadcast(operator.lt, "less", a, b)
 
 
-@built_in(inputs=2)
+@built_in(inputs=2, is_elementwise=True)
 def greater(a: Operand | float, b: Operand | float) -> Tensor:
     return broadcast(operator.gt, "greater", a, b)
 
 
-@built_in(inputs=3)
+@built_in(inputs=3, is_elementwise=True)
 def where(condition: Operand, a: Operand | float, b: Operand | float) -> Tensor:
     """`a` where the condition holds, else `b`."""
     return broadcast(te.if_then_else, "where", condition, a, b)
 
 
-@built_in()
+@built_in(is_elementwise=True)
 def cast(x: Operand, dtype: npt.DTypeLike) -> Tensor:
     return mapped(x, lambda value: value.astype(dtype), "cast")
 
 
-@built_in()
+@built_in(is_elementwise=True)
 def negative(x: Operand) -> Tensor:
     return mapped(x, operator.neg, "negative")
 
 
-@built_in()
+@built_in(is_elementwise=True)
 def abs(x: Operand) -> Tensor:
     return mapped(x, te.abs, "abs")
 
 
-@built_in()
+@built_in(is_elementwise=True)
 def exp(x: Operand) -> Tensor:
     return mapped(x, te.exp, "exp")
 
 
-@built_in()
+@built_in(is_elementwise=True)
 def log(x: Operand) -> Tensor:
     return mapped(x, te.log, "log")
 
 
-@built_in()
+@built_in(is_elementwise=True)
 def sqrt(x: Operand) -> Tensor:
     return mapped(x, te.sqrt, "sqrt")
 
 
-@built_in()
+@built_in(is_elementwise=True)
 def erf(x: Operand) -> Tensor:
     return mapped(x, te.erf, "erf")

@@ -37,6 +37,13 @@ def widened(x: Tensor) -> Tensor:
     return x if x.dtype == dtypes.accumulator(x.dtype) else mapped(x, wide, f"{x.name}.wide")
 
 
+def log1p(x: Any) -> Any:
+    """`log(1 + x)`. The last factor puts back what rounding the sum has lost."""
+    total = 1 + x
+    corrected = te.log(total) * te.if_then_else(total < math.inf, x / (total - 1), 1)
+    return te.if_then_else(total == 1, x, corrected)
+
+
 def larger(a: Any, b: Any) -> Any:
     return max(a, b) if isinstance(a, int) and isinstance(b, int) else te.max(a, b + 0)
 

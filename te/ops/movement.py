@@ -143,8 +143,9 @@ def pad(x: Operand, padding: Any, mode: str = "constant", value: float = 0) -> T
     ends = both_ends("padding", padding, x.ndim, least=None)
     # What is cropped is gone before the rest is extended.
     kept = [simplified(n + min(a, 0) + min(b, 0)) for n, (a, b) in zip(x.shape, ends, strict=True)]
-    for length, pair in zip(kept, ends, strict=True):
-        least = int(mode != "constant" and max(pair) > 0)
+    shape = [n + before + after for n, (before, after) in zip(x.shape, ends, strict=True)]
+    for length, total, pair in zip(kept, shape, ends, strict=True):
+        length, least = (total, 0) if mode == "constant" else (length, int(max(pair) > 0))
         is_enough = not isinstance(length, int) or length >= least
         expect(is_enough, f"an extent of '{x.name}', once cropped,", length, f"{least} or more")
 
@@ -157,11 +158,12 @@ def pad(x: Operand, padding: Any, mode: str = "constant", value: float = 0) -> T
             elif before > 0 or after > 0:
                 index = _folded(index, length, mode)
             source.append(index - min(before, 0))
+        if any(isinstance(length, int) and length < 0 for length in kept):
+            return te.const(value, x.dtype)
         if not inside:
             return x(*source)
         return te.if_then_else(te.all(*inside), x(*source), te.const(value, x.dtype))
 
-    shape = [n + before + after for n, (before, after) in zip(x.shape, ends, strict=True)]
     return tabulate(shape, element, "pad")
 
 

@@ -18,7 +18,15 @@ from te.ops.checks import (
     real,
     same_shape,
 )
-from te.ops.formulas import broadcast_indices, broadcast_shape, mapped, product, tabulate, wide
+from te.ops.formulas import (
+    broadcast_indices,
+    broadcast_shape,
+    log1p,
+    mapped,
+    product,
+    tabulate,
+    wide,
+)
 from te.ops.layouts import Layout
 from te.ops.reductions import Axes, reduced, without
 from te.tensor import Tensor
@@ -40,7 +48,17 @@ def log_softmax(x: Operand, axes: Axes = -1) -> Tensor:
     """`x - log(Σ exp(x))`."""
     along = distinct_axes(x, axes)
     shifted = _below_largest(x, along)
-    logs = reduced(x, along, False, lambda i, r: te.log(te.sum(te.exp(shifted[i]), r)), "logs")
+
+    def tied(i: Any, r: Any) -> Any:
+        return te.sum((shifted[i] == 0).astype(shifted.dtype), r) - 1
+
+    def total(i: Any, r: Any) -> Any:
+        """Beside the largest term's 1, small ones would be lost."""
+        others = te.sum(te.if_then_else(shifted[i] == 0, 0, te.exp(shifted[i])), r)
+        return log1p(others + ties[without(i, along)])
+
+    ties = reduced(x, along, False, tied, "ties")
+    logs = reduced(x, along, False, total, "logs")
     return tabulate(
         x.shape, lambda *i: (shifted[i] - logs[without(i, along)]).astype(x.dtype), "log_softmax"
     )

@@ -175,7 +175,9 @@ def _external(node: Application, offer: Offer, inputs: Sequence[Tensor]) -> Sequ
         inputs,
         [*(tensor.extents for tensor in node.outputs), [offer.workspace]],
         [*(tensor.dtype for tensor in node.outputs), "uint8"],
-        kernel if is_c_function(kernel) else _as_extern(offer.operator, offer.tactic.id, kernel),
+        kernel
+        if is_c_function(kernel)
+        else ExternalTactic(offer.operator.name, offer.tactic.id, kernel),
         [*offer.formats, LINEAR],
     )
     for result, tensor in zip(op.outputs, node.outputs, strict=False):
@@ -183,14 +185,22 @@ def _external(node: Application, offer: Offer, inputs: Sequence[Tensor]) -> Sequ
     return op.outputs[:-1]
 
 
-def _as_extern(operator: Operator, tactic: int, kernel: Callable[..., Any]) -> Callable[..., None]:
-    def call(inputs: list[Array], outputs: list[Array]) -> None:
-        *results, workspace = outputs
-        with blamed(operator.name, f"tactic {tactic}"):
-            keep_returned(kernel(inputs, results, workspace), results, operator.name)
+@dataclass(frozen=True)
+class ExternalTactic:
+    """An operator's kernel as the function of an extern."""
 
-    call.__name__ = f"tactic{tactic}"
-    return call
+    operator: str
+    tactic: int
+    kernel: Callable[..., Any]
+
+    @property
+    def __name__(self) -> str:
+        return f"tactic{self.tactic}"
+
+    def __call__(self, inputs: list[Array], outputs: list[Array]) -> None:
+        *results, workspace = outputs
+        with blamed(self.operator, f"tactic {self.tactic}"):
+            keep_returned(self.kernel(inputs, results, workspace), results, self.operator)
 
 
 def _looked_up(node: Application, negotiation: Negotiation, entry: Any) -> Decision:

@@ -75,7 +75,7 @@ def _on_gpu(
     executable = cuda.Executable(binary[0], stored_constants(graph_of(schedule)), gpu, len(arrays))
     queue = executable.queue
     with queue.active():
-        memories, launches = list(map(executable.uploaded, arrays)), cuda.Run(executable, binary[1])
+        memories, launches = list(map(queue.uploaded, arrays)), cuda.Run(executable, binary[1])
     run, outputs = (
         functools.partial(launches, memories),
         list(zip(memories, arrays, strict=True))[input_count:],

@@ -65,13 +65,15 @@ def pack_functions(workload: Workload, intrinsics: Sequence[str]) -> bytes:
     externs = [op.function for op in workload.operations if isinstance(op, ExternOp)]
     declared = [FUNCTIONS[name] for name in intrinsics if name in FUNCTIONS]
     described = [(x.name, serialize.dump(x.op.outputs), function) for x, function in declared]
+    return pickled((externs, described), "sent to the tuner's workers")
+
+
+def pickled(functions: Any, fate: str) -> bytes:
     stream = io.BytesIO()
     try:
-        _Pickler(stream).dump((externs, described))
+        _Pickler(stream).dump(functions)
     except (pickle.PicklingError, TypeError, ValueError) as error:
-        raise TuningError(
-            f"an extern or an intrinsic cannot be sent to the tuner's workers: {error}"
-        ) from None
+        raise TuningError(f"an extern or an intrinsic cannot be {fate}: {error}") from None
     return stream.getvalue()
 
 

@@ -1,0 +1,1 @@
+"""Graphs of operators: their rewrites, and their division into the layers of an engine."""

@@ -1,0 +1,409 @@
+"""An ONNX graph becomes tensors, node by node. Whatever is unsupported is reported together."""
+
+from __future__ import annotations
+
+from collections import ChainMap, defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping, MutableMapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+import onnx
+from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto
+
+from te import dtypes
+from te.declare import placeholder
+from te.dtypes import Array
+from te.errors import ModelError, TilewrightError, UnsupportedError
+from te.graph.constants import folded, holding
+from te.onnx import operators, protos  # noqa: F401 (it registers the converters)
+from te.onnx.inputs import input_shapes
+from te.onnx.registry import CONVERTERS, Context, Converter, Dtype
+from te.onnx.static import static_value
+from te.protocol.operator import Operator
+from te.tensor import ComputeOp, Tensor
+
+OPSETS = range(7, 30)
+_DEEPEST_CALL, _NAMED_NODES = 50, 3
+
+CustomOperators = Mapping[str, Callable[..., Any]]
+# None stands for what follows from something unsupported.
+Values = MutableMapping[str, Tensor | None]
+
+
+class Imported(NamedTuple):
+    """`specialized` names the inputs whose example values are now built in."""
+
+    inputs: list[Tensor]
+    outputs: list[Tensor]
+    output_names: list[str]
+    specialized: set[str]
+
+
+def import_model(
+    source: Any,
+    shapes: Mapping[str, Any],
+    profiled: Collection[Any] = (),
+    custom: CustomOperators | None = None,
+    examples: Mapping[str, Array] | None = None,
+) -> Imported:
+    model, folder = protos.load(source)
+    importer, graph = _Importer(model.functions, folder, custom or {}, examples or {}), model.graph
+    scope = _Scope({}, _checked_opsets(model))
+    # Old models list their weights among the inputs.
+    weights = {tensor.name for tensor in graph.initializer} - set(examples or ())
+    declared = [value for value in graph.input if value.name not in weights]
+    tensors = [value for value in declared if value.type.HasField("tensor_type")]
+    extents = input_shapes(tensors, shapes, profiled)
+    for value in declared:
+        scope.values[value.name] = None
+        with importer.noting(f"input '{value.name}'"):
+            dtype = _dtype(value.type)
+            scope.values[value.name] = placeholder(extents[value.name], dtype, value.name)
+    inputs, outputs = list(scope.values.values()), importer.graph(graph, scope)
+    importer.report()
+    return Imported(
+        [x for x in inputs if x is not None],
+        [x for x in outputs if x is not None],
+        [value.name for value in graph.output],
+        importer.specialized,
+    )
+
+
+def check_support(model: onnx.ModelProto, custom: CustomOperators | None) -> None:
+    """As far as that can be told without any input's shape."""
+    importer = _Importer(model.functions, None, custom or {}, {})
+    scope = _Scope(dict.fromkeys(value.name for value in model.graph.input), _checked_opsets(model))
+    for value in model.graph.input:
+        _dtype(value.type)
+    importer.graph(model.graph, scope)
+    importer.report()
+
+
+def _checked_opsets(model: onnx.ModelProto) -> dict[str, int]:
+    if (opsets := _opsets(model.opset_import)).get("", OPSETS[0]) not in OPSETS:
+        raise UnsupportedError(
+            f"the model has opset {opsets['']}, and those from {OPSETS[0]} to {OPSETS[-1]} "
+            "are supported; onnx.version_converter changes it"
+        )
+    return opsets
+
+
+@dataclass(frozen=True)
+class _Scope:
+    """A graph, or the body of the function that `caller` calls with these attributes."""
+
+    values: Values
+    opsets: Mapping[str, int]
+    attributes: Mapping[str, AttributeProto] = field(default_factory=dict)
+    caller: str = ""
+    depth: int = 0
+
+
+class _Importer:
+    def __init__(
+        self,
+        functions: Sequence[FunctionProto],
+        folder: str | None,
+        custom: CustomOperators,
+        examples: Mapping[str, Array],
+    ) -> None:
+        self.specialized: set[str] = set()
+        self._functions = {(x.domain, x.name, x.overload): x for x in functions}
+        self._folder = folder
+        self._custom = custom
+        self._examples = examples
+        self._unsupported: dict[str, dict[str, None]] = defaultdict(dict)  # where each is needed
+
+    @contextmanager
+    def noting(self, place: str) -> Iterator[None]:
+        try:
+            yield
+        except UnsupportedError as error:
+            self._unsupported[str(error)][place] = None
+
+    def report(self) -> None:
+        lines = [
+            f"  {what}: {', '.join(list(places)[:_NAMED_NODES])}"
+            + f" and {len(places) - _NAMED_NODES} more" * (len(places) > _NAMED_NODES)
+            for what, places in self._unsupported.items()
+        ]
+        if lines:
+            raise UnsupportedError("\n".join(["the model needs what is not supported:", *lines]))
+
+    def graph(self, graph: GraphProto, scope: _Scope) -> list[Tensor | None]:
+        own = scope.values.maps[0] if isinstance(scope.values, ChainMap) else scope.values
+        for tensor in (x for x in graph.initializer if x.name not in own):
+            own[tensor.name] = None
+            with self.noting(f"initializer '{tensor.name}'"):
+                own[tensor.name] = holding(protos.array_of(tensor, self._folder), tensor.name)
+        for sparse in graph.sparse_initializer:
+            own[sparse.values.name] = None
+            self._unsupported["a sparse tensor"][f"initializer '{sparse.values.name}'"] = None
+        for value in (x for x in graph.output if x.type.tensor_type.elem_type):
+            with self.noting(f"output '{value.name}'"):
+                _dtype(value.type)
+        return self._body(graph.node, [value.name for value in graph.output], scope)
+
+    def _body(
+        self, nodes: Sequence[NodeProto], outputs: Sequence[str], scope: _Scope
+    ) -> list[Tensor | None]:
+        for node in _needed(protos.in_order(nodes), outputs):
+            place = scope.caller or protos.label(node)
+            results: Sequence[Tensor | None] = [None] * len(node.output)
+            with self.noting(place):
+                results = self._node(node, scope, place) or results
+            if any(node.output[len(results) :]):
+                self._unsupported[f"output {len(results)} of {node.op_type}"][place] = None
+            for name, tensor in zip(
+                node.output, [*results, *[None] * len(node.output)], strict=False
+            ):
+                if tensor is not None and isinstance(tensor.op, ComputeOp) and not scope.caller:
+                    tensor.name = name
+                scope.values[name] = tensor
+        return [self._read(name, scope, "an output") for name in outputs]
+
+    def _read(self, name: str, scope: _Scope, reader: str) -> Tensor | None:
+        if name not in scope.values:
+            raise ModelError(f"{reader} is '{name}', which nothing in the model defines")
+        return scope.values[name]
+
+    def _node(self, node: NodeProto, scope: _Scope, place: str) -> Sequence[Tensor | None] | None:
+        """Its results, or None if something that it needs is unsupported."""
+        node, domain = _resolved(node, scope), _domain(node.domain)
+        inputs = [self._read(x, scope, f"an input of {place}") if x else None for x in node.input]
+        is_ready = all(x is not None for x, name in zip(inputs, node.input, strict=True) if name)
+        full_name = f"{domain}.{node.op_type}" if domain else node.op_type
+        if make := self._custom.get(full_name) or self._custom.get(node.op_type):
+            return self._custom_node(node, make, inputs, place) if is_ready else None
+        if function := self._functions.get((node.domain, node.op_type, node.overload)):
+            return self._call(node, function, inputs, scope, place)
+        opset = scope.opsets.get(domain, 0)
+        if not onnx.defs.has(node.op_type, opset, domain):
+            raise UnsupportedError(f"the operator {full_name}")
+        schema = onnx.defs.get_schema(node.op_type, opset, domain)
+        converter = None if domain else CONVERTERS.get(node.op_type)
+        if not (converter or _has_body(schema) or full_name == "If"):
+            raise UnsupportedError(f"the operator {full_name}")
+        attributes = self._attributes(node, schema, converter, place)
+        if not is_ready or attributes is None:
+            return None
+        _check_inputs(node, schema, inputs, place)
+        if converter:
+            context = Context(opset, [x.dtype if x else "" for x in inputs], len(node.output))
+            return self._converted(converter, inputs, attributes, context, place)
+        if full_name == "If":
+            branch = attributes["then_branch" if _one(self._static(inputs[0])) else "else_branch"]
+            return self.graph(branch, replace(scope, values=ChainMap({}, scope.values)))
+        node.attribute.extend(x for x in _defaults(schema) if x.name not in _names(node))
+        return self._call(node, _body_of(node, schema, opset, inputs), inputs, scope, place)
+
+    def _attributes(
+        self, node: NodeProto, schema: Any, converter: Converter | None, place: str
+    ) -> dict[str, Any] | None:
+        """With the schema's defaults. None is left over, and each has a value that is supported."""
+        given = {x.name: x for x in (*_defaults(schema), *node.attribute)}
+        for name in (k for k, x in schema.attributes.items() if x.required and k not in given):
+            raise ModelError(f"{place} lacks its attribute '{name}'")
+        values: dict[str, Any] = {}
+        for name, attribute in given.items():
+            with self.noting(place):
+                if name not in schema.attributes or (
+                    converter and name not in converter.parameters
+                ):
+                    raise UnsupportedError(f"the attribute '{name}' of {node.op_type}")
+                if attribute.type != int(wanted := schema.attributes[name].type):
+                    raise ModelError(f"attribute '{name}' of {place} is not of type {wanted.name}")
+                value = protos.attribute_value(attribute, self._folder)
+                if converter and (choices := converter.choices(name)) and value not in choices:
+                    raise UnsupportedError(f"{name}={value!r} of {node.op_type}")
+                is_dtype = converter and converter.parameters[name] == Dtype
+                values[name] = (protos.dtype_of(value) if value else None) if is_dtype else value
+        return values if len(values) == len(given) else None
+
+    def _converted(
+        self,
+        converter: Converter,
+        inputs: Sequence[Tensor | None],
+        attributes: dict[str, Any],
+        context: Context,
+        place: str,
+    ) -> Sequence[Tensor]:
+        arguments = [self._static(x) if converter.is_static(n) else x for n, x in enumerate(inputs)]
+        extra = {name: context for name, x in converter.parameters.items() if x is Context}
+        with _blamed(place):
+            results = converter.function(*arguments, **attributes, **extra)
+            results = list(results) if isinstance(results, list | tuple) else [results]
+            sources = [x for x in arguments if isinstance(x, Tensor)]
+            is_computed = all(isinstance(x.op, ComputeOp) for x in results)
+            return (is_computed and folded(sources, results)) or results
+
+    def _custom_node(
+        self, node: NodeProto, make: Callable[..., Any], inputs: Sequence[Any], place: str
+    ) -> Sequence[Tensor]:
+        attributes = {x.name: protos.attribute_value(x, self._folder) for x in node.attribute}
+        try:
+            operator = make if isinstance(make, Operator) and not attributes else make(**attributes)
+        except Exception as error:
+            raise ModelError(
+                f"{place}: its operator cannot be made from {list(attributes)}: {error}"
+            ) from error
+        with _blamed(place):
+            results = operator(*(x for x in inputs if x is not None))
+        return results if isinstance(results, list | tuple) else [results]
+
+    def _call(
+        self,
+        node: NodeProto,
+        function: FunctionProto,
+        inputs: Sequence[Tensor | None],
+        scope: _Scope,
+        place: str,
+    ) -> Sequence[Tensor | None]:
+        if scope.depth == _DEEPEST_CALL:
+            raise ModelError(f"{place}: functions call each other more than {_DEEPEST_CALL} deep")
+        attributes = {x.name: x for x in (*function.attribute_proto, *node.attribute)}
+        if (node.domain, node.op_type, node.overload) in self._functions:
+            taken = {*function.attribute, *(x.name for x in function.attribute_proto)}
+            for name in attributes.keys() - taken:
+                raise UnsupportedError(f"the attribute '{name}' of {node.op_type}")
+        given = dict(zip(function.input, zip(node.input, inputs, strict=True), strict=False))
+        values: Values = {name: tensor for name, (outer, tensor) in given.items() if outer}
+        nodes = [_without(inner, set(function.input) - set(values)) for inner in function.node]
+        opsets = {**scope.opsets, **_opsets(function.opset_import)}
+        inside = _Scope(values, opsets, attributes, place, scope.depth + 1)
+        wanted = [name for name, outer in zip(function.output, node.output, strict=False) if outer]
+        results = dict(zip(wanted, self._body(nodes, wanted, inside), strict=True))
+        return [results.get(name) for name in function.output]
+
+    def _static(self, tensor: Tensor | None) -> Any:
+        return None if tensor is None else static_value(tensor, self._examples, self.specialized)
+
+
+@contextmanager
+def _blamed(place: str) -> Iterator[None]:
+    try:
+        yield
+    except UnsupportedError:
+        raise
+    except TilewrightError as error:
+        raise ModelError(f"{place}: {error}") from error
+
+
+def _domain(name: str) -> str:
+    return "" if name == "ai.onnx" else name
+
+
+def _opsets(imports: Sequence[Any]) -> dict[str, int]:
+    return {_domain(entry.domain): entry.version for entry in imports}
+
+
+def _dtype(declared: onnx.TypeProto) -> str:
+    if not declared.HasField("tensor_type"):
+        raise UnsupportedError(f"a value of {declared.WhichOneof('value') or 'no type'}")
+    return protos.dtype_of(declared.tensor_type.elem_type)
+
+
+def _needed(nodes: Sequence[NodeProto], outputs: Sequence[str]) -> list[NodeProto]:
+    """A dead node need not be supported."""
+    wanted, kept = set(outputs), []
+    for node in reversed(nodes):
+        if wanted.intersection(filter(None, node.output)):
+            kept.append(_without(node, set(node.output) - wanted))
+            wanted.update(protos.reads(node))
+    return kept[::-1]
+
+
+def _without(node: NodeProto, absent: Collection[str]) -> NodeProto:
+    """The node, with these of its inputs and outputs left out."""
+    if not any(name in absent for name in (*node.input, *node.output)):
+        return node
+    copy = NodeProto()
+    copy.CopyFrom(node)
+    for names in (copy.input, copy.output):
+        names[:] = ["" if name in absent else name for name in names]
+    return copy
+
+
+def _resolved(node: NodeProto, scope: _Scope) -> NodeProto:
+    """A copy whose attributes have the values of the caller's that they refer to."""
+    copy = NodeProto(op_type=node.op_type, domain=node.domain, overload=node.overload)
+    copy.input.extend(node.input)
+    copy.output.extend(node.output)
+    while copy.input and not copy.input[-1]:
+        copy.input.pop()
+    for attribute in node.attribute:
+        source = (
+            scope.attributes.get(attribute.ref_attr_name) if attribute.ref_attr_name else attribute
+        )
+        if source is not None:
+            copy.attribute.append(source)
+            copy.attribute[-1].name = attribute.name
+    return copy
+
+
+def _names(node: NodeProto) -> set[str]:
+    return {attribute.name for attribute in node.attribute}
+
+
+def _defaults(schema: Any) -> list[AttributeProto]:
+    return [x.default_value for x in schema.attributes.values() if x.default_value.name]
+
+
+def _has_body(schema: Any) -> bool:
+    return bool(schema.has_function or schema.has_context_dependent_function)
+
+
+def _body_of(
+    node: NodeProto, schema: Any, opset: int, inputs: Sequence[Tensor | None]
+) -> FunctionProto:
+    """The standard's own definition of an operator, in simpler ones."""
+    fixed, dependent = (
+        schema.function_opset_versions,
+        schema.context_dependent_function_opset_versions,
+    )
+    version = max(
+        (x for x in (*fixed, *dependent) if x <= opset), default=min([*fixed, *dependent])
+    )
+    if version in fixed:
+        body = schema.get_function_with_opset_version(version)
+    else:
+        types = [_type_of(tensor).SerializeToString() for tensor in inputs]
+        body = schema.get_context_dependent_function_with_opset_version(
+            version, node.SerializeToString(), types
+        )
+    if not body:
+        raise UnsupportedError(f"this form of {node.op_type}, which the standard does not expand")
+    function: FunctionProto = FunctionProto.FromString(body)
+    return function
+
+
+def _type_of(tensor: Tensor | None) -> onnx.TypeProto:
+    if tensor is None:
+        return onnx.TypeProto()
+    element = onnx.helper.np_dtype_to_tensor_dtype(dtypes.to_numpy(tensor.dtype))
+    return onnx.helper.make_tensor_type_proto(element, [x.value for x in tensor.extents])
+
+
+def _check_inputs(
+    node: NodeProto, schema: Any, inputs: Sequence[Tensor | None], place: str
+) -> None:
+    if not schema.min_input <= len(inputs) <= schema.max_input:
+        raise ModelError(
+            f"{place} has {len(inputs)} inputs, expected {[x.name for x in schema.inputs]}"
+        )
+    same: dict[str, Tensor] = {}
+    for n, tensor in enumerate(inputs):
+        formal = schema.inputs[min(n, len(schema.inputs) - 1)]
+        if tensor is None:
+            if formal.option != onnx.defs.OpSchema.FormalParameterOption.Optional:
+                raise ModelError(f"{place} lacks its input '{formal.name}'")
+        elif (other := same.setdefault(formal.type_str, tensor)).dtype != tensor.dtype:
+            raise ModelError(
+                f"{place}: '{tensor.name}' is {tensor.dtype}, expected the {other.dtype} of "
+                f"'{other.name}'"
+            )
+
+
+def _one(value: Any) -> Any:
+    return value[0] if isinstance(value, tuple) else value

@@ -1,0 +1,119 @@
+"""Softmax and the normalizations."""
+
+from __future__ import annotations
+
+from typing import Any, Literal
+
+import te
+from te import dtypes, ops
+from te.onnx.operators.indexing import one_hot
+from te.onnx.registry import Context, Dtype, converts
+from te.ops.base import Operand, built_in
+from te.ops.checks import axis_of, expect_dtype, expect_rank, expect_shape, whole
+from te.ops.formulas import product, tabulate, wide
+from te.tensor import Tensor
+
+
+def _axes(x: Tensor, axis: int, node: Context) -> list[int]:
+    """Before opset 13, all the axes from `axis` on count as one."""
+    return list(range(axis_of(x, axis), x.ndim))[: None if node.opset < 13 else 1]
+
+
+def _cast(x: Tensor, dtype: str) -> Tensor:
+    return x if x.dtype == dtype else ops.cast(x, dtype)
+
+
+@converts("Softmax")
+def _softmax(x: Tensor, *, axis: int, node: Context) -> Tensor:
+    return ops.softmax(x, _axes(x, axis, node))
+
+
+@converts("LogSoftmax")
+def _log_softmax(x: Tensor, *, axis: int, node: Context) -> Tensor:
+    return ops.log_softmax(x, _axes(x, axis, node))
+
+
+@converts("Hardmax")
+def _hardmax(x: Tensor, *, axis: int, node: Context) -> Tensor:
+    first, *others = _axes(x, axis, node)
+    rows = ops.reshape(x, [*x.shape[:first], product(x.shape[first:])]) if others else x
+    marks = one_hot(ops.argmax(rows, first), te.constant([0, 1], x.dtype), rows.shape[first], first)
+    return ops.reshape(marks, x.shape)
+
+
+@converts("LayerNormalization")
+def _layer_norm(
+    x: Tensor,
+    scale: Tensor,
+    bias: Tensor | None = None,
+    *,
+    axis: int,
+    epsilon: float,
+    stash_type: Dtype,
+) -> tuple[Tensor, ...]:
+    """The statistics are never taken in less than float32, whatever type they are stashed in."""
+    along, exact = list(range(axis_of(x, axis), x.ndim)), _cast(x, dtypes.accumulator(x.dtype))
+    mean = ops.reduce_mean(exact, along, keepdims=True)
+    variance = ops.reduce_mean(ops.power(ops.subtract(exact, mean), 2), along, keepdims=True)
+    inverse = ops.divide(1, ops.sqrt(ops.add(variance, epsilon)))
+    y = ops.layer_norm(x, scale, bias, axis=axis, epsilon=epsilon)
+    return y, _cast(mean, stash_type), _cast(inverse, stash_type)
+
+
+@converts("BatchNormalization")
+def _batch_norm(
+    x: Tensor,
+    scale: Tensor,
+    bias: Tensor,
+    mean: Tensor,
+    variance: Tensor,
+    *,
+    epsilon: float,
+    momentum: float,
+    spatial: Literal[1] = 1,
+    training_mode: Literal[0] = 0,
+) -> Tensor:
+    """Momentum only matters in training."""
+    return ops.batch_norm(x, scale, bias, mean, variance, epsilon=epsilon)
+
+
+@converts("InstanceNormalization")
+def _instance_norm(x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float) -> Tensor:
+    expect_rank("input", x, 3)
+    expect_shape("scale", scale, x.shape[1:2])
+    expect_shape("bias", bias, x.shape[1:2])
+    scale, bias = (ops.reshape(y, [x.shape[1], *[1] * (x.ndim - 2)]) for y in (scale, bias))
+    return ops.layer_norm(x, scale, bias, axis=2, epsilon=epsilon)
+
+
+@converts("LpNormalization")
+def _lp_norm(x: Tensor, *, axis: int, p: Literal[1, 2]) -> Tensor:
+    norm = (
+        ops.reduce_l2(x, axis, keepdims=True)
+        if p == 2
+        else ops.reduce_sum(ops.abs(x), axis, keepdims=True)
+    )
+    return ops.divide(x, ops.where(ops.equal(norm, 0), 1, norm))
+
+
+@converts("LRN")
+@built_in()
+def local_response_norm(x: Operand, *, size: int, alpha: float, beta: float, bias: float) -> Tensor:
+    expect_rank("input", x, 2)
+    expect_dtype("input", x)
+    before, channels = (whole("size", size) - 1) // 2, x.shape[1]
+    r = te.reduce_axis((0, size), name="r")
+
+    def square(n: Any, c: Any, *at: Any) -> Any:
+        inside = te.all(c >= before, c - before < channels)
+        return te.if_then_else(inside, wide(x(n, c - before, *at)) ** 2, 0)
+
+    squares = tabulate([x.shape[0], channels + size - 1, *x.shape[2:]], square, "squares")
+    sums = tabulate(x.shape, lambda n, c, *at: te.sum(squares(n, c + r, *at), r), "sums")
+
+    def element(*i: Any) -> Any:
+        # A general power would call the C library for each element.
+        factor = te.exp(te.log(bias + alpha / size * sums[i]) * -beta)
+        return (wide(x[i]) * factor).astype(x.dtype)
+
+    return tabulate(x.shape, element, "lrn")

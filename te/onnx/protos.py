@@ -1,0 +1,111 @@
+"""Files and protobuf messages as Python values."""
+
+from __future__ import annotations
+
+import graphlib
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import onnx
+from google.protobuf.message import DecodeError
+from onnx import AttributeProto, ModelProto, NodeProto, TensorProto
+
+from te import dtypes
+from te.dtypes import Array
+from te.errors import ModelError, UnsupportedError
+
+_FLOATS = {"FLOAT": "float32", "DOUBLE": "float64"}
+_DTYPES = {
+    number: dtype
+    for name, number in TensorProto.DataType.items()
+    if (dtype := _FLOATS.get(name, name.lower())) in dtypes.ALL
+}
+
+
+def load(source: Any) -> tuple[ModelProto, str | None]:
+    """A model from a path, bytes or a message, and the folder in which its external data is."""
+    if isinstance(source, ModelProto):
+        model, what, folder = source, "the model", None
+    else:
+        is_file = isinstance(source, str | os.PathLike)
+        what = os.fspath(source) if is_file else "the data"
+        folder = os.path.dirname(os.path.abspath(source)) if is_file else None
+        try:
+            model = (
+                onnx.load_model(source, format="protobuf", load_external_data=False)
+                if is_file
+                else onnx.load_model_from_string(bytes(source))
+            )
+        except OSError as error:
+            raise ModelError(f"cannot read {what}: {error.strerror}") from None
+        except DecodeError:
+            raise ModelError(f"{what} is not an ONNX model, or is truncated or damaged") from None
+    if not model.graph.output or not model.opset_import:
+        missing = "opset" if model.graph.output else "graph with outputs"
+        raise ModelError(f"{what} has no {missing}: it is truncated, or is not an ONNX model")
+    return model, folder
+
+
+def dtype_of(element_type: int) -> str:
+    if element_type not in _DTYPES:
+        names = {number: name.lower() for name, number in TensorProto.DataType.items()}
+        raise UnsupportedError(f"the dtype {names.get(element_type, element_type)}")
+    return _DTYPES[element_type]
+
+
+def array_of(tensor: TensorProto, folder: str | None) -> Array:
+    dtype_of(tensor.data_type)
+    location = next((x.value for x in tensor.external_data if x.key == "location"), None)
+    is_external = onnx.external_data_helper.uses_external_data(tensor)
+    if is_external and folder is None:
+        raise ModelError(
+            f"'{tensor.name}' has its data in the file {location!r}; pass the model's path instead"
+        )
+    try:
+        return onnx.numpy_helper.to_array(tensor, folder or "")
+    except (onnx.checker.ValidationError, OSError, ValueError) as error:
+        where = f" from the external file {location!r}" if is_external else ""
+        raise ModelError(f"cannot read the data of '{tensor.name}'{where}: {error}") from None
+
+
+def attribute_value(attribute: AttributeProto, folder: str | None) -> Any:
+    def plain(value: Any) -> Any:
+        if isinstance(value, list):
+            return tuple(map(plain, value))
+        if isinstance(value, TensorProto):
+            return array_of(value, folder)
+        return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+    return plain(onnx.helper.get_attribute_value(attribute))
+
+
+def label(node: NodeProto) -> str:
+    """Many exporters leave nodes unnamed."""
+    named = f"'{node.name}'" if node.name else f"that computes '{next(iter(node.output), '')}'"
+    return f"{node.op_type} node {named}"
+
+
+def in_order(nodes: Sequence[NodeProto]) -> list[NodeProto]:
+    """Producers first. ONNX asks for that order, but tools that edit graphs do not keep it."""
+    producers: dict[str, int] = {}
+    for n, node in enumerate(nodes):
+        for name in filter(None, node.output):
+            if producers.setdefault(name, n) != n:
+                raise ModelError(f"'{name}' is computed twice, the second time by {label(node)}")
+    needs = {
+        n: [producers[x] for x in reads(node) if x in producers] for n, node in enumerate(nodes)
+    }
+    try:
+        return [nodes[n] for n in graphlib.TopologicalSorter(needs).static_order()]
+    except graphlib.CycleError as error:
+        cycle = " -> ".join(label(nodes[n]) for n in error.args[1][:10])
+        raise ModelError(f"the graph has a cycle: {cycle}") from None
+
+
+def reads(node: NodeProto) -> Iterator[str]:
+    """A branch may read any value around it."""
+    yield from node.input
+    for graph in (x.g for x in node.attribute if x.type == AttributeProto.GRAPH):
+        yield from (name for inner in graph.node for name in reads(inner))
+        yield from (output.name for output in graph.output)

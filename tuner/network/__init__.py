@@ -1,0 +1,1 @@
+"""Whole networks: from a graph of operators to an engine."""

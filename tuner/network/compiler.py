@@ -1,0 +1,144 @@
+"""`compile_model`: read, rewrite, fuse, plan formats, tune, and link."""
+
+from __future__ import annotations
+
+import functools
+import math
+import time
+import warnings
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import targets
+from targets.llvm.cpu import Cpu
+from targets.target import parse_target
+from te.declare import placeholder
+from te.errors import OutOfBoundsError
+from te.graph.fusion import layers_of
+from te.graph.graph import Graph
+from te.graph.rewrites import rewrite
+from te.tensor import ExternOp
+from tuner.database import Database, Location
+from tuner.errors import TuningError, TuningWarning
+from tuner.network import budget
+from tuner.network.engine import Engine
+from tuner.network.kernels import Setting, Version
+from tuner.network.model import Model, read_model
+from tuner.network.planner import Planned, Planner
+from tuner.progress import Budget, Progress
+from tuner.request import Algorithms, Formats, Profiles, listed_names
+from tuner.tuning import Options, search
+
+
+def compile_model(
+    model: Any,
+    target: str = "llvm",
+    shapes: Mapping[str, Any] | None = None,
+    seconds: float = 0,
+    db: Location = None,
+    *,
+    formats: Formats | None = None,
+    profiles: Profiles | None = None,
+    algorithms: Algorithms | None = None,
+    operators: Mapping[str, Callable[..., Any]] | None = None,
+    seed: int | None = None,
+) -> Engine:
+    """An engine for an ONNX model, given as a path, bytes or a message; or for a list of tensors.
+
+    Layers that are on record in `db` use their best schedules. `seconds` of tuning go where most
+    time can be won. `shapes` fixes an input's shape or one named dimension, and `profiles` leave
+    dimensions symbolic. `operators` maps a custom node's type to a `te.Operator` class.
+    """
+    wanted = None if algorithms is None else listed_names("algorithms", algorithms)
+    job = Job(target, Budget.of(seconds, None).seconds, db, wanted, seed)
+    parse_target(target).check_runs_here()
+    return build_engine(read_model(model, shapes, formats, profiles, operators), job)
+
+
+@dataclass(frozen=True)
+class Job:
+    """`report` hears of each trial, with the name of the layer that is being tuned."""
+
+    target: str = "llvm"
+    seconds: float = 0
+    db: Location = None
+    algorithms: tuple[str, ...] | None = None
+    seed: int | None = None
+    report: Callable[[str, Progress], None] = lambda name, progress: None
+
+
+def build_engine(model: Model, job: Job) -> Engine:
+    graph = Graph(model.outputs)
+    rewrites = rewrite(graph)
+    graph.separate_outputs()
+    layers, allowed, programs = layers_of(graph), model.formats, []
+    for profile in model.profiles:
+        arguments = list(zip([*model.inputs, *graph.outputs], allowed, strict=True))
+        planner = Planner(layers, arguments, Setting(job.target, job.algorithms, profile))
+        with Database(job.db) as database:
+            planned = planner.plan(database)
+        if job.seconds:
+            draft = Engine(_interface(model, planned), [planner.program(planned)], (), job.target)
+            _tune(planned, draft, job, job.seconds / len(model.profiles))
+            del draft  # and its packed weights
+            with Database(job.db) as database:
+                planned = planner.plan(database)
+        programs.append(planner.program(planned))
+        # One engine has one format for each argument, so the first profile decides for the rest.
+        allowed = [(name,) for _, name in planned.arguments]
+    return Engine(_interface(model, planned), programs, rewrites, job.target)
+
+
+def _interface(model: Model, planned: Planned) -> ExternOp:
+    inputs = [placeholder(x.shape, x.dtype, x.name) for x in model.inputs]
+    shapes, types = [x.extents for x in model.outputs], [x.dtype for x in model.outputs]
+    formats = [name for _, name in planned.arguments]
+    interface = ExternOp("engine", inputs, shapes, types, Engine.run, formats)
+    for tensor, name in zip(interface.outputs, model.output_names, strict=True):
+        tensor.name = name
+    return interface
+
+
+def _tune(planned: Planned, draft: Engine, job: Job, seconds: float) -> None:
+    """Identical layers are one version, which is tuned once for all its uses."""
+    deadline, gains = time.monotonic() + seconds, _gains(planned, draft, job.target)
+    names = {
+        step.version: layer
+        for step, layer in reversed(list(zip(planned.steps, draft.layers, strict=True)))
+    }
+    # Each search is followed by a new division, since some end early and all run a little over.
+    while gains and (left := deadline - time.monotonic()) > min(
+        budget.SHORTEST_SEARCH, seconds / 2
+    ):
+        version, share = next(iter(budget.shares(gains, left).items()))
+        del gains[version]
+        name = f"{'+'.join(names[version].operators)} {names[version].name}"
+        report = functools.partial(job.report, name)
+        options = Options(job.target, job.db, job.seed, name, report=report)
+        try:
+            search(version.declared.workload.args, version.request, Budget.of(share, None), options)
+        except TuningError as error:
+            warnings.warn(f"{name} could not be tuned: {error}", TuningWarning, stacklevel=4)
+        with Database(job.db) as database:
+            version.look_up(database)
+
+
+def _gains(planned: Planned, draft: Engine, target: str) -> dict[Version, float]:
+    try:
+        times = draft.layer_seconds()
+    except OutOfBoundsError:  # made-up inputs are no valid indices here
+        times = [step.version.estimate for step in planned.steps]
+    totals, uses = Counter[Version](), Counter(step.version for step in planned.steps)
+    for step, seconds in zip(planned.steps, times, strict=True):
+        totals[step.version] += seconds  # type: ignore[assignment]
+    peak = targets.peak_flops(target) if isinstance(parse_target(target), Cpu) else math.inf
+    return {
+        version: budget.gain(
+            totals[version],
+            count * version.compiled.plan.workload.operation_count / peak,
+            len(version.record.trials) if version.record else 0,
+        )
+        for version, count in uses.items()
+    }

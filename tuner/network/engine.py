@@ -1,0 +1,122 @@
+"""A compiled network."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from targets import Parameter, Timing
+from targets.kernel import dispatching
+from targets.timing import format_seconds
+from te import dtypes
+from te.dtypes import Array
+from te.errors import ArgumentError
+from te.graph.rewrites import Rewrite
+from te.protocol.report import Reformat
+from te.shapes import concrete_shape
+from te.tensor import ExternOp, Tensor
+from tuner.network import storage
+from tuner.network.program import Layer, Program
+from tuner.records import one_line
+
+_TIMED_RUNS = 7
+
+
+class Engine:
+    """Get one from `compile_model` or `load_engine`. It may be run from several threads at once.
+
+    With several profiles, the members that describe layers describe the first.
+    """
+
+    def __init__(
+        self,
+        interface: ExternOp,
+        programs: Sequence[Program],
+        rewrites: Sequence[Rewrite],
+        target: str,
+    ) -> None:
+        self._contents = storage.Contents(interface, programs, rewrites, target)
+        self._sequences = [program.linked(interface, target) for program in programs]
+        self._kernel = dispatching(self._sequences)
+        parameters = self._kernel.parameters
+        self.target = target
+        self.inputs: tuple[Parameter, ...] = parameters[: len(interface.inputs)]
+        self.outputs: tuple[Parameter, ...] = parameters[len(interface.inputs) :]
+        self.layers: tuple[Layer, ...] = tuple(call.layer for call in programs[0].calls)
+        self.rewrites: tuple[Rewrite, ...] = tuple(rewrites)
+        self.reformats: tuple[Reformat, ...] = tuple(x for y in self.layers for x in y.reformats)
+        self.workspace_bytes: int = self._kernel.workspace_bytes
+
+    def run(self, inputs: Mapping[str, Any] | Sequence[Any]) -> list[Any]:
+        """The outputs, in the model's order. Give the inputs by name, or in a list."""
+        results = self._kernel(*self._ordered(inputs))
+        return list(results) if len(self.outputs) > 1 else [results]
+
+    def benchmark(self, inputs: Any = None, seconds: float = 1.0) -> Timing:
+        """Without `inputs`, floats are random and integers are zero, at the profile's opt."""
+        return self._kernel.benchmark(*self._given_or_made_up(inputs), seconds=seconds)
+
+    def layer_seconds(self, inputs: Any = None) -> list[float]:
+        """The time of each layer within a whole run, where its weights have left the cache."""
+        return self._sequences[0].step_seconds(self._given_or_made_up(inputs), _TIMED_RUNS)
+
+    def explain(self, inputs: Any = None) -> str:
+        """A table of the layers, with times that are measured now; then rewrites and reformats."""
+        times = self.layer_seconds(inputs)
+        rows = [["LAYER", "OPERATORS", "RESULT", "FORMATS", "TACTIC", "SCHEDULE", "TIME", "SHARE"]]
+        for layer, seconds in zip(self.layers, times, strict=True):
+            formats = f"{','.join(layer.input_formats)} > {','.join(layer.output_formats)}"
+            origin, share = "tuned" if layer.is_tuned else "default", seconds / (sum(times) or 1)
+            cells = layer.name, " ".join(layer.operators), layer.shape, formats, layer.tactic or "-"
+            rows.append([*map(one_line, cells), origin, format_seconds(seconds), f"{share:.1%}"])
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        lines.append(f"{len(times)} layers take {format_seconds(sum(times))}")
+        for title, entries in (("Rewrites", self.rewrites), ("Reformats", self.reformats)):
+            lines += ["", f"{title}:" if entries else f"{title}: none"]
+            lines += [f"  {one_line(entry)}" for entry in entries]
+        return "\n".join(lines)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write one file. What was at `path` is replaced only once all has been written."""
+        storage.write(self._contents, path)
+
+    def __repr__(self) -> str:
+        head = f"Engine of {len(self.layers)} layers for {self.target}"
+        return "\n  ".join([head, *map(repr, (*self.inputs, *self.outputs))])
+
+    def _ordered(self, inputs: Any) -> Sequence[Any]:
+        names = [parameter.name for parameter in self.inputs]
+        if isinstance(inputs, Mapping):
+            for name in (name for name in inputs if name not in names):
+                raise ArgumentError(f"the engine has no input {name!r}; its inputs are {names}")
+            for name in (name for name in names if name not in inputs):
+                raise ArgumentError(f"input '{name}' is missing; the engine's inputs are {names}")
+            return [inputs[name] for name in names]
+        if not isinstance(inputs, list | tuple) or len(inputs) != len(names):
+            raise ArgumentError(f"expected a dict or a list of the inputs {names}")
+        return inputs
+
+    def _given_or_made_up(self, inputs: Any) -> Sequence[Any]:
+        if inputs is not None:
+            return self._ordered(inputs)
+        random, sizes = np.random.default_rng(0), self._contents.programs[0].profile.opt
+
+        def made_up(tensor: Tensor) -> Array:
+            values = random.standard_normal(concrete_shape(tensor.extents, sizes))
+            return np.asarray(
+                values * (tensor.dtype in dtypes.FLOATS), dtypes.to_numpy(tensor.dtype)
+            )
+
+        return [parameter.pack(made_up(parameter.tensor)) for parameter in self.inputs]
+
+
+def load_engine(path: str | os.PathLike[str], target: str | None = None) -> Engine:
+    """An engine that `Engine.save` wrote. It holds machine code: trust it as you would a library.
+
+    Another release, CPU or `target` compiles the saved schedules again.
+    """
+    return Engine(*storage.read(path, target))

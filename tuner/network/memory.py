@@ -1,0 +1,32 @@
+"""Laying buffers out in one arena, so that those whose lifetimes do not meet share memory."""
+
+from __future__ import annotations
+
+import bisect
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+
+_ALIGNMENT = 256
+
+
+def plan_memory(
+    uses: Sequence[Iterable[Hashable]], sizes: Mapping[Hashable, int]
+) -> tuple[dict[Hashable, int], int]:
+    """The offset of each buffer that some step uses, and the bytes of the arena.
+
+    A buffer takes the lowest gap that holds it, which keeps the memory in use small and warm.
+    """
+    last_use = {buffer: n for n, used in enumerate(uses) for buffer in used}
+    offsets: dict[Hashable, int] = {}
+    live: list[tuple[int, int, int]] = []  # start, end and last use, in order
+    arena = 0
+    for n, used in enumerate(uses):
+        live = [block for block in live if block[2] >= n]
+        for buffer in (buffer for buffer in used if buffer not in offsets):
+            size, start = -(-sizes[buffer] // _ALIGNMENT) * _ALIGNMENT, 0
+            for first, end, _ in live:
+                if first - start >= size:
+                    break
+                start = max(start, end)
+            bisect.insort(live, (start, start + size, last_use[buffer]))
+            offsets[buffer], arena = start, max(arena, start + size)
+    return offsets, arena

@@ -1,0 +1,118 @@
+"""What `compile_model` is given, as a graph with named arguments, formats and profiles."""
+
+from __future__ import annotations
+
+import os
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from te.dtypes import Array
+from te.errors import DeclarationError, ModelError
+from te.formats import LINEAR, checked_format
+from te.profiles import Profile, checked_profile
+from te.shapes import size_variables
+from te.tensor import ConstantOp, PlaceholderOp, Tensor, input_placeholders, whole_program
+from tuner.errors import TuningError
+from tuner.request import Formats, Profiles, listed_names
+
+
+class Model(NamedTuple):
+    """`formats` has those that are allowed for each input and then each output."""
+
+    inputs: list[Tensor]
+    outputs: list[Tensor]
+    output_names: list[str]
+    formats: list[tuple[str, ...]]
+    profiles: list[Profile]
+    specialized: set[str]
+
+
+def read_model(
+    source: Any,
+    shapes: Mapping[str, Any] | None = None,
+    formats: Formats | None = None,
+    profiles: Profiles | None = None,
+    operators: Mapping[str, Any] | None = None,
+    examples: Mapping[str, Array] | None = None,
+) -> Model:
+    listed = [profiles] if isinstance(profiles, Mapping) else [{}] if profiles is None else profiles
+    given = {"shapes": shapes, "formats": formats, "operators": operators}
+    for name, value in given.items():
+        if not isinstance(value, Mapping | None):
+            raise TuningError(f"{name}= must be a dict, not {value!r}")
+    if not (
+        isinstance(listed, list | tuple) and listed and all(isinstance(x, Mapping) for x in listed)
+    ):
+        raise TuningError(
+            f"profiles= must be a list such as [{{'n': (1, 8, 64)}}], not {profiles!r}"
+        )
+    if isinstance(source, Tensor | list | tuple):
+        if shapes or operators:
+            raise TuningError("shapes= and operators= are for ONNX models; tensors have their own")
+        inputs, outputs = _arguments([source] if isinstance(source, Tensor) else source)
+        names, specialized = [x.name for x in outputs], set[str]()
+    elif isinstance(source, str | os.PathLike | bytes) or hasattr(source, "opset_import"):
+        from te.onnx.importer import import_model
+
+        profiled = {key for profile in listed for key in profile}
+        inputs, outputs, names, specialized = import_model(
+            source, shapes or {}, profiled, operators, examples
+        )
+    else:
+        raise ModelError(f"expected an ONNX model, its path or a list of tensors, got {source!r}")
+    arguments = list(zip([*(x.name for x in inputs), *names], [*inputs, *outputs], strict=True))
+    ranges = [_profile(profile, inputs, outputs) for profile in listed]
+    return Model(inputs, outputs, names, _formats(formats or {}, arguments), ranges, specialized)
+
+
+def _arguments(tensors: Sequence[Any]) -> tuple[list[Tensor], list[Tensor]]:
+    """Inputs that are not listed follow those that are."""
+    if not all(isinstance(x, Tensor) for x in tensors):
+        raise ModelError(f"expected a list of the input and output tensors, got {tensors!r}")
+    outputs = [x for x in tensors if not isinstance(x.op, PlaceholderOp | ConstantOp)]
+    if not outputs:
+        raise ModelError(f"there is nothing to compute: none of {list(tensors)} has a formula")
+    found = input_placeholders(whole_program([x.op for x in outputs]))
+    inputs = list(dict.fromkeys([*(x for x in tensors if isinstance(x.op, PlaceholderOp)), *found]))
+    for name, count in Counter(x.name for x in inputs).most_common(1):
+        if count > 1:
+            raise ModelError(
+                f"{count} inputs are named '{name}'; an engine takes its inputs by name"
+            )
+    return inputs, outputs
+
+
+def _formats(given: Formats, arguments: Sequence[tuple[str, Tensor]]) -> list[tuple[str, ...]]:
+    allowed: list[tuple[str, ...]] = [(LINEAR,)] * len(arguments)
+    for key, names in given.items():
+        places = [
+            n
+            for n, pair in enumerate(arguments)
+            if key is pair[1] or (isinstance(key, str) and key == pair[0])
+        ]
+        if not places:
+            known = [name for name, _ in arguments]
+            raise TuningError(f"formats= names {key!r}, but the inputs and outputs are {known}")
+        for n in places:
+            name, tensor = arguments[n]
+            try:
+                listed = listed_names(f"the formats of '{name}'", names)
+                allowed[n] = tuple(checked_format(x, tensor.ndim) for x in listed)
+            except DeclarationError as error:
+                raise TuningError(f"for '{name}': {error}") from None
+    return allowed
+
+
+def _profile(
+    given: Mapping[Any, Any], inputs: Sequence[Tensor], outputs: Sequence[Tensor]
+) -> Profile:
+    """A key is a size or an input, or the name of either."""
+    by_name, variables = {x.name: x for x in inputs}, size_variables(x.op for x in inputs)
+    for var in set(size_variables(whole_program([x.op for x in outputs]))) - set(variables):
+        raise ModelError(f"size '{var.name}' is in the shape of no input")
+    keyed = {by_name.get(key, key) if isinstance(key, str) else key: x for key, x in given.items()}
+    try:
+        return checked_profile(keyed, variables)
+    except DeclarationError as error:
+        raise TuningError(f"{error}; an engine needs profiles= for its symbolic sizes") from None

@@ -1,0 +1,74 @@
+"""An engine for one shape profile, as data: its layers in order, and the buffers between them."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from targets.kernel import restrict
+from targets.sequence import KernelSequence, sequence
+from targets.steps import Code, Offset, Step
+from te.arith import Var
+from te.dtypes import Array
+from te.profiles import Profile
+from te.protocol.report import Reformat
+from te.tensor import ExternOp
+from tuner.network.memory import plan_memory
+
+
+class Layer(NamedTuple):
+    """One kernel of an engine. It is named after the tensor that it computes."""
+
+    name: str
+    operators: tuple[str, ...]
+    shape: str
+    input_formats: tuple[str, ...]
+    output_formats: tuple[str, ...]
+    tactic: str
+    is_tuned: bool
+    reformats: tuple[Reformat, ...]
+    schedule: str
+
+
+class Call(NamedTuple):
+    """`buffers` has a number for each of the code's arguments, and `sizes` the engine's for its."""
+
+    layer: Layer
+    code: Code
+    constants: Sequence[Array]
+    buffers: Sequence[int]
+    sizes: dict[Var, Var]
+
+
+@dataclass(frozen=True)
+class Program:
+    """The first buffers are the engine's arguments. Each has room for the whole profile."""
+
+    calls: Sequence[Call]
+    buffer_bytes: Sequence[int]
+    profile: Profile
+
+    def linked(self, interface: ExternOp, target: str) -> KernelSequence:
+        count = len(interface.arguments)
+        sizes: dict[Hashable, int] = dict(enumerate(self.buffer_bytes))
+        sizes |= {("workspace", n): call.code.workspace for n, call in enumerate(self.calls)}
+        uses: list[list[Hashable]] = [
+            [*(x for x in call.buffers if x >= count), ("workspace", n)]
+            for n, call in enumerate(self.calls)
+        ]
+        offsets, arena = plan_memory(uses, sizes)
+        steps = [
+            Step(
+                call.code,
+                call.constants,
+                [x if x < count else Offset(offsets[x]) for x in call.buffers],
+                Offset(offsets["workspace", n]),
+                call.sizes,
+            )
+            for n, call in enumerate(self.calls)
+        ]
+        kernel = sequence(interface, steps, arena, target)
+        if self.profile:
+            restrict(kernel, self.profile)
+        return kernel

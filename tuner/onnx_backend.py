@@ -1,0 +1,127 @@
+"""Tilewright behind the interface of `onnx.backend`.
+
+A model is compiled when it is run: for the shapes of the inputs, and for the values of any that
+decide shapes, such as the scales of a Resize. The engine is kept for later runs that are alike.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from targets.errors import TargetError
+from targets.target import parse_target
+from te.dtypes import Array
+from te.errors import ArgumentError, UnsupportedError
+from tuner.network.compiler import Job, build_engine
+from tuner.network.engine import Engine
+from tuner.network.model import read_model
+
+__all__ = ["is_compatible", "prepare", "run_model", "run_node", "supports_device"]
+
+_KEPT_ENGINES = 16
+
+
+class _Prepared:
+    def __init__(self, model: Any, job: Job, operators: Any) -> None:
+        self._model, self._job, self._operators = model, job, operators
+        self._engines: list[tuple[dict[str, Any], set[str], Engine]] = []
+
+    def run(self, inputs: Any, **_: Any) -> Any:
+        """The outputs, as a tuple that takes their names as indices too."""
+        from onnx.backend.base import namedtupledict
+
+        arrays = self._named(inputs)
+        engine = next((x for key, names, x in self._engines if key == _key(arrays, names)), None)
+        if engine is None:
+            shapes = {name: array.shape for name, array in arrays.items()}
+            model = read_model(self._model, shapes, operators=self._operators, examples=arrays)
+            engine, names = build_engine(model, self._job), model.specialized
+            self._engines = [(_key(arrays, names), names, engine), *self._engines][:_KEPT_ENGINES]
+        return namedtupledict("Outputs", [x.name for x in engine.outputs])(*engine.run(arrays))
+
+    def _named(self, inputs: Any) -> dict[str, Array]:
+        from onnx import TensorProto, numpy_helper
+
+        graph = self._model.graph
+        weights = {tensor.name for tensor in graph.initializer}
+        names = [value.name for value in graph.input if value.name not in weights]
+        if not isinstance(inputs, Mapping):
+            listed = inputs if isinstance(inputs, list | tuple) else [inputs]
+            if len(listed) != len(names):
+                raise ArgumentError(f"the model takes the inputs {names}, but got {len(listed)}")
+            inputs = dict(zip(names, listed, strict=True))
+        others = {value.name for value in graph.input if not value.type.HasField("tensor_type")}
+        return {
+            name: numpy_helper.to_array(x) if isinstance(x, TensorProto) else np.asarray(x)
+            for name, x in inputs.items()
+            if name not in others  # which the importer then refuses
+        }
+
+
+def _key(arrays: Mapping[str, Array], specialized: set[str]) -> dict[str, Any]:
+    return {name: (x.shape, name in specialized and x.tobytes()) for name, x in arrays.items()}
+
+
+def _target(device: str) -> str:
+    kind, _, number = device.partition(":")
+    if kind not in ("CPU", "CUDA"):
+        raise TargetError(f"unknown device {device!r}; the devices are 'CPU', 'CUDA' and 'CUDA:N'")
+    return "llvm" if kind == "CPU" else f"cuda -device={number or 0}"
+
+
+def supports_device(device: str) -> bool:
+    try:
+        return parse_target(_target(device)).runs_here
+    except TargetError:
+        return False
+
+
+def is_compatible(model: Any, device: str = "CPU", **options: Any) -> bool:
+    """Whether the device is here, and the operators, attributes and dtypes are all supported."""
+    from te.onnx.importer import check_support
+
+    try:
+        check_support(model, options.get("operators"))
+    except UnsupportedError:
+        return False
+    return supports_device(device)
+
+
+def prepare(model: Any, device: str = "CPU", **options: Any) -> Any:
+    """An object to `run`. The options that count are `target`, `seconds`, `db` and `operators`."""
+    job = Job(
+        options.get("target") or _target(device), options.get("seconds", 0), options.get("db")
+    )
+    return _Prepared(model, job, options.get("operators"))
+
+
+def run_model(model: Any, inputs: Any, device: str = "CPU", **options: Any) -> Any:
+    return prepare(model, device, **options).run(inputs)
+
+
+def run_node(
+    node: Any,
+    inputs: Sequence[Any],
+    device: str = "CPU",
+    outputs_info: Any = None,
+    **options: Any,
+) -> Any:
+    """One node, in the option `opset_version` or else the latest that is supported."""
+    from onnx import helper
+
+    from te.onnx.importer import OPSETS
+
+    arrays = dict(zip(filter(None, node.input), map(np.asarray, inputs), strict=True))
+    declared = [
+        helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
+        for name, x in arrays.items()
+    ]
+    results = [helper.make_empty_tensor_value_info(name) for name in node.output if name]
+    opset = helper.make_opsetid("", options.get("opset_version", OPSETS[-1]))
+    model = helper.make_model(
+        helper.make_graph([node], "node", declared, results), opset_imports=[opset]
+    )
+    return run_model(model, arrays, device, **options)

@@ -48,10 +48,17 @@ def _pytorch(workload: Workload, shape: Shape) -> Forms:
     return workload.pytorch(*map(torch.from_numpy, workload.arrays))
 
 
-def _onnx_runtime(workload: Workload, shape: Shape) -> Forms:
+def _session(model: bytes) -> Any:
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # Read on import.
     import onnxruntime as ort
 
+    options = ort.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = CORES, 3
+    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_ALL
+    return ort.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+
+
+def _onnx_runtime(workload: Workload, shape: Shape) -> Forms:
     def run(session: Any) -> Any:
         return session.run(["y"], workload.inputs)[0]
 
@@ -59,13 +66,9 @@ def _onnx_runtime(workload: Workload, shape: Shape) -> Forms:
         session.run_with_iobinding(binding)
         return out
 
-    options = ort.SessionOptions()
-    options.intra_op_num_threads = CORES
-    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_ENABLE_ALL
     forms: Forms = {}
     for graph, nodes in workload.onnx.items():
-        model = _model(workload, nodes, shape)
-        session = ort.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+        session = _session(_model(workload, nodes, shape))
         binding, out = session.io_binding(), aligned_empty(shape)
         for name, array in workload.inputs.items():
             binding.bind_cpu_input(name, array)
@@ -75,32 +78,53 @@ def _onnx_runtime(workload: Workload, shape: Shape) -> Forms:
     return forms
 
 
-def _openvino(workload: Workload, shape: Shape) -> Forms:
+def _requests(model: bytes, inputs: dict[str, Array]) -> dict[str, Any]:
+    """OpenVINO's, with the inputs bound: one whose threads are pinned, and one whose are not."""
     # Importing the model converter sends a telemetry event. OpenVINO runs without it.
     sys.modules["openvino.tools.ovc"] = sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
     import openvino as ov
 
-    def run(infer: Callable[[], Any], out: Array) -> Array:
-        infer()
-        return out
-
-    core = ov.Core()
+    core, requests = ov.Core(), {}
     config = {
         "INFERENCE_PRECISION_HINT": "f32",  # The default is bfloat16 where the CPU has it.
         "PERFORMANCE_HINT": "LATENCY",
         "INFERENCE_NUM_THREADS": CORES,
         "ENABLE_HYPER_THREADING": True,
     }
+    graph = core.read_model(model)
+    graph.reshape({name: list(array.shape) for name, array in inputs.items()})
+    for suffix, pin in {"": False, ", pinned": True}.items():
+        compiled = core.compile_model(graph, "CPU", config | {"ENABLE_CPU_PINNING": pin})
+        requests[suffix] = compiled.create_infer_request()
+        for name, array in inputs.items():
+            requests[suffix].set_tensor(name, ov.Tensor(array, shared_memory=True))
+    return requests
+
+
+def _infer(request: Any) -> Any:
+    return request.infer(share_outputs=True)[0]
+
+
+def _openvino(workload: Workload, shape: Shape) -> Forms:
+    def run(request: Any, out: Array) -> Array:
+        request.infer(share_outputs=True)
+        return out
+
     forms: Forms = {}
     for graph, nodes in workload.onnx.items():
-        model = core.read_model(_model(workload, nodes, shape))
-        for form, pin in {graph: False, f"{graph}, pinned": True}.items():
-            compiled = core.compile_model(model, "CPU", config | {"ENABLE_CPU_PINNING": pin})
-            request, out = compiled.create_infer_request(), aligned_empty(shape)
-            for name, array in (workload.inputs | {"y": out}).items():
-                request.set_tensor(name, ov.Tensor(array, shared_memory=True))
-            forms[form] = partial(run, partial(request.infer, share_outputs=True), out)
+        for suffix, request in _requests(_model(workload, nodes, shape), workload.inputs).items():
+            out = aligned_empty(shape)
+            request.set_tensor("y", sys.modules["openvino"].Tensor(out, shared_memory=True))
+            forms[graph + suffix] = partial(run, request, out)
     return forms
+
+
+def network_forms(model: bytes, inputs: dict[str, Array]) -> Forms:
+    """Each gives the first output."""
+    session = _session(model)
+    forms: Forms = {"ONNX Runtime": lambda: session.run(None, inputs)[0]}
+    requests = _requests(model, inputs) if find_spec("openvino") else {}
+    return forms | {f"OpenVINO{suffix}": partial(_infer, x) for suffix, x in requests.items()}
 
 
 def _model(workload: Workload, nodes: str, shape: Shape) -> bytes:

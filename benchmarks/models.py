@@ -8,8 +8,9 @@ import numpy as np
 import onnx
 
 LIGHT = (
-    "bvlc_alexnet densenet121 inception_v1 inception_v2 resnet50 shufflenet squeezenet vgg19 zfnet512"
-).split()
+    *("bvlc_alexnet", "densenet121", "inception_v1", "inception_v2", "resnet50"),
+    *("shufflenet", "squeezenet", "vgg19", "zfnet512"),
+)
 MINILM = "Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"
 
 

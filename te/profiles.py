@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from te.arith import Index, Var
 from te.errors import ArgumentError, DeclarationError
 from te.expr import Size
-from te.shapes import Sizes, solve_sizes
+from te.shapes import Sizes, size_variables, solve_sizes
 from te.tensor import Tensor
 
 
@@ -73,6 +73,13 @@ def checked_profile(given: object, variables: Sequence[Var]) -> Profile:
         if var not in found:
             raise DeclarationError(f"the profile gives no (min, opt, max) for size '{var.name}'")
     return Profile({var: found[var] for var in variables})
+
+
+def profile_of(inputs: Sequence[Tensor], given: Mapping[Any, Any]) -> Profile:
+    """For the sizes of a network's inputs. A key may also be the name of an input."""
+    by_name = {tensor.name: tensor for tensor in inputs}
+    keyed = {by_name.get(key, key) if isinstance(key, str) else key: x for key, x in given.items()}
+    return checked_profile(keyed, size_variables(tensor.op for tensor in inputs))
 
 
 def _variable(key: object, variables: Sequence[Var]) -> Var:

@@ -11,7 +11,7 @@ from te import dtypes
 from te.arith import ZERO, Index
 from te.dtypes import Array
 from te.errors import DeclarationError
-from te.expr import Axis, Expr, Read, Reduce, Safety, as_expr, nodes
+from te.expr import Axis, Call, Const, Expr, Op, Read, Reduce, Safety, as_expr, nodes
 from te.formats import LINEAR
 from te.indexing import from_index
 from te.walk import postorder
@@ -183,6 +183,18 @@ class ComputeOp(Operation):
         self.reads = tuple(part for part in parts if isinstance(part, Read))
         self.input_tensors = tuple(dict.fromkeys(read.tensor for read in self.reads))
         self._name_outputs([[axis.extent for axis in axes]] * len(body), [x.dtype for x in body])
+
+    @property
+    def is_copy(self) -> bool:
+        """Whether each element is another tensor's or a number, chosen by its position alone."""
+
+        def branches(x: Expr) -> Sequence[Expr]:
+            is_choice = isinstance(x, Call) and x.op is Op.SELECT and not x.operands[0].reads_data
+            return x.operands[1:] if is_choice else ()
+
+        return all(
+            isinstance(x, Read | Const) or branches(x) for x in postorder(self.body, branches)
+        )
 
 
 class ScanOp(Operation):

@@ -110,7 +110,7 @@ def _give_formats(schedule: schedules.Schedule, formats: Mapping[Tensor, str]) -
     for stage in graph.stages:
         for tensor in stage.outputs:
             layout, wanted = stage.layout_of(tensor), formats.get(tensor)
-            if wanted and not layout and wanted != LINEAR:
+            if wanted and not (layout or stage.stored_for) and wanted != LINEAR:
                 schedule[tensor].transform_layout(wanted)
     for tensor, wanted in formats.items():
         found = graph.find(tensor.op)

@@ -8,12 +8,11 @@ Nodes are told apart by their formulas, so a user's operator or a plain compute 
 from __future__ import annotations
 
 import enum
-import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from te.arith import ONE, product
-from te.expr import Axis, Call, Const, Op, Read, nodes
+from te.expr import Axis, Read, nodes
 from te.graph.constants import value_of
 from te.graph.graph import Graph, Node
 from te.ops.base import BuiltIn
@@ -54,18 +53,12 @@ def kind_of(node: Node) -> Kind:
 
 def _kind_of_formula(op: ComputeOp) -> Kind:
     if op.reduction is None:
-        values = postorder(op.body, lambda x: x.operands[1:] if _is_choice(x) else ())
-        is_copy = all(isinstance(x, Read | Const) or _is_choice(x) for x in values)
-        return Kind.MOVEMENT if is_copy else Kind.POINTWISE
+        return Kind.MOVEMENT if op.is_copy else Kind.POINTWISE
     long = {axis for axis in op.axis + op.reduce_axis if axis.extent != ONE}
     reads = [x for x in nodes(op.reduction.operands) if isinstance(x, Read)]
     terms = [read for read in reads if set(nodes(read.operands)).intersection(op.reduce_axis)]
     is_plain = all(long <= {x for x in read.operands if isinstance(x, Axis)} for read in terms)
     return Kind.ROWS if is_plain else Kind.HEAVY
-
-
-def _is_choice(expr: object) -> bool:
-    return isinstance(expr, Call) and expr.op is Op.SELECT and not expr.operands[0].reads_data
 
 
 @dataclass(eq=False)
@@ -112,12 +105,17 @@ class _Fusion:
         self._outputs = set(graph.outputs)
         self._kinds = {node: kind_of(node) for node in order}
         self._groups: dict[Node, _Group] = {}
-        # For each kind of anchor, the nodes that could be in an epilogue of one.
-        self._follows: dict[Kind, set[Node]] = {Kind.HEAVY: set(), Kind.ROWS: set()}
-        for node, (kind, followers) in itertools.product(order, self._follows.items()):
+        self._epilogues: set[Node] = set()  # which a heavy node's results alone lead to
+        self._statistics: set[Node] = set()  # reductions of rows, and what is computed from them
+        for node in order:
             sources = (graph.exclusive(x) for x in node.inputs if self._keeps_elements(node, x))
-            if any(x and (self._kinds.get(x) is kind or x in followers) for x in sources):
-                followers.add(node)
+            if any(
+                x in self._epilogues or (x and self._kinds.get(x) is Kind.HEAVY) for x in sources
+            ):
+                self._epilogues.add(node)
+            follows = not self._statistics.isdisjoint(map(graph.producer, node.inputs))
+            if self._kinds[node] is Kind.ROWS or (follows and self._kinds[node] <= Kind.POINTWISE):
+                self._statistics.add(node)
         for node in reversed(order):
             self._place(node)
         for group in self.groups:
@@ -155,11 +153,9 @@ class _Fusion:
             return is_after and host.kind <= Kind.POINTWISE
         if kind is Kind.ROWS:
             return host.kind <= Kind.ROWS and host.reductions < _MOST_REDUCTIONS
-        if node in self._follows[Kind.HEAVY]:  # whose layer should get it
+        if node in self._epilogues:  # which its heavy node's layer should get
             return is_after and host.kind <= Kind.POINTWISE
-        if node in self._follows[Kind.ROWS]:  # a statistic, which the host may broadcast
-            return host.kind <= Kind.ROWS
-        return is_after or host.kind is Kind.ROWS
+        return is_after or (node in self._statistics and host.kind <= Kind.ROWS)
 
     def _sole_reader(self, node: Node) -> _Group | None:
         readers = {self._groups[user] for x in node.outputs for user in self._graph.users(x)}

@@ -20,7 +20,9 @@ from te.onnx import operators, protos  # noqa: F401 (it registers the converters
 from te.onnx.inputs import input_shapes
 from te.onnx.registry import CONVERTERS, Context, Converter, Dtype
 from te.onnx.static import static_value
+from te.profiles import Profile, profile_of
 from te.protocol.operator import Operator
+from te.shapes import size_variables
 from te.tensor import ComputeOp, Tensor
 
 OPSETS = range(7, 30)
@@ -43,7 +45,7 @@ class Imported(NamedTuple):
 def import_model(
     source: Any,
     shapes: Mapping[str, Any],
-    profiled: Collection[Any] = (),
+    profiles: Sequence[Mapping[Any, Any]] = ({},),
     custom: CustomOperators | None = None,
     examples: Mapping[str, Array] | None = None,
 ) -> Imported:
@@ -54,16 +56,21 @@ def import_model(
     weights = {tensor.name for tensor in graph.initializer} - set(examples or ())
     declared = [value for value in graph.input if value.name not in weights]
     tensors = [value for value in declared if value.type.HasField("tensor_type")]
-    extents = input_shapes(tensors, shapes, profiled)
+    extents = input_shapes(tensors, shapes, {key for profile in profiles for key in profile})
     for value in declared:
         scope.values[value.name] = None
         with importer.noting(f"input '{value.name}'"):
             dtype = _dtype(value.type)
             scope.values[value.name] = placeholder(extents[value.name], dtype, value.name)
-    inputs, outputs = list(scope.values.values()), importer.graph(graph, scope)
+    inputs = [x for x in scope.values.values() if x is not None]
+    if len(inputs) < len(declared):  # the rest is only looked through, for what else is unsupported
+        scope.values.update({x.name: None for x in inputs if size_variables([x.op])})
+    else:
+        importer.profiles = [profile_of(inputs, profile) for profile in profiles]
+    outputs = importer.graph(graph, scope)
     importer.report()
     return Imported(
-        [x for x in inputs if x is not None],
+        inputs,
         [x for x in outputs if x is not None],
         [value.name for value in graph.output],
         importer.specialized,
@@ -109,6 +116,7 @@ class _Importer:
         examples: Mapping[str, Array],
     ) -> None:
         self.specialized: set[str] = set()
+        self.profiles: list[Profile] = []
         self._functions = {(x.domain, x.name, x.overload): x for x in functions}
         self._folder = folder
         self._custom = custom
@@ -190,7 +198,9 @@ class _Importer:
             return None
         _check_inputs(node, schema, inputs, place)
         if converter:
-            context = Context(opset, [x.dtype if x else "" for x in inputs], len(node.output))
+            context = Context(
+                opset, [x.dtype if x else "" for x in inputs], len(node.output), self.profiles
+            )
             return self._converted(converter, inputs, attributes, context, place)
         if full_name == "If":
             branch = attributes["then_branch" if _one(self._static(inputs[0])) else "else_branch"]

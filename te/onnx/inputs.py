@@ -28,6 +28,7 @@ def input_shapes(
     values: dict[str, Any] = {}
     for key, given in shapes.items():
         wanted, numbers = (declared[key], given) if key in declared else ([key], [given])
+        numbers = [numbers] if len(wanted) == 1 and isinstance(numbers, Integral) else numbers
         if not _is_shape(numbers) or len(numbers) != len(wanted):
             expected = tuple(wanted) if key in declared else "a whole number"
             raise ModelError(f"'{key}' is given as {given!r}, expected {expected}")

@@ -13,9 +13,12 @@ from __future__ import annotations
 
 import inspect
 import typing
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Annotated, Any, Literal, NamedTuple, TypeVar
+
+from te.indexing import as_extent
+from te.profiles import Profile
 
 Static = Annotated[Any, "static"]
 Dtype = Annotated[Any, "dtype"]
@@ -26,6 +29,12 @@ class Context(NamedTuple):
     opset: int
     input_dtypes: list[str]
     output_count: int
+    profiles: Sequence[Profile]
+
+    def is_at_most(self, a: Any, b: Any) -> bool:
+        """Whether that is so of two extents at all the sizes that the model will be run at."""
+        excess = as_extent(a, "an extent") - as_extent(b, "an extent")
+        return not any(profile.most(excess) for profile in self.profiles)
 
 
 class Converter:

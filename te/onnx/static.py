@@ -10,7 +10,7 @@ import numpy as np
 
 from te.dtypes import Array
 from te.errors import UnsupportedError
-from te.evaluator import evaluate
+from te.evaluator import evaluate, formula_at
 from te.expr import Call, Const, Expr, Op, Read, rewrite
 from te.graph.constants import value_of
 from te.indexing import difference, exact_index, from_index
@@ -90,7 +90,7 @@ def _decided(node: Call, operands: Sequence[Expr]) -> Expr | None:
     ):
         return first  # no dimension is that large
     if all(isinstance(operand, Const) for operand in operands):
-        return None
+        return Const(formula_at(node.with_operands(operands), {}).item(), node.dtype)
     if gap := difference(Call(node.op, node.dtype, operands)):
         is_apart, is_zero = gap.low > 0 or gap.high < 0, gap.value == 0
         holds, fails = {

@@ -90,7 +90,8 @@ def gelu(x: Operand, approximate: str | None = None) -> Tensor:
     def element(v: Any) -> Any:
         if approximate != "tanh":
             return 0.5 * v * (1 + te.erf(v * math.sqrt(0.5)))
-        return 0.5 * v * (1 + te.tanh(math.sqrt(2 / math.pi) * (v + 0.044715 * v**3)))
+        # This is (1 + tanh(u)) / 2, without the cancellation far below zero.
+        return v * te.sigmoid(2 * math.sqrt(2 / math.pi) * (v + 0.044715 * v**3))
 
     return _activated(x, element, "gelu")
 

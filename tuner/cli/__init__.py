@@ -7,7 +7,7 @@ import sys
 import typer
 
 from te.errors import TilewrightError
-from tuner.cli import db, formats, loading, records, run
+from tuner.cli import db, formats, loading, models, records, run
 
 app = typer.Typer(
     help="Tune tensor expressions for this machine, and manage what tuning has found.",
@@ -21,6 +21,7 @@ app.command("formats")(formats.compare)
 app.command("workloads")(loading.list_workloads)
 app.command("list")(records.list_tasks)
 app.command("show")(records.show)
+app.command("explain")(models.explain)
 app.add_typer(db.app, name="db")
 
 

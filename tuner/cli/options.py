@@ -25,7 +25,7 @@ IdArgument = Annotated[
     str, typer.Argument(metavar="ID", help="An id from `tune list`, the start of one, or a name.")
 ]
 WorkloadArgument = Annotated[
-    str, typer.Argument(help="file.py:function, or a name from `tune workloads`.")
+    str, typer.Argument(help="file.py:function, model.onnx, or a name from `tune workloads`.")
 ]
 SettingsArgument = Annotated[
     list[str] | None,

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -21,6 +22,7 @@ from targets.timing import format_seconds
 from te.formats import LINEAR, checked_format, formats_of_rank
 from te.protocol.report import Choice, Reformat
 from te.tensor import Tensor
+from tuner.cli import models
 from tuner.cli.loading import load_workload, parsed_profile
 from tuner.cli.options import (
     AlgorithmsOption,
@@ -32,7 +34,8 @@ from tuner.cli.options import (
     UsageError,
     WorkloadArgument,
 )
-from tuner.database import database_path
+from tuner.database import Location, database_path
+from tuner.network.compiler import Job
 from tuner.progress import Budget, Progress
 from tuner.request import Request
 from tuner.tuning import Options, Outcome, search
@@ -73,17 +76,49 @@ def run(
     workspace_limit: Annotated[
         int | None, typer.Option(metavar="BYTES", help="For intermediates.")
     ] = None,
+    shapes: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--shape",
+            metavar="NAME=N,...",
+            help="Of a model's input, or of one named dimension. Repeatable.",
+        ),
+    ] = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="ENGINE", help="Save a model's engine.")
+    ] = None,
     db: DatabaseOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Search for a fast schedule, and record it."""
+    """Search for a fast schedule, or those of a model's layers, and record what is found."""
     budget = Budget.of(seconds, trials)
+    ranges = list(map(parsed_profile, profiles)) if profiles else None
+    if models.is_model(workload):
+        others = {
+            "NAME=VALUE": settings or None,
+            "--trials": trials,
+            "--direct-io": direct_io or None,
+            "--workspace-limit": workspace_limit,
+        }
+        for option in (name for name, value in others.items() if value is not None):
+            raise UsageError(
+                f"{option} is for single workloads; a model takes --seconds and --shape"
+            )
+        parse_target(target).check_runs_here()
+        job = Job(
+            target, budget.seconds, db, tuple(algorithms.split(",")) if algorithms else None, seed
+        )
+        with _interruptible(db):
+            models.run_model(workload, shapes or [], formats or [], ranges, job, output, as_json)
+        return
+    if shapes or output:
+        raise UsageError(f"--shape and --output are for ONNX models, and {workload} is none")
     args, name = load_workload(workload, settings or []), " ".join([workload, *(settings or [])])
     request = Request.of(
         args,
         _formats(formats or [], args),
         direct_io,
-        list(map(parsed_profile, profiles)) if profiles else None,
+        ranges,
         None if algorithms is None else algorithms.split(","),
         workspace_limit,
     )
@@ -99,17 +134,21 @@ def tuned(
     args: Sequence[Tensor], request: Request, budget: Budget, options: Options
 ) -> list[Outcome]:
     """Search, with progress and any warning on stderr."""
-    try:
-        with _live_progress() as report:
-            _, outcomes = search(args, request, budget, replace(options, report=report))
-    except KeyboardInterrupt:
-        where = database_path(options.db)
-        print(f"tune: interrupted; finished trials are in {where}", file=sys.stderr)
-        raise typer.Exit(130) from None
+    with _interruptible(options.db), _live_progress() as report:
+        _, outcomes = search(args, request, budget, replace(options, report=report))
     for outcome in outcomes:
         if outcome.progress.stopped_because:
             print(f"tune: the kernel is {outcome.kernel.origin}", file=sys.stderr)
     return outcomes
+
+
+@contextmanager
+def _interruptible(db: Location) -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:
+        print(f"tune: interrupted; finished trials are in {database_path(db)}", file=sys.stderr)
+        raise typer.Exit(130) from None
 
 
 def _formats(given: Sequence[str], args: Sequence[Tensor]) -> dict[Tensor, list[str]]:

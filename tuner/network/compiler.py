@@ -25,10 +25,10 @@ from tuner.errors import TuningError, TuningWarning
 from tuner.network import budget
 from tuner.network.engine import Engine
 from tuner.network.kernels import Setting, Version
-from tuner.network.model import Model, read_model
+from tuner.network.model import Model, NamedFormats, read_model
 from tuner.network.planner import Planned, Planner
 from tuner.progress import Budget, Progress
-from tuner.request import Algorithms, Formats, Profiles, listed_names
+from tuner.request import Algorithms, Profiles, listed_names
 from tuner.tuning import Options, search
 
 
@@ -39,7 +39,7 @@ def compile_model(
     seconds: float = 0,
     db: Location = None,
     *,
-    formats: Formats | None = None,
+    formats: NamedFormats | None = None,
     profiles: Profiles | None = None,
     algorithms: Algorithms | None = None,
     operators: Mapping[str, Callable[..., Any]] | None = None,

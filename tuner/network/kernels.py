@@ -36,6 +36,8 @@ from tuner.workload import Workload
 
 # With more choices than this, a layer's inputs share a format, and so do its outputs.
 _MOST_CHOICES = 8
+# An estimate must beat a measurement by this much.
+_FAVOUR = 1.15
 
 
 @dataclass(frozen=True)
@@ -188,7 +190,7 @@ class Catalogue:
             for x in known
             if x.record and x.record.trials[0].seconds and x.estimate
         ]
-        scale = math.prod(ratios) ** (1 / len(ratios)) if ratios else 1
+        scale = math.prod(ratios) ** (1 / len(ratios)) * _FAVOUR if ratios else 1
         versions = {formats: self.version(declared, formats) for formats in offered}
         return {
             k: x.record.best.time if x.record else x.estimate * scale for k, x in versions.items()

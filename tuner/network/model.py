@@ -10,11 +10,14 @@ from typing import Any, NamedTuple
 from te.dtypes import Array
 from te.errors import DeclarationError, ModelError
 from te.formats import LINEAR, checked_format
-from te.profiles import Profile, checked_profile
+from te.profiles import Profile, profile_of
 from te.shapes import size_variables
 from te.tensor import ConstantOp, PlaceholderOp, Tensor, input_placeholders, whole_program
 from tuner.errors import TuningError
-from tuner.request import Formats, Profiles, listed_names
+from tuner.request import Profiles, listed_names
+
+# By a tensor or its name.
+NamedFormats = Mapping[Any, str | Sequence[str]]
 
 
 class Model(NamedTuple):
@@ -31,7 +34,7 @@ class Model(NamedTuple):
 def read_model(
     source: Any,
     shapes: Mapping[str, Any] | None = None,
-    formats: Formats | None = None,
+    formats: NamedFormats | None = None,
     profiles: Profiles | None = None,
     operators: Mapping[str, Any] | None = None,
     examples: Mapping[str, Array] | None = None,
@@ -55,14 +58,13 @@ def read_model(
     elif isinstance(source, str | os.PathLike | bytes) or hasattr(source, "opset_import"):
         from te.onnx.importer import import_model
 
-        profiled = {key for profile in listed for key in profile}
         inputs, outputs, names, specialized = import_model(
-            source, shapes or {}, profiled, operators, examples
+            source, shapes or {}, listed, operators, examples
         )
     else:
         raise ModelError(f"expected an ONNX model, its path or a list of tensors, got {source!r}")
     arguments = list(zip([*(x.name for x in inputs), *names], [*inputs, *outputs], strict=True))
-    ranges = [_profile(profile, inputs, outputs) for profile in listed]
+    ranges = [profile_of(inputs, profile) for profile in listed]
     return Model(inputs, outputs, names, _formats(formats or {}, arguments), ranges, specialized)
 
 
@@ -73,17 +75,19 @@ def _arguments(tensors: Sequence[Any]) -> tuple[list[Tensor], list[Tensor]]:
     outputs = [x for x in tensors if not isinstance(x.op, PlaceholderOp | ConstantOp)]
     if not outputs:
         raise ModelError(f"there is nothing to compute: none of {list(tensors)} has a formula")
-    found = input_placeholders(whole_program([x.op for x in outputs]))
+    found = input_placeholders(ops := whole_program([x.op for x in outputs]))
     inputs = list(dict.fromkeys([*(x for x in tensors if isinstance(x.op, PlaceholderOp)), *found]))
     for name, count in Counter(x.name for x in inputs).most_common(1):
         if count > 1:
             raise ModelError(
                 f"{count} inputs are named '{name}'; an engine takes its inputs by name"
             )
+    for var in set(size_variables(ops)) - set(size_variables(x.op for x in inputs)):
+        raise ModelError(f"size '{var.name}' is in the shape of no input")
     return inputs, outputs
 
 
-def _formats(given: Formats, arguments: Sequence[tuple[str, Tensor]]) -> list[tuple[str, ...]]:
+def _formats(given: NamedFormats, arguments: Sequence[tuple[str, Tensor]]) -> list[tuple[str, ...]]:
     allowed: list[tuple[str, ...]] = [(LINEAR,)] * len(arguments)
     for key, names in given.items():
         places = [
@@ -102,17 +106,3 @@ def _formats(given: Formats, arguments: Sequence[tuple[str, Tensor]]) -> list[tu
             except DeclarationError as error:
                 raise TuningError(f"for '{name}': {error}") from None
     return allowed
-
-
-def _profile(
-    given: Mapping[Any, Any], inputs: Sequence[Tensor], outputs: Sequence[Tensor]
-) -> Profile:
-    """A key is a size or an input, or the name of either."""
-    by_name, variables = {x.name: x for x in inputs}, size_variables(x.op for x in inputs)
-    for var in set(size_variables(whole_program([x.op for x in outputs]))) - set(variables):
-        raise ModelError(f"size '{var.name}' is in the shape of no input")
-    keyed = {by_name.get(key, key) if isinstance(key, str) else key: x for key, x in given.items()}
-    try:
-        return checked_profile(keyed, variables)
-    except DeclarationError as error:
-        raise TuningError(f"{error}; an engine needs profiles= for its symbolic sizes") from None

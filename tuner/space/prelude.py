@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 import numpy as np
@@ -29,7 +29,7 @@ _TERMS_WORTH_BLOCKS = 1 << 16
 # What follows from constants is stored, unless it is this many times larger than they are.
 _CONSTANT_GROWTH = 8
 # Views that do not cancel, such as reshapes between transposes, multiply the size of an index.
-_LARGEST_INLINED_INDEX = 150
+_LARGEST_INLINED_INDEX, _MOST_INLINED_COPIES = 150, 16
 
 
 def prepare(schedule: Schedule, sizes: Sizes, device: Device) -> set[int]:
@@ -61,6 +61,8 @@ def _inline_and_factor(schedule: Schedule, sizes: Sizes, device: Device) -> None
     evaluations: Counter[StageState] = Counter()
     pinned, constant = _pinned(graph), constant_stages(graph)
     read_at_each_call: set[StageState] = set()
+    # How often each stage would be written out in the copies that read it, if only copies do.
+    copies: dict[StageState, float] = defaultdict(float)
     hardest_reads: dict[StageState, list[Index]] = {}
 
     def size(stage: StageState) -> int:
@@ -82,12 +84,14 @@ def _inline_and_factor(schedule: Schedule, sizes: Sizes, device: Device) -> None
             and not is_precomputed
         ):
             is_view = not any(isinstance(x, Call) and x.reads_data for x in nodes(op.body))
-            if evaluations[stage] <= elements or (is_view and evaluations[stage] <= 2 * elements):
+            is_cheap = evaluations[stage] <= (2 if is_view else 1) * elements
+            if is_cheap or (op.is_copy and copies[stage] <= _MOST_INLINED_COPIES):
                 schedule[op].compute_inline()
         each = evaluations[stage] if stage.inlined else elements * terms
         places = inlined_reads if stage.inlined else _reads_at(op, None)
         for read, place in zip(op.reads, places, strict=True):
             evaluations[source := graph.producer(read.tensor)] += each
+            copies[source] += (copies[stage] if stage.inlined else 1) if op.is_copy else math.inf
             hardest_reads[source] = max(hardest_reads.get(source, place), place, key=_size)
         if stage not in constant or (stage.inlined and stage in read_at_each_call):
             read_at_each_call.update(graph.inputs(stage))

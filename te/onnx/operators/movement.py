@@ -9,6 +9,7 @@ import te
 from te import ops
 from te.errors import UnsupportedError
 from te.expr import Expr
+from te.indexing import as_extent
 from te.onnx.registry import Context, Static, converts
 from te.ops.base import Operand, built_in
 from te.ops.checks import axis_of, distinct_axes, expect, expect_rank, same
@@ -78,12 +79,18 @@ def _concat(*inputs: Tensor, axis: int) -> Tensor:
 
 @converts("Slice")
 def _slice(
-    x: Tensor, starts: Static, ends: Static, axes: Static = None, steps: Static = None
+    x: Tensor,
+    starts: Static,
+    ends: Static,
+    axes: Static = None,
+    steps: Static = None,
+    *,
+    node: Context,
 ) -> Tensor:
     starts, ends, steps = listed(starts), listed(ends), listed(steps) or (1,) * len(listed(starts))
     along = distinct_axes(x, listed(axes) or tuple(range(len(starts))))
     expect(len(starts) == len(ends) == len(steps) == len(along), "ends", ends, "one for each start")
-    if not any(isinstance(bound, Expr) for bound in (*starts, *ends)):
+    if not any(isinstance(bound, Expr) for bound in (*starts, *ends, *steps)):
         # Going backwards from before the start, ONNX still takes the first element.
         starts = [
             max(start, -x.shape[n]) if isinstance(x.shape[n], int) else start
@@ -91,20 +98,23 @@ def _slice(
         ]
         return ops.slice(x, starts, ends, along, steps)
     for axis, start, end, step in zip(along, starts, ends, steps, strict=True):
-        first, stop = (_from_the_start(bound, x.shape[axis], step) for bound in (start, end))
+        first, stop = (_from_the_start(bound, x.shape[axis], step, node) for bound in (start, end))
         x = window(x, axis, first, simplified(larger(ceil_div(stop - first, step), 0)), step)
     return x
 
 
-def _from_the_start(bound: Any, length: Any, step: Any) -> Any:
-    index = te.indexing.as_extent(bound, "a bound")
+def _from_the_start(bound: Any, length: Any, step: Any, node: Context) -> Any:
+    index = as_extent(bound, "a bound")
     if isinstance(step, Expr) or step < 1 or index.low < 0 <= index.high:
         raise UnsupportedError(
             "Slice with a symbolic bound that goes backwards or has no known sign"
         )
     if index.low >= 2**31 - 1:  # "to the end"
         return length
-    return simplified(smaller(bound, length) if index.low >= 0 else larger(length + bound, 0))
+    if index.low < 0:
+        return simplified(larger(length + bound, 0))
+    # A table of positions is cut to the sequence's length, and must then broadcast with it.
+    return bound if node.is_at_most(bound, length) else simplified(smaller(bound, length))
 
 
 @built_in()

@@ -1,0 +1,96 @@
+"""Time whole networks against ONNX Runtime and OpenVINO, before tuning and after it."""
+
+import argparse
+import json
+import resource
+import sys
+import tempfile
+import time
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import tuner
+from benchmarks import libraries, method, models
+from benchmarks.report import QUIET_LOAD, milliseconds
+
+NETWORKS = ("resnet50", "vgg19", "shufflenet", "squeezenet", "minilm")
+TOLERANCE = 1e-4  # of the largest output
+
+
+def measure(name: str, seconds: float, folder: Path) -> dict[str, Any]:
+    model, inputs = models.network(name)
+    shapes = {key: array.shape for key, array in inputs.items()}
+    compile_it = partial(tuner.compile_model, model, shapes=shapes, db=folder / "empty.db")
+    start = time.perf_counter()
+    engines = {"untuned": compile_it()}
+    result: dict[str, Any] = {"name": name, "compile_seconds": time.perf_counter() - start}
+    result["peak_bytes"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
+    if seconds:
+        start = time.perf_counter()
+        engines["tuned"] = compile_it(seconds=seconds)
+        result["tuning_seconds"] = time.perf_counter() - start
+    [*engines.values()][-1].save(folder / "engine")
+    start = time.perf_counter()
+    tuner.load_engine(folder / "engine")
+    result["load_seconds"] = time.perf_counter() - start
+
+    calls = {who: partial(lambda x: x.run(inputs)[0], engine) for who, engine in engines.items()}
+    calls |= libraries.network_forms(model.SerializeToString(), inputs)
+    want = calls["ONNX Runtime"]()
+    errors = {who: float(np.abs(x() - want).max() / np.abs(want).max()) for who, x in calls.items()}
+    if wrong := {who: error for who, error in errors.items() if not error <= TOLERANCE}:
+        raise AssertionError(f"on {name}, these differ from ONNX Runtime: {wrong}")
+    other_load = method.watch_other_load()
+    times = {who: min(rounds) for who, rounds in method.race(calls).items()}
+    explained = {who: engine.explain(inputs) for who, engine in engines.items()}
+    return result | {
+        "seconds": times,
+        "errors": errors,
+        "other_load": other_load(),
+        "explained": explained,
+    }
+
+
+def _row(result: dict[str, Any]) -> str:
+    times = dict(result["seconds"])
+    ours = [times.pop(who, None) for who in ("untuned", "tuned")]
+    library = min(times, key=times.__getitem__)
+    cells = [result["name"], f"{library}, {milliseconds(times[library])}"]
+    for seconds in ours:
+        cells += (
+            [milliseconds(seconds), f"{times[library] / seconds:.2f}"] if seconds else ["–"] * 2
+        )
+    cells += [f"{result['compile_seconds']:.0f} s", f"{result['peak_bytes'] / 1e9:.2f} GB"]
+    cells += [f"{result['load_seconds']:.2f} s", f"{result['errors']['untuned']:.0e}"]
+    return f"| {' | '.join(cells)} |"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.networks", description=__doc__)
+    known = [*models.LIGHT, "minilm"]
+    add = parser.add_argument
+    add("names", nargs="*", metavar="NAME", help=f"of {', '.join(known)} ({' '.join(NETWORKS)})")
+    add("--seconds", type=float, default=300, metavar="S", help="tuning time; 0 for none (300)")
+    add("--json", type=Path, metavar="FILE", help="also write every timing and layer table here")
+    args = parser.parse_args()
+    for name in set(args.names) - set(known):
+        parser.error(f"no network is named {name!r}; choose from {', '.join(known)}")
+    method.keep_freed_pages()
+    print("| Network | Library | Untuned | Speed | Tuned | Speed | Compile | Peak | Load | Error |")
+    print("|---|---|--:|--:|--:|--:|--:|--:|--:|--:|", flush=True)
+    results = []
+    for name in args.names or NETWORKS:
+        with tempfile.TemporaryDirectory() as folder:
+            results.append(measure(name, args.seconds, Path(folder)))
+        print(_row(results[-1]), flush=True)
+        if results[-1]["other_load"] > QUIET_LOAD:
+            print(f"Other processes were busy; run {name} again", file=sys.stderr)
+        if args.json:
+            args.json.write_text(json.dumps(results, indent=2) + "\n")
+
+
+if __name__ == "__main__":
+    main()

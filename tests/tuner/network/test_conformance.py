@@ -1,0 +1,90 @@
+"""ONNX's own node tests, through `tuner.onnx_backend` and so through compiled kernels.
+
+All cases of the operators in `CORE` run, and one in twelve of the rest: `--sweep 12` runs them all.
+"""
+
+import re
+import warnings
+from collections import Counter
+
+import numpy as np
+import onnx
+import pytest
+from onnx.backend.test.loader import load_model_tests
+from onnx.reference import ReferenceEvaluator
+
+import tuner
+
+CORE = re.compile(
+    "(QLinear)?Conv|ConvTranspose|(Global)?(Max|Average|Lp)Pool|Resize|Upsample|DepthToSpace|"
+    "SpaceToDepth|Transpose|MatMul|Gemm|Softmax|LayerNormalization"
+)
+# The expected values of this one count what `ceil_mode` adds beyond the padding.
+COUNTS_OVERHANG = "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
+# These expect a softmax that rounds to float16 at each step, which ONNX Runtime misses by as much
+# as we do. They are held to the exact result instead, with the same tolerance.
+ROUNDED_TOO_OFTEN = ("test_attention_4d_causal_fp16", "test_attention_4d_causal_fp16_expanded")
+ONE_IN = 12
+
+
+@pytest.fixture(scope="module")
+def cases():
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return {case.name: case for case in load_model_tests(kind="node")}
+
+
+def is_core(case):
+    [first, *others] = case.model.graph.node
+    return CORE.fullmatch(first.op_type) and not others and "_expanded" not in case.name
+
+
+def as_array(value):
+    return onnx.numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else value
+
+
+def verdict(case):
+    """With the tolerances of ONNX's own runner."""
+    try:
+        prepared = tuner.onnx_backend.prepare(case.model)
+        for inputs, outputs in case.data_sets:
+            for got, want in zip(prepared.run(inputs), map(as_array, outputs), strict=True):
+                assert (got.dtype, got.shape) == (want.dtype, want.shape)
+                if want.dtype.kind in "iub":
+                    np.testing.assert_array_equal(got, want)
+                else:
+                    rtol = max(case.rtol, 2**-6) if want.dtype.name == "bfloat16" else case.rtol
+                    np.testing.assert_allclose(
+                        got.astype(float), want.astype(float), rtol, case.atol
+                    )
+    except tuner.UnsupportedError:
+        return "unsupported"
+    except Exception as error:
+        return f"{case.name}: {error!r}"[:400]
+    return "passed"
+
+
+def test_every_case_of_the_core_operators_passes_but_one(cases):
+    verdicts = Counter(
+        verdict(x) for x in cases.values() if is_core(x) and x.name != COUNTS_OVERHANG
+    )
+    assert list(verdicts) == ["passed"] and verdicts["passed"] >= 184
+    assert "Not equal to tolerance" in verdict(cases[COUNTS_OVERHANG])
+
+
+def test_the_other_cases_pass_or_are_refused(cases, request):
+    others = [x for x in cases.values() if not is_core(x) and x.name not in ROUNDED_TOO_OFTEN]
+    chosen = others[:: max(ONE_IN // request.config.getoption("--sweep"), 1)]
+    verdicts = Counter(map(verdict, chosen))
+    print(verdicts)
+    assert verdicts.keys() == {"passed", "unsupported"}, "\n".join(verdicts)
+    assert verdicts["passed"] > 0.7 * len(chosen)
+
+
+@pytest.mark.parametrize("name", ROUNDED_TOO_OFTEN)
+def test_float16_attention_is_nearer_the_exact_result_than_the_expected_values_are(name, cases):
+    model, [(inputs, [expected])] = cases[ROUNDED_TOO_OFTEN[0]].model, cases[name].data_sets
+    wide = {value.name: x.astype(float) for value, x in zip(model.graph.input, inputs, strict=True)}
+    [exact] = ReferenceEvaluator(model).run(None, wide)
+    [got] = tuner.onnx_backend.run_model(cases[name].model, inputs)
+    assert np.abs(got / exact - 1).max() <= np.abs(expected / exact - 1).max() < cases[name].rtol

@@ -1,0 +1,66 @@
+"""The three planners, each against an exhaustive search or its own invariant."""
+
+import itertools
+import random
+
+import pytest
+
+from tuner.network import budget
+from tuner.network.formats import Demand, plan_formats
+from tuner.network.memory import plan_memory
+
+
+def total(demands, choices, copy_seconds):
+    """Each tensor is made in one format, and copied once if any reader wants the other."""
+    made, wanted, seconds = {}, set(), 0
+    for (inputs, outputs, options), formats in zip(demands, choices, strict=True):
+        seconds += options[formats]
+        wanted |= set(zip(inputs, formats, strict=False))
+        made |= dict(zip(outputs, formats[len(inputs) :], strict=True))
+    return seconds + sum(copy_seconds[x] for x, name in wanted if made[x] != name)
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_the_format_plan_is_the_cheapest_across_branches_and_joins(seed):
+    rng, demands = random.Random(seed), []
+    for n in range(6):
+        inputs = rng.sample(range(n), min(n, rng.choice((1, 1, 2))))
+        every = list(itertools.product("AB", repeat=len(inputs) + 1))
+        options = {formats: rng.random() for formats in rng.sample(every, min(len(every), 3))}
+        demands.append(Demand(inputs, [n], options))
+    copy_seconds = [rng.random() / 2 for _ in demands]
+    plan = plan_formats(demands, lambda copy: copy_seconds[copy.tensor])
+    paid = sum(x.seconds[y.formats] for x, y in zip(demands, plan, strict=True))
+    paid += sum(copy_seconds[copy.tensor] for step in plan for copy in step.copies)
+    everything = itertools.product(*(demand.seconds for demand in demands))
+    assert paid == pytest.approx(min(total(demands, x, copy_seconds) for x in everything))
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_buffers_that_live_together_never_overlap(seed):
+    rng = random.Random(seed)
+    sizes = {n: rng.choice((0, 1, 300, 5000, 70000)) for n in range(60)}
+    uses = [[n, *rng.sample(range(max(n - 6, 0), n + 1), min(n, 2))] for n in sizes]
+    offsets, arena = plan_memory(uses, sizes)
+    last = {x: n for n, used in enumerate(uses) for x in used}
+    for a, b in itertools.combinations(sizes, 2):
+        if last[a] >= b and sizes[a] and sizes[b]:
+            assert offsets[a] + sizes[a] <= offsets[b] or offsets[b] + sizes[b] <= offsets[a]
+    assert max(offsets[x] + sizes[x] for x in sizes) <= arena < sum(sizes.values()) * 0.7
+
+
+def test_the_budget_goes_where_most_time_can_be_won():
+    gains = {
+        "slow, and far from its floor": budget.gain(10, 2, 0),
+        "slow, but at its floor": budget.gain(10, 9.5, 0),
+        "searched for long already": budget.gain(10, 2, 200),
+        "tiny": budget.gain(0.01, 0, 0),
+    }
+    shares = budget.shares(gains, 100)
+    assert list(shares) == [
+        "slow, and far from its floor",
+        "searched for long already",
+        "slow, but at its floor",
+    ]
+    assert sum(shares.values()) == pytest.approx(100) and max(shares.values()) > 70
+    assert budget.shares(gains, 2) == {"slow, and far from its floor": 2}

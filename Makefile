@@ -9,7 +9,7 @@ demo: .venv/.base
 	$(BIN)/tune show matmul --db .venv/demo.db
 
 test: .venv/.test
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest -n auto --maxprocesses 4 $(ARGS)
 
 lint: .venv/.lint
 	$(BIN)/ruff check .

@@ -1,4 +1,4 @@
-"""From a schedule to a kernel, on whichever target is named."""
+"""From a schedule, or compiled steps, to a kernel, on whichever target is named."""
 
 from __future__ import annotations
 
@@ -6,11 +6,15 @@ from collections.abc import Sequence
 
 from schedules import Schedule
 from targets.cuda.kernel import CudaKernel
+from targets.cuda.sequence import CudaSequence
 from targets.kernel import Kernel
 from targets.llvm.cpu import Cpu
 from targets.llvm.kernel import CpuKernel
+from targets.llvm.sequence import CpuSequence
+from targets.sequence import KernelSequence
+from targets.steps import Step
 from targets.target import parse_target
-from te.tensor import Tensor
+from te.tensor import ExternOp, Tensor
 
 
 def build(
@@ -21,3 +25,12 @@ def build(
     if isinstance(device, Cpu):
         return CpuKernel(schedule, args, device, target, name)
     return CudaKernel(schedule, args, device, target, name)
+
+
+def link(interface: ExternOp, steps: Sequence[Step], arena: int, target: str) -> KernelSequence:
+    """To its caller a sequence is like an extern: `interface` has its arguments and formats."""
+    device = parse_target(target)
+    device.check_runs_here()
+    if isinstance(device, Cpu):
+        return CpuSequence(interface, steps, arena, target, device)
+    return CudaSequence(interface, steps, arena, target, device)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import ChainMap, defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -11,12 +11,11 @@ from typing import Any, NamedTuple
 import onnx
 from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto
 
-from te import dtypes
 from te.declare import placeholder
 from te.dtypes import Array
 from te.errors import ModelError, TilewrightError, UnsupportedError
 from te.graph.constants import folded, holding
-from te.onnx import operators, protos  # noqa: F401 (it registers the converters)
+from te.onnx import operators, protos, schemas  # noqa: F401 (it registers the converters)
 from te.onnx.inputs import input_shapes
 from te.onnx.registry import CONVERTERS, Context, Converter, Dtype
 from te.onnx.static import static_value
@@ -156,7 +155,7 @@ class _Importer:
     def _body(
         self, nodes: Sequence[NodeProto], outputs: Sequence[str], scope: _Scope
     ) -> list[Tensor | None]:
-        for node in _needed(protos.in_order(nodes), outputs):
+        for node in protos.needed(protos.in_order(nodes), outputs):
             place = scope.caller or protos.label(node)
             results: Sequence[Tensor | None] = [None] * len(node.output)
             with self.noting(place):
@@ -178,7 +177,7 @@ class _Importer:
 
     def _node(self, node: NodeProto, scope: _Scope, place: str) -> Sequence[Tensor | None] | None:
         """Its results, or None if something that it needs is unsupported."""
-        node, domain = _resolved(node, scope), _domain(node.domain)
+        node, domain = protos.resolved(node, scope.attributes), _domain(node.domain)
         inputs = [self._read(x, scope, f"an input of {place}") if x else None for x in node.input]
         is_ready = all(x is not None for x, name in zip(inputs, node.input, strict=True) if name)
         full_name = f"{domain}.{node.op_type}" if domain else node.op_type
@@ -191,12 +190,12 @@ class _Importer:
             raise UnsupportedError(f"the operator {full_name}")
         schema = onnx.defs.get_schema(node.op_type, opset, domain)
         converter = None if domain else CONVERTERS.get(node.op_type)
-        if not (converter or _has_body(schema) or full_name == "If"):
+        if not (converter or schemas.has_body(schema) or full_name == "If"):
             raise UnsupportedError(f"the operator {full_name}")
         attributes = self._attributes(node, schema, converter, place)
         if not is_ready or attributes is None:
             return None
-        _check_inputs(node, schema, inputs, place)
+        schemas.check_inputs(node, schema, inputs, place)
         if converter:
             context = Context(
                 opset, [x.dtype if x else "" for x in inputs], len(node.output), self.profiles
@@ -205,14 +204,15 @@ class _Importer:
         if full_name == "If":
             branch = attributes["then_branch" if _one(self._static(inputs[0])) else "else_branch"]
             return self.graph(branch, replace(scope, values=ChainMap({}, scope.values)))
-        node.attribute.extend(x for x in _defaults(schema) if x.name not in _names(node))
-        return self._call(node, _body_of(node, schema, opset, inputs), inputs, scope, place)
+        given = {attribute.name for attribute in node.attribute}
+        node.attribute.extend(x for x in schemas.defaults(schema) if x.name not in given)
+        return self._call(node, schemas.body_of(node, schema, opset, inputs), inputs, scope, place)
 
     def _attributes(
         self, node: NodeProto, schema: Any, converter: Converter | None, place: str
     ) -> dict[str, Any] | None:
         """With the schema's defaults. None is left over, and each has a value that is supported."""
-        given = {x.name: x for x in (*_defaults(schema), *node.attribute)}
+        given = {x.name: x for x in (*schemas.defaults(schema), *node.attribute)}
         for name in (k for k, x in schema.attributes.items() if x.required and k not in given):
             raise ModelError(f"{place} lacks its attribute '{name}'")
         values: dict[str, Any] = {}
@@ -279,7 +279,9 @@ class _Importer:
                 raise UnsupportedError(f"the attribute '{name}' of {node.op_type}")
         given = dict(zip(function.input, zip(node.input, inputs, strict=True), strict=False))
         values: Values = {name: tensor for name, (outer, tensor) in given.items() if outer}
-        nodes = [_without(inner, set(function.input) - set(values)) for inner in function.node]
+        nodes = [
+            protos.without(inner, set(function.input) - set(values)) for inner in function.node
+        ]
         opsets = {**scope.opsets, **_opsets(function.opset_import)}
         inside = _Scope(values, opsets, attributes, place, scope.depth + 1)
         wanted = [name for name, outer in zip(function.output, node.output, strict=False) if outer]
@@ -312,107 +314,6 @@ def _dtype(declared: onnx.TypeProto) -> str:
     if not declared.HasField("tensor_type"):
         raise UnsupportedError(f"a value of {declared.WhichOneof('value') or 'no type'}")
     return protos.dtype_of(declared.tensor_type.elem_type)
-
-
-def _needed(nodes: Sequence[NodeProto], outputs: Sequence[str]) -> list[NodeProto]:
-    """A dead node need not be supported."""
-    wanted, kept = set(outputs), []
-    for node in reversed(nodes):
-        if wanted.intersection(filter(None, node.output)):
-            kept.append(_without(node, set(node.output) - wanted))
-            wanted.update(protos.reads(node))
-    return kept[::-1]
-
-
-def _without(node: NodeProto, absent: Collection[str]) -> NodeProto:
-    """The node, with these of its inputs and outputs left out."""
-    if not any(name in absent for name in (*node.input, *node.output)):
-        return node
-    copy = NodeProto()
-    copy.CopyFrom(node)
-    for names in (copy.input, copy.output):
-        names[:] = ["" if name in absent else name for name in names]
-    return copy
-
-
-def _resolved(node: NodeProto, scope: _Scope) -> NodeProto:
-    """A copy whose attributes have the values of the caller's that they refer to."""
-    copy = NodeProto(op_type=node.op_type, domain=node.domain, overload=node.overload)
-    copy.input.extend(node.input)
-    copy.output.extend(node.output)
-    while copy.input and not copy.input[-1]:
-        copy.input.pop()
-    for attribute in node.attribute:
-        source = (
-            scope.attributes.get(attribute.ref_attr_name) if attribute.ref_attr_name else attribute
-        )
-        if source is not None:
-            copy.attribute.append(source)
-            copy.attribute[-1].name = attribute.name
-    return copy
-
-
-def _names(node: NodeProto) -> set[str]:
-    return {attribute.name for attribute in node.attribute}
-
-
-def _defaults(schema: Any) -> list[AttributeProto]:
-    return [x.default_value for x in schema.attributes.values() if x.default_value.name]
-
-
-def _has_body(schema: Any) -> bool:
-    return bool(schema.has_function or schema.has_context_dependent_function)
-
-
-def _body_of(
-    node: NodeProto, schema: Any, opset: int, inputs: Sequence[Tensor | None]
-) -> FunctionProto:
-    """The standard's own definition of an operator, in simpler ones."""
-    fixed, dependent = (
-        schema.function_opset_versions,
-        schema.context_dependent_function_opset_versions,
-    )
-    version = max(
-        (x for x in (*fixed, *dependent) if x <= opset), default=min([*fixed, *dependent])
-    )
-    if version in fixed:
-        body = schema.get_function_with_opset_version(version)
-    else:
-        types = [_type_of(tensor).SerializeToString() for tensor in inputs]
-        body = schema.get_context_dependent_function_with_opset_version(
-            version, node.SerializeToString(), types
-        )
-    if not body:
-        raise UnsupportedError(f"this form of {node.op_type}, which the standard does not expand")
-    function: FunctionProto = FunctionProto.FromString(body)
-    return function
-
-
-def _type_of(tensor: Tensor | None) -> onnx.TypeProto:
-    if tensor is None:
-        return onnx.TypeProto()
-    element = onnx.helper.np_dtype_to_tensor_dtype(dtypes.to_numpy(tensor.dtype))
-    return onnx.helper.make_tensor_type_proto(element, [x.value for x in tensor.extents])
-
-
-def _check_inputs(
-    node: NodeProto, schema: Any, inputs: Sequence[Tensor | None], place: str
-) -> None:
-    if not schema.min_input <= len(inputs) <= schema.max_input:
-        raise ModelError(
-            f"{place} has {len(inputs)} inputs, expected {[x.name for x in schema.inputs]}"
-        )
-    same: dict[str, Tensor] = {}
-    for n, tensor in enumerate(inputs):
-        formal = schema.inputs[min(n, len(schema.inputs) - 1)]
-        if tensor is None:
-            if formal.option != onnx.defs.OpSchema.FormalParameterOption.Optional:
-                raise ModelError(f"{place} lacks its input '{formal.name}'")
-        elif (other := same.setdefault(formal.type_str, tensor)).dtype != tensor.dtype:
-            raise ModelError(
-                f"{place}: '{tensor.name}' is {tensor.dtype}, expected the {other.dtype} of "
-                f"'{other.name}'"
-            )
 
 
 def _one(value: Any) -> Any:

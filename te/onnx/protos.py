@@ -1,10 +1,10 @@
-"""Files and protobuf messages as Python values."""
+"""Files and protobuf messages as Python values, and nodes as the importer wants them."""
 
 from __future__ import annotations
 
 import graphlib
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import onnx
@@ -109,3 +109,39 @@ def reads(node: NodeProto) -> Iterator[str]:
     for graph in (x.g for x in node.attribute if x.type == AttributeProto.GRAPH):
         yield from (name for inner in graph.node for name in reads(inner))
         yield from (output.name for output in graph.output)
+
+
+def needed(nodes: Sequence[NodeProto], outputs: Sequence[str]) -> list[NodeProto]:
+    """A dead node need not be supported."""
+    wanted, kept = set(outputs), []
+    for node in reversed(nodes):
+        if wanted.intersection(filter(None, node.output)):
+            kept.append(without(node, set(node.output) - wanted))
+            wanted.update(reads(node))
+    return kept[::-1]
+
+
+def without(node: NodeProto, absent: Collection[str]) -> NodeProto:
+    """The node, with these of its inputs and outputs left out."""
+    if not any(name in absent for name in (*node.input, *node.output)):
+        return node
+    copy = NodeProto()
+    copy.CopyFrom(node)
+    for names in (copy.input, copy.output):
+        names[:] = ["" if name in absent else name for name in names]
+    return copy
+
+
+def resolved(node: NodeProto, callers: Mapping[str, AttributeProto]) -> NodeProto:
+    """A copy whose attributes have the values of the caller's that they refer to."""
+    copy = NodeProto(op_type=node.op_type, domain=node.domain, overload=node.overload)
+    copy.input.extend(node.input)
+    copy.output.extend(node.output)
+    while copy.input and not copy.input[-1]:
+        copy.input.pop()
+    for attribute in node.attribute:
+        source = callers.get(attribute.ref_attr_name) if attribute.ref_attr_name else attribute
+        if source is not None:
+            copy.attribute.append(source)
+            copy.attribute[-1].name = attribute.name
+    return copy

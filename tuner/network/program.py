@@ -6,8 +6,9 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from targets.building import link
 from targets.kernel import restrict
-from targets.sequence import KernelSequence, sequence
+from targets.sequence import KernelSequence
 from targets.steps import Code, Offset, Step
 from te.arith import Var
 from te.dtypes import Array
@@ -68,7 +69,7 @@ class Program:
             )
             for n, call in enumerate(self.calls)
         ]
-        kernel = sequence(interface, steps, arena, target)
+        kernel = link(interface, steps, arena, target)
         if self.profile:
             restrict(kernel, self.profile)
         return kernel

@@ -76,7 +76,6 @@ def test_the_other_cases_pass_or_are_refused(cases, request):
     others = [x for x in cases.values() if not is_core(x) and x.name not in ROUNDED_TOO_OFTEN]
     chosen = others[:: max(ONE_IN // request.config.getoption("--sweep"), 1)]
     verdicts = Counter(map(verdict, chosen))
-    print(verdicts)
     assert verdicts.keys() == {"passed", "unsupported"}, "\n".join(verdicts)
     assert verdicts["passed"] > 0.7 * len(chosen)
 

@@ -13,6 +13,7 @@ import te
 import tuner
 from te.onnx import importer
 from te.onnx.registry import CONVERTERS
+from te.onnx.schemas import has_body
 from tests.helpers import assert_same, whole_numbers
 from tests.tuner.common import recorded, tune_command
 from tests.tuner.network.common import assert_agrees, model_of, normal, small_network
@@ -251,7 +252,7 @@ def test_the_command_tunes_a_model_and_saves_its_engine(tmp_path, db):
 
 def test_the_page_of_operators_is_the_codes_own():
     schemas = [x for x in onnx.defs.get_all_schemas() if not x.domain and x.name not in CONVERTERS]
-    expanded = sorted(x.name for x in schemas if importer._has_body(x))
+    expanded = sorted(x.name for x in schemas if has_body(x))
     lists = [
         "\n".join(textwrap.wrap(", ".join(names) + ".", 100))
         for names in (sorted([*CONVERTERS, "If"]), expanded)

@@ -13,6 +13,10 @@ class OperatorError(DeclarationError):
     """An operator refused its inputs, broke the protocol, or raised what is now `__cause__`."""
 
 
+class FormatsRefused(OperatorError):
+    """An operator supports none of the combinations of formats that it may have."""
+
+
 class ArgumentError(TilewrightError, ValueError, TypeError):
     """An array does not fit the tensor that it is passed for."""
 

@@ -43,10 +43,15 @@ class Profile(dict[Var, Range]):
         values = [opt, *(extent.at(dict(zip(variables, x, strict=True))) for x in corners)]
         return Range(max(min(values), 0), opt, max(values))
 
+    def span(self, amount: Index) -> tuple[float, float]:
+        """Bounds that hold between the corners too."""
+        ranged = amount.substitute(
+            {var: Var(var.name, x.min, x.max).index for var, x in self.items()}
+        )
+        return ranged.low, ranged.high
+
     def most(self, amount: Index) -> int:
-        """A bound that holds between the corners too, for memory that must never be short."""
-        ranged = {var: Var(var.name, x.min, x.max).index for var, x in self.items()}
-        return int(max(amount.substitute(ranged).high, 0))
+        return int(max(self.span(amount)[1], 0))
 
     def __str__(self) -> str:
         return ", ".join(f"{x.min} ≤ {var.name} ≤ {x.max}" for var, x in self.items())

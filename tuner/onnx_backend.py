@@ -18,6 +18,7 @@ from te.errors import ArgumentError, UnsupportedError
 from tuner.network.compiler import Job, build_engine
 from tuner.network.engine import Engine
 from tuner.network.model import read_model
+from tuner.progress import Budget
 
 __all__ = ["is_compatible", "prepare", "run_model", "run_node", "supports_device"]
 
@@ -26,7 +27,10 @@ _KEPT_ENGINES = 16
 
 class _Prepared:
     def __init__(self, model: Any, job: Job, operators: Any) -> None:
-        self._model, self._job, self._operators = model, job, operators
+        from te.onnx.protos import load
+
+        self._source, self._job, self._operators = model, job, operators
+        self._model, _ = load(model)
         self._engines: list[tuple[dict[str, Any], set[str], Engine]] = []
 
     def run(self, inputs: Any, **_: Any) -> Any:
@@ -37,7 +41,7 @@ class _Prepared:
         engine = next((x for key, names, x in self._engines if key == _key(arrays, names)), None)
         if engine is None:
             shapes = {name: array.shape for name, array in arrays.items()}
-            model = read_model(self._model, shapes, operators=self._operators, examples=arrays)
+            model = read_model(self._source, shapes, operators=self._operators, examples=arrays)
             engine, names = build_engine(model, self._job), model.specialized
             self._engines = [(_key(arrays, names), names, engine), *self._engines][:_KEPT_ENGINES]
         return namedtupledict("Outputs", [x.name for x in engine.outputs])(*engine.run(arrays))
@@ -93,7 +97,9 @@ def is_compatible(model: Any, device: str = "CPU", **options: Any) -> bool:
 def prepare(model: Any, device: str = "CPU", **options: Any) -> Any:
     """An object to `run`. The options that count are `target`, `seconds`, `db` and `operators`."""
     job = Job(
-        options.get("target") or _target(device), options.get("seconds", 0), options.get("db")
+        options.get("target") or _target(device),
+        Budget.of(options.get("seconds", 0), None).seconds,
+        options.get("db"),
     )
     return _Prepared(model, job, options.get("operators"))
 
@@ -114,7 +120,9 @@ def run_node(
 
     from te.onnx.importer import OPSETS
 
-    arrays = dict(zip(filter(None, node.input), map(np.asarray, inputs), strict=True))
+    if len(names := list(filter(None, node.input))) != len(inputs):
+        raise ArgumentError(f"the node takes the inputs {names}, but got {len(inputs)}")
+    arrays = dict(zip(names, map(np.asarray, inputs), strict=True))
     declared = [
         helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
         for name, x in arrays.items()

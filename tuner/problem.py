@@ -9,7 +9,7 @@ from collections.abc import Hashable, Iterator, Mapping
 from functools import cached_property
 from typing import Any
 
-from te.errors import OperatorError
+from te.errors import FormatsRefused, OperatorError
 from te.formats import LINEAR
 from te.profiles import Profile
 from te.protocol.graph import applications, constant_tensors
@@ -67,7 +67,7 @@ class Problem:
         found = sorted(itertools.islice(plans, _MAX_PLANS), key=lambda plan: plan.reformat_count)
         if not found:
             names = ", ".join(dict.fromkeys(node.operator.name for node in self._offers))
-            raise OperatorError(
+            raise FormatsRefused(
                 f"{names}: no choice among the given formats suits all of them, and direct I/O "
                 "forbids a reformat"
             )

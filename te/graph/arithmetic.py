@@ -61,7 +61,8 @@ def batch_norm_into_convolution(graph: Graph, node: Node) -> Tensor | None:
     ):
         return None
     scale, shift, mean, variance, weights, *bias = (x.astype(np.float64) for x in values)
-    factor = scale / np.sqrt(variance + node["epsilon"])
+    with np.errstate(all="ignore"):
+        factor = scale / np.sqrt(variance + node["epsilon"])
     spelling = conv["weight_format"] or conv["weight_layout"] or "O".ljust(weights.ndim)
     filters = [
         n if letter in ("IM" if spelling == "HWIM" else "O") else 1
@@ -70,9 +71,17 @@ def batch_norm_into_convolution(graph: Graph, node: Node) -> Tensor | None:
     x, old = conv.inputs[:2]
     bias_dtype = x.dtype if x.dtype == "float16" else dtypes.accumulator(x.dtype)
     with np.errstate(all="ignore"):
-        new = (weights * factor.reshape(filters)).astype(dtypes.to_numpy(x.dtype))
+        exact = weights * factor.reshape(filters)
+        new = exact.astype(dtypes.to_numpy(x.dtype))
         offsets = (((bias[0] if bias else 0) - mean) * factor + shift).astype(bias_dtype)
-    if not (np.isfinite(new).all() and np.isfinite(offsets).all()):
+    # No filter may overflow, or sink into the denormals, which is soon done in float16.
+    within, limits = (
+        tuple(n for n, count in enumerate(filters) if count == 1),
+        dtypes.float_limits(x.dtype),
+    )
+    largest = np.abs(exact).max(axis=within, initial=0)
+    fits = (largest == 0) | ((largest >= float(limits.tiny)) & (largest <= float(limits.max)))
+    if not (fits.all() and np.isfinite(offsets).all()):
         return None
     inputs = x, holding(new, old.name), holding(offsets, node.inputs[2].name)
     return _changed(conv, inputs, roles=("x", "weights", "bias"))

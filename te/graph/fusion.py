@@ -141,13 +141,13 @@ class _Fusion:
         self._groups[node] = host
         host.members.append(node)
         host.kind, host.reductions = max(host.kind, kind), host.reductions + (kind is Kind.ROWS)
-        host.weight += kind is not Kind.MOVEMENT
+        host.weight += self._weight(node)
         if is_after and kind <= Kind.POINTWISE:
             host.after.add(node)
 
     def _suits(self, node: Node, host: _Group, is_after: bool) -> bool:
         kind = self._kinds[node]
-        if Kind.OPAQUE in (kind, host.kind) or host.weight >= _MOST_NODES:
+        if Kind.OPAQUE in (kind, host.kind) or host.weight + self._weight(node) > _MOST_NODES:
             return False
         if kind is Kind.HEAVY:
             return is_after and host.kind <= Kind.POINTWISE
@@ -156,6 +156,10 @@ class _Fusion:
         if node in self._epilogues:  # which its heavy node's layer should get
             return is_after and host.kind <= Kind.POINTWISE
         return is_after or (node in self._statistics and host.kind <= Kind.ROWS)
+
+    def _weight(self, node: Node) -> int:
+        """Views are free, so that a chain of them is one copy. A concat counts by its parts."""
+        return max(self._kinds[node] is not Kind.MOVEMENT, len(node.inputs) // 2)
 
     def _sole_reader(self, node: Node) -> _Group | None:
         readers = {self._groups[user] for x in node.outputs for user in self._graph.users(x)}

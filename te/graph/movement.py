@@ -9,13 +9,15 @@ from te.graph.constants import holding, value_of
 from te.graph.graph import Graph, Node
 from te.ops.base import BuiltIn
 from te.ops.checks import both_ends, same, same_shape
+from te.ops.movement import window
 from te.tensor import Tensor
 
+WIDEST_CONCAT = 48
 PERMUTES = ops.transpose, ops.permute
 _CONVERSIONS = ops.quantize, ops.dequantize
 _REARRANGEMENTS = (
     *PERMUTES,
-    *(ops.reshape, ops.slice, ops.batch_to_space, ops.depth_to_space, ops.space_to_depth),
+    *(ops.reshape, ops.slice, window, ops.batch_to_space, ops.depth_to_space, ops.space_to_depth),
 )
 
 
@@ -77,6 +79,15 @@ def fold_permute_into_constant(graph: Graph, node: Node) -> Tensor | None:
     return ops.dequantize(
         holding(value.transpose(order), source.inputs[0].name), new, source["dtype"]
     )
+
+
+def split_wide_concat(graph: Graph, node: Node) -> Tensor | None:
+    """The time to compile one kernel grows faster than the number of its parts."""
+    if not node.is_a(ops.concat) or len(node.inputs) <= WIDEST_CONCAT:
+        return None
+    starts = range(0, len(node.inputs), WIDEST_CONCAT)
+    parts = [ops.concat(node.inputs[n : n + WIDEST_CONCAT], node["axis"]) for n in starts]
+    return ops.concat(parts, node["axis"])
 
 
 def move_quantized_values(graph: Graph, node: Node) -> Tensor | None:

@@ -22,24 +22,28 @@ from te.tensor import Tensor
 
 Rule = Callable[[Graph, Node], Tensor | None]
 
-# The first phase needs permutes as they were written: the second turns some into reshapes.
-PHASES: list[list[Rule]] = [
-    [movement.move_quantized_values, movement.batch_to_space_into_depth_to_space],
-    [
-        movement.cancel_permutes,
-        movement.fold_permute_into_constant,
-        movement.permute_into_reshape,
-        movement.merge_reshapes,
-        movement.hoist_permute_over_elementwise,
-        movement.move_quantized_values,
-        arithmetic.pad_into_convolution,
-        arithmetic.pad_into_max_pool,
-        arithmetic.pad_into_summing_pool,
-        arithmetic.batch_norm_into_convolution,
-        arithmetic.max_and_min_into_clip,
-        arithmetic.cancel_casts,
-        arithmetic.recognize_log_softmax,
-    ],
+_ANYWHERE: list[Rule] = [
+    movement.cancel_permutes,
+    movement.fold_permute_into_constant,
+    movement.permute_into_reshape,
+    movement.merge_reshapes,
+    movement.move_quantized_values,
+    movement.split_wide_concat,
+    arithmetic.pad_into_convolution,
+    arithmetic.pad_into_max_pool,
+    arithmetic.pad_into_summing_pool,
+    arithmetic.batch_norm_into_convolution,
+    arithmetic.max_and_min_into_clip,
+    arithmetic.cancel_casts,
+    arithmetic.recognize_log_softmax,
+]
+# Each phase's rules, and whether it takes consumers first.
+PHASES: list[tuple[list[Rule], bool]] = [
+    # These need permutes as they were written, before some become reshapes.
+    ([movement.move_quantized_values, movement.batch_to_space_into_depth_to_space], False),
+    (_ANYWHERE, False),
+    # A permute on its way up takes the others along, where each might make the whole trip alone.
+    ([*_ANYWHERE, movement.hoist_permute_over_elementwise], True),
 ]
 # Constants of up to this many bytes are the same input if they are equal.
 _COMPARED_BYTES = 256
@@ -57,8 +61,8 @@ class Rewrite(NamedTuple):
 
 def rewrite(graph: Graph) -> list[Rewrite]:
     done: list[Rewrite] = []
-    for rules in PHASES:
-        pending, seen = deque(graph.nodes), dict[Hashable, Node]()
+    for rules, is_backwards in PHASES:
+        pending, seen = deque(graph.nodes[:: -1 if is_backwards else 1]), dict[Hashable, Node]()
         while pending:
             if (node := pending.popleft()) in graph and (found := _first(graph, node, rules, seen)):
                 rule, results = found

@@ -15,8 +15,9 @@ from te.declare import placeholder
 from te.dtypes import Array
 from te.errors import ModelError, TilewrightError, UnsupportedError
 from te.graph.constants import folded, holding
-from te.onnx import operators, protos, schemas  # noqa: F401 (it registers the converters)
+from te.onnx import protos, schemas
 from te.onnx.inputs import input_shapes
+from te.onnx.operators.movement import single
 from te.onnx.registry import CONVERTERS, Context, Converter, Dtype
 from te.onnx.static import static_value
 from te.profiles import Profile, profile_of
@@ -66,7 +67,10 @@ def import_model(
         scope.values.update({x.name: None for x in inputs if size_variables([x.op])})
     else:
         importer.profiles = [profile_of(inputs, profile) for profile in profiles]
-    outputs = importer.graph(graph, scope)
+    try:
+        outputs = importer.graph(graph, scope)
+    except UnicodeDecodeError as error:
+        raise ModelError(f"the model is damaged: a name is not text ({error})") from None
     importer.report()
     return Imported(
         inputs,
@@ -147,10 +151,17 @@ class _Importer:
         for sparse in graph.sparse_initializer:
             own[sparse.values.name] = None
             self._unsupported["a sparse tensor"][f"initializer '{sparse.values.name}'"] = None
-        for value in (x for x in graph.output if x.type.tensor_type.elem_type):
+        for name in (name for node in graph.node for name in node.output if name and name in own):
+            raise ModelError(f"'{name}' is computed by a node, but is an input or an initializer")
+        results = self._body(graph.node, [value.name for value in graph.output], scope)
+        for value, result in zip(graph.output, results, strict=True):
             with self.noting(f"output '{value.name}'"):
-                _dtype(value.type)
-        return self._body(graph.node, [value.name for value in graph.output], scope)
+                declared = value.type.tensor_type.elem_type and _dtype(value.type)
+                if declared and result is not None and declared != result.dtype:
+                    raise ModelError(
+                        f"output '{value.name}' is {result.dtype}, but is declared {declared}"
+                    )
+        return results
 
     def _body(
         self, nodes: Sequence[NodeProto], outputs: Sequence[str], scope: _Scope
@@ -202,7 +213,9 @@ class _Importer:
             )
             return self._converted(converter, inputs, attributes, context, place)
         if full_name == "If":
-            branch = attributes["then_branch" if _one(self._static(inputs[0])) else "else_branch"]
+            with self._blamed(place):
+                holds = single(self._static(inputs[0]))
+            branch = attributes["then_branch" if holds else "else_branch"]
             return self.graph(branch, replace(scope, values=ChainMap({}, scope.values)))
         given = {attribute.name for attribute in node.attribute}
         node.attribute.extend(x for x in schemas.defaults(schema) if x.name not in given)
@@ -241,7 +254,7 @@ class _Importer:
     ) -> Sequence[Tensor]:
         arguments = [self._static(x) if converter.is_static(n) else x for n, x in enumerate(inputs)]
         extra = {name: context for name, x in converter.parameters.items() if x is Context}
-        with _blamed(place):
+        with self._blamed(place):
             results = converter.function(*arguments, **attributes, **extra)
             results = list(results) if isinstance(results, list | tuple) else [results]
             sources = [x for x in arguments if isinstance(x, Tensor)]
@@ -258,7 +271,9 @@ class _Importer:
             raise ModelError(
                 f"{place}: its operator cannot be made from {list(attributes)}: {error}"
             ) from error
-        with _blamed(place):
+        if not isinstance(operator, Operator):
+            raise ModelError(f"{place}: operators= gives {operator!r}, expected a te.Operator")
+        with self._blamed(place):
             results = operator(*(x for x in inputs if x is not None))
         return results if isinstance(results, list | tuple) else [results]
 
@@ -288,18 +303,24 @@ class _Importer:
         results = dict(zip(wanted, self._body(nodes, wanted, inside), strict=True))
         return [results.get(name) for name in function.output]
 
+    @contextmanager
+    def _blamed(self, place: str) -> Iterator[None]:
+        try:
+            yield
+        except UnsupportedError:
+            raise
+        except TilewrightError as error:
+            hint = ". If that holds only at some symbolic sizes, give fixed shapes" * any(
+                self.profiles
+            )
+            raise ModelError(f"{place}: {error}{hint}") from error
+
     def _static(self, tensor: Tensor | None) -> Any:
-        return None if tensor is None else static_value(tensor, self._examples, self.specialized)
-
-
-@contextmanager
-def _blamed(place: str) -> Iterator[None]:
-    try:
-        yield
-    except UnsupportedError:
-        raise
-    except TilewrightError as error:
-        raise ModelError(f"{place}: {error}") from error
+        return (
+            None
+            if tensor is None
+            else static_value(tensor, self.profiles, self._examples, self.specialized)
+        )
 
 
 def _domain(name: str) -> str:
@@ -314,7 +335,3 @@ def _dtype(declared: onnx.TypeProto) -> str:
     if not declared.HasField("tensor_type"):
         raise UnsupportedError(f"a value of {declared.WhichOneof('value') or 'no type'}")
     return protos.dtype_of(declared.tensor_type.elem_type)
-
-
-def _one(value: Any) -> Any:
-    return value[0] if isinstance(value, tuple) else value

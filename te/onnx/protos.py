@@ -5,6 +5,7 @@ from __future__ import annotations
 import graphlib
 import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import onnx
@@ -25,26 +26,21 @@ _DTYPES = {
 
 def load(source: Any) -> tuple[ModelProto, str | None]:
     """A model from a path, bytes or a message, and the folder in which its external data is."""
-    if isinstance(source, ModelProto):
-        model, what, folder = source, "the model", None
-    else:
-        is_file = isinstance(source, str | os.PathLike)
-        what = os.fspath(source) if is_file else "the data"
-        folder = os.path.dirname(os.path.abspath(source)) if is_file else None
-        try:
-            model = (
-                onnx.load_model(source, format="protobuf", load_external_data=False)
-                if is_file
-                else onnx.load_model_from_string(bytes(source))
-            )
-        except OSError as error:
-            raise ModelError(f"cannot read {what}: {error.strerror}") from None
-        except DecodeError:
-            raise ModelError(f"{what} is not an ONNX model, or is truncated or damaged") from None
+    if not isinstance(source, ModelProto | bytes | str | os.PathLike):
+        raise ModelError(f"expected an ONNX model, its path or a list of tensors, got {source!r}")
+    path = Path(source) if isinstance(source, str | os.PathLike) else None
+    what = path or "the model"
+    try:
+        data = path.read_bytes() if path else source
+        model = data if isinstance(data, ModelProto) else ModelProto.FromString(data)
+    except OSError as error:
+        raise ModelError(f"cannot read {what}: {error.strerror}") from None
+    except DecodeError:
+        raise ModelError(f"{what} is not an ONNX model, or is truncated or damaged") from None
     if not model.graph.output or not model.opset_import:
         missing = "opset" if model.graph.output else "graph with outputs"
         raise ModelError(f"{what} has no {missing}: it is truncated, or is not an ONNX model")
-    return model, folder
+    return model, str(path.absolute().parent) if path else None
 
 
 def dtype_of(element_type: int) -> str:

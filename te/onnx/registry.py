@@ -34,7 +34,7 @@ class Context(NamedTuple):
     def is_at_most(self, a: Any, b: Any) -> bool:
         """Whether that is so of two extents at all the sizes that the model will be run at."""
         excess = as_extent(a, "an extent") - as_extent(b, "an extent")
-        return not any(profile.most(excess) for profile in self.profiles)
+        return not any(profile.most(excess) for profile in self.profiles or [Profile()])
 
 
 class Converter:

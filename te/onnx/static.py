@@ -14,11 +14,14 @@ from te.evaluator import evaluate, formula_at
 from te.expr import Call, Const, Expr, Op, Read, rewrite
 from te.graph.constants import value_of
 from te.indexing import difference, exact_index, from_index
+from te.profiles import Profile
 from te.shapes import size_variables
 from te.tensor import ComputeOp, Tensor, input_placeholders, operations
 
 
-def static_value(tensor: Tensor, examples: Mapping[str, Array], used: set[str]) -> Any:
+def static_value(
+    tensor: Tensor, profiles: Sequence[Profile], examples: Mapping[str, Array], used: set[str]
+) -> Any:
     """A number or a tuple. The names of the inputs that it took from `examples` go into `used`."""
     if (value := value_of(tensor)) is None:
         ops = operations([tensor.op])
@@ -29,13 +32,13 @@ def static_value(tensor: Tensor, examples: Mapping[str, Array], used: set[str]) 
                 f"values of the inputs {unknown}"
             )
         if size_variables(ops):
-            return _symbolic(tensor)
+            return _symbolic(tensor, profiles)
         used.update(x.name for x in inputs)
         value = evaluate(tensor, {x: examples[x.name] for x in inputs})
     return tuple(value.reshape(-1).tolist()) if value.ndim else value.item()
 
 
-def _symbolic(tensor: Tensor) -> Any:
+def _symbolic(tensor: Tensor, profiles: Sequence[Profile]) -> Any:
     def refuse() -> UnsupportedError:
         return UnsupportedError(
             f"'{tensor.name}' depends on a symbolic dimension, and not by plain integer "
@@ -57,7 +60,7 @@ def _symbolic(tensor: Tensor) -> Any:
         def simplify(node: Expr, operands: list[Expr]) -> Expr | None:
             if isinstance(node, Read):
                 return element(node.tensor, tuple(map(_number, operands)))
-            return _decided(node, operands) if isinstance(node, Call) else axes.get(node)
+            return _decided(node, operands, profiles) if isinstance(node, Call) else axes.get(node)
 
         return rewrite([op.body[source.value_index]], simplify)[0]
 
@@ -78,7 +81,7 @@ def _number(expr: Expr) -> int | None:
     return index.value if (index := exact_index(expr)) else None
 
 
-def _decided(node: Call, operands: Sequence[Expr]) -> Expr | None:
+def _decided(node: Call, operands: Sequence[Expr], profiles: Sequence[Profile]) -> Expr | None:
     """What the ranges of sizes settle: that a size is not -1, say, and so which branch is taken."""
     first = operands[0]
     if node.op is Op.SELECT and isinstance(first, Const):
@@ -92,10 +95,12 @@ def _decided(node: Call, operands: Sequence[Expr]) -> Expr | None:
     if all(isinstance(operand, Const) for operand in operands):
         return Const(formula_at(node.with_operands(operands), {}).item(), node.dtype)
     if gap := difference(Call(node.op, node.dtype, operands)):
-        is_apart, is_zero = gap.low > 0 or gap.high < 0, gap.value == 0
+        lows, highs = zip(*(profile.span(gap) for profile in profiles or [Profile()]), strict=True)
+        low, high = min(lows), max(highs)
+        is_apart, is_zero = low > 0 or high < 0, low == high == 0
         holds, fails = {
-            Op.LT: (gap.low > 0, gap.high <= 0),
-            Op.LE: (gap.low >= 0, gap.high < 0),
+            Op.LT: (low > 0, high <= 0),
+            Op.LE: (low >= 0, high < 0),
             Op.EQ: (is_zero, is_apart),
             Op.NE: (is_apart, is_zero),
         }[node.op]

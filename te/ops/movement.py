@@ -137,6 +137,16 @@ def slice(
 
 
 @built_in()
+def window(x: Operand, axis: int, first: Any, count: Any, step: int = 1) -> Tensor:
+    """A slice along one axis, whose bounds may be symbolic. The caller has checked them."""
+    return tabulate(
+        [*x.shape[:axis], count, *x.shape[axis + 1 :]],
+        lambda *i: x(*i[:axis], first + i[axis] * step, *i[axis + 1 :]),
+        "slice",
+    )
+
+
+@built_in()
 def pad(x: Operand, padding: Any, mode: str = "constant", value: float = 0) -> Tensor:
     """Extend every axis, by "constant", "edge", "reflect" or "wrap". A negative amount crops."""
     expect_choice("mode", mode, ("constant", "edge", "reflect", "wrap"))

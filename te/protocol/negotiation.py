@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from numbers import Integral
 
 from te.arith import Index
-from te.errors import DeclarationError, OperatorError
+from te.errors import DeclarationError, FormatsRefused, OperatorError
 from te.formats import LINEAR, formats_of_rank
 from te.indexing import as_extent
 from te.profiles import Profile
@@ -90,7 +90,7 @@ class Negotiation:
                 f" with {', '.join(given)}, and direct I/O forbids a reformat" if direct_io else ""
             )
             types = ", ".join(tensor.dtype for tensor in self._tensors)
-            raise OperatorError(
+            raise FormatsRefused(
                 f"{self._operator.name}: it supports no combination of formats for ({types}){why}"
             )
         return list(found)

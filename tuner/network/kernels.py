@@ -16,6 +16,7 @@ from targets.target import parse_target
 from te.arith import Var
 from te.declare import placeholder
 from te.dtypes import Array
+from te.errors import FormatsRefused
 from te.formats import LINEAR
 from te.graph import fusion
 from te.graph.graph import Node
@@ -102,7 +103,7 @@ class Compiled(NamedTuple):
 
 
 class Version:
-    """A layer with a format for each argument. Raises TuningError if it cannot have those."""
+    """A layer with a format for each argument. Not every layer can have every one."""
 
     def __init__(self, declared: Declared, formats: Formats, setting: Setting) -> None:
         self.declared, self._target, self._device = (
@@ -113,8 +114,9 @@ class Version:
         pairs = zip(declared.workload.args, formats, strict=True)
         profile = declared.profile or None
         wanted = {tensor: (name,) for tensor, name in pairs if name != LINEAR}
-        is_library = not isinstance(declared.key, Declared)  # whose operators need no reformat
-        self.request = Request(wanted, is_library, setting.algorithms, profiles=[profile])
+        # Reformats are the planner's to make, but for an operator with rules of its own.
+        direct_io = not isinstance(declared.key, Declared)
+        self.request = Request(wanted, direct_io, setting.algorithms, profiles=[profile])
         self._problem = Problem(declared.workload, self.request, profile)
         self._ranking = Ranking(self._problem, self._device)
         self.estimate = self._ranking.seconds(self._ranking.plans[0])
@@ -176,7 +178,7 @@ class Catalogue:
             try:
                 versions[formats] = version = Version(first, formats, self._setting)
                 version.look_up(database)
-            except TuningError as error:
+            except (TuningError, FormatsRefused) as error:
                 versions[formats], refusal = None, error
         if not (offered := [formats for formats in wanted if versions[formats]]):
             raise refusal or TuningError(f"'{declared.layer.outputs[0].name}' suits no format")

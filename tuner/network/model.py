@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -55,14 +54,12 @@ def read_model(
             raise TuningError("shapes= and operators= are for ONNX models; tensors have their own")
         inputs, outputs = _arguments([source] if isinstance(source, Tensor) else source)
         names, specialized = [x.name for x in outputs], set[str]()
-    elif isinstance(source, str | os.PathLike | bytes) or hasattr(source, "opset_import"):
+    else:
         from te.onnx.importer import import_model
 
         inputs, outputs, names, specialized = import_model(
             source, shapes or {}, listed, operators, examples
         )
-    else:
-        raise ModelError(f"expected an ONNX model, its path or a list of tensors, got {source!r}")
     arguments = list(zip([*(x.name for x in inputs), *names], [*inputs, *outputs], strict=True))
     ranges = [profile_of(inputs, profile) for profile in listed]
     return Model(inputs, outputs, names, _formats(formats or {}, arguments), ranges, specialized)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import te
@@ -54,6 +55,7 @@ def gather_nd(x: Operand, indices: Operand, *, batch_dims: int = 0) -> Tensor:
 @converts("OneHot")
 def _one_hot(indices: Tensor, depth: Static, values: Tensor, *, axis: int) -> Tensor:
     depth = single(depth)
+    expect(not isinstance(depth, float) or math.isfinite(depth), "depth", depth, "a finite one")
     return one_hot(indices, values, int(depth) if isinstance(depth, float) else depth, axis)
 
 

@@ -9,7 +9,6 @@ import te
 from te import ops
 from te.errors import UnsupportedError
 from te.expr import Expr
-from te.indexing import as_extent
 from te.onnx.registry import Context, Static, converts
 from te.ops.base import Operand, built_in
 from te.ops.checks import axis_of, distinct_axes, expect, expect_rank, same
@@ -23,7 +22,11 @@ from te.ops.formulas import (
     smaller,
     tabulate,
 )
+from te.ops.movement import window
 from te.tensor import Tensor
+
+# No extent is larger, so a bound beyond this, as for "to the end", says no more.
+_FAR = 2**56
 
 
 def listed(value: Any) -> tuple[Any, ...]:
@@ -90,41 +93,45 @@ def _slice(
     starts, ends, steps = listed(starts), listed(ends), listed(steps) or (1,) * len(listed(starts))
     along = distinct_axes(x, listed(axes) or tuple(range(len(starts))))
     expect(len(starts) == len(ends) == len(steps) == len(along), "ends", ends, "one for each start")
-    if not any(isinstance(bound, Expr) for bound in (*starts, *ends, *steps)):
-        # Going backwards from before the start, ONNX still takes the first element.
-        starts = [
-            max(start, -x.shape[n]) if isinstance(x.shape[n], int) else start
-            for n, start in zip(along, starts, strict=True)
-        ]
-        return ops.slice(x, starts, ends, along, steps)
+    if any(isinstance(step, Expr) for step in steps):
+        raise UnsupportedError("Slice with a symbolic step")
+    expect(all(steps), "steps", steps, "no step of 0")
     for axis, start, end, step in zip(along, starts, ends, steps, strict=True):
-        first, stop = (_from_the_start(bound, x.shape[axis], step, node) for bound in (start, end))
-        x = window(x, axis, first, simplified(larger(ceil_div(stop - first, step), 0)), step)
+        length, step = x.shape[axis], max(-_FAR, min(step, _FAR))
+        last = length if step > 0 else length - 1
+        # Unlike Python, going backwards from before the start still takes the first element.
+        first = _clamped(_from_the_start(start, length, node), 0, last, node)
+        stop = _clamped(_from_the_start(end, length, node), -(step < 0), last, node)
+        count = ceil_div(stop - first if step > 0 else first - stop, abs(step))
+        x = window(x, axis, first, _clamped(count, 0, _FAR, node), step)
     return x
 
 
-def _from_the_start(bound: Any, length: Any, step: Any, node: Context) -> Any:
-    index = as_extent(bound, "a bound")
-    if isinstance(step, Expr) or step < 1 or index.low < 0 <= index.high:
-        raise UnsupportedError(
-            "Slice with a symbolic bound that goes backwards or has no known sign"
-        )
-    if index.low >= 2**31 - 1:  # "to the end"
-        return length
-    if index.low < 0:
-        return simplified(larger(length + bound, 0))
-    # A table of positions is cut to the sequence's length, and must then broadcast with it.
-    return bound if node.is_at_most(bound, length) else simplified(smaller(bound, length))
+def _from_the_start(bound: Any, length: Any, node: Context) -> Any:
+    if not isinstance(bound, Expr) and abs(bound) >= _FAR:
+        return length if bound > 0 else -1
+    if not (node.is_at_most(0, bound) or node.is_at_most(bound, -1)):
+        raise UnsupportedError("Slice with a symbolic bound whose sign may change")
+    return bound if node.is_at_most(0, bound) else length + bound
 
 
-@built_in()
-def window(x: Operand, axis: int, first: Any, count: Any, step: int = 1) -> Tensor:
-    """A slice whose bounds may be symbolic."""
-    return tabulate(
-        [*x.shape[:axis], count, *x.shape[axis + 1 :]],
-        lambda *i: x(*i[:axis], first + i[axis] * step, *i[axis + 1 :]),
-        "slice",
+def _clamped(value: Any, low: Any, high: Any, node: Context) -> Any:
+    """Bounds that the profiles settle are left out, so that `x[1:]` matches `x[:-1]` in shape."""
+    value = (
+        low
+        if node.is_at_most(value, low)
+        else value
+        if node.is_at_most(low, value)
+        else larger(value, low)
     )
+    value = (
+        high
+        if node.is_at_most(high, value)
+        else value
+        if node.is_at_most(value, high)
+        else smaller(value, high)
+    )
+    return simplified(value)
 
 
 @converts("Split")

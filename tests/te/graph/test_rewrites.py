@@ -215,6 +215,24 @@ def test_batch_norm_stays_if_a_parameter_is_an_input_or_the_channels_differ():
     assert "batch_norm" in rewritten(normalized(conv(X), layout="NHWC"))
 
 
+def test_batch_norm_stays_if_the_weights_would_underflow():
+    y = ops.conv(te.placeholder((1, 2, 3, 3), "float16"), np.full((1, 2, 1, 1), 1e-3, "float16"))
+    assert "batch_norm" in rewritten(ops.batch_norm(y, *np.float16([[1e-3], [0], [0], [100]])))
+
+
+def test_permutes_in_a_long_elementwise_chain_go_up_together():
+    y = X
+    for _ in range(100):
+        y = ops.transpose(ops.tanh(y), (1, 2, 3, 0))
+    assert len(rewrite(graph := Graph([y]))) < 400 and len(graph.nodes) == 100
+
+
+def test_a_wide_concat_is_split():
+    parts = [te.placeholder((2, n % 3)) for n in range(100)]
+    assert rewritten(ops.concat(parts[:48], 1)) == "concat"
+    assert rewritten(ops.concat(parts, 1)) == "concat concat concat concat"
+
+
 def test_max_then_min_of_scalars_is_a_clip():
     low = ops.maximum(X, np.float32(-0.5))
     assert rewritten(ops.minimum(0.25, low)) == "clip"

@@ -141,6 +141,18 @@ def test_scans_externs_and_users_operators_are_layers_too(tmp_path):
     assert_same(tuner.load_engine(tmp_path / "engine").run([a])[0], want)
 
 
+@pytest.mark.parametrize("formats", [{}, {"A": "HWC"}])
+def test_an_operator_that_is_only_a_formula_gets_formats_that_it_accepts(formats):
+    class Twice(te.Operator):
+        def formula(self, x):
+            return te.compute(x.shape, lambda *i: 2 * x[i])
+
+    A, a = te.placeholder((1, 4, 5, 6), name="A"), whole_numbers(1, 4, 5, 6)
+    engine = tuner.compile_model([Twice()(A)], formats=formats)
+    assert_same(engine.run([engine.inputs[0].pack(a)])[0], 2 * a)
+    assert len(engine.reformats) == len(formats)
+
+
 def test_a_failure_names_its_own_layer_and_leaves_the_engine_usable():
     A, I = te.placeholder((4, 3), name="A"), te.placeholder((2,), "int64", name="I")
     (product := ops.matmul(A, normal(3, 3))).name = "product"

@@ -101,6 +101,32 @@ def test_sequence_lengths_may_stay_symbolic():
         assert_agrees(engine, model, {"x": normal(*shape)})
 
 
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "a = Slice(x, one, far) b = Slice(x, zero, back) y = Sub(a, b)",
+        "y = Slice(x, three_back, never, zero, back)",
+        "n = Shape(x) m = Sub(n, one) half = Div(m, two) y = Slice(x, half, far)",
+    ],
+)
+def test_slices_of_a_symbolic_axis_go_by_the_profile(nodes):
+    numbers = {
+        "zero": 0,
+        "one": 1,
+        "two": 2,
+        "back": -1,
+        "three_back": -3,
+        "far": 2**63 - 1,
+        "never": -(2**63),
+    }
+    model = model_of(
+        f"(float[n] x) => (float[?] y) {{ {nodes} }}", **{k: [x] for k, x in numbers.items()}
+    )
+    engine = tuner.compile_model(model, profiles=[{"n": (2, 4, 8)}])
+    for length in (2, 3, 8):
+        assert_agrees(engine, model, {"x": normal(length)})
+
+
 def test_a_models_own_functions_expand_and_its_nodes_may_be_out_of_order():
     functions = """<domain: "my", opset_import: ["": 19]>
         Leak<slope>(a) => (b) { t = LeakyRelu<alpha: float = @slope>(a) b = Mish(t) }"""
@@ -177,6 +203,8 @@ def test_no_attribute_of_any_supported_version_is_unknown_to_its_converter():
         ("[p] a = Add(x, y) [q] y = Relu(a)", "a cycle: (Add node 'p'|Relu node 'q') -> "),
         ("y = Add(x, ghost)", "is 'ghost', which nothing in the model defines"),
         ("y = Relu(x) y = Neg(x)", "'y' is computed twice"),
+        ("x = Relu(n) y = Neg(x)", "'x' is computed by a node, but is an input"),
+        ("y = Shape(x)", "output 'y' is int64, but is declared float32"),
         ("y = Add(x)", r"has 1 inputs, expected \['A', 'B'\]"),
         ("y = Concat(x, x)", "lacks its attribute 'axis'"),
         ("y = Softmax<axis=1.5>(x)", "attribute 'axis' of .* is not of type INT"),

@@ -126,9 +126,9 @@ def test_rewrites_never_change_an_answer(request):
         pairs = te.evaluate(declared_again(graph), arrays), te.evaluate(outputs, arrays)
         for got, want in zip(*pairs, strict=True):
             assert_close(got, want, tolerance, f"seed {seed}")
-    rules = {rule.__name__.replace("_", " ") for phase in PHASES for rule in phase}
+    rules = {rule.__name__.replace("_", " ") for phase, _ in PHASES for rule in phase}
     rare = {rule for rule in rules if fired[rule] < 3}
-    assert rare <= {"fold permute into constant", "recognize log softmax"}
+    assert rare <= {"fold permute into constant", "recognize log softmax", "split wide concat"}
 
 
 def test_engines_agree_with_the_evaluator_whatever_formats_are_planned(request, monkeypatch):

@@ -11,7 +11,7 @@ from benchmarks import method
 from benchmarks.lazy import te, tuner
 from benchmarks.libraries import LIBRARIES
 from benchmarks.suite import Case
-from benchmarks.workloads import Workload
+from benchmarks.workloads.base import Workload
 
 OURS = "Tilewright"
 
@@ -72,7 +72,7 @@ def run(case: Case, workload: Workload, seconds: float | None) -> Result:
                 calls[library.name, form] = call
 
     errors = {
-        (who, form): method.check(f"{who} ({form}) on {case.name}", call(), want)
+        (who, form): method.check(f"{who} ({form}) on {case.name}", call(), want, workload.dtype)
         for (who, form), call in calls.items()
     }
     other_load = method.watch_other_load()

@@ -9,10 +9,8 @@ from importlib.metadata import version
 from importlib.util import find_spec
 from typing import Any
 
-import numpy as np
-
 from benchmarks.method import CORES, Array, aligned_empty
-from benchmarks.workloads import Forms, Workload
+from benchmarks.workloads.base import Forms, Workload
 
 Shape = tuple[int, ...]
 
@@ -69,10 +67,10 @@ def _onnx_runtime(workload: Workload, shape: Shape) -> Forms:
     forms: Forms = {}
     for graph, nodes in workload.onnx.items():
         session = _session(_model(workload, nodes, shape))
-        binding, out = session.io_binding(), aligned_empty(shape)
+        binding, out = session.io_binding(), aligned_empty(shape, workload.dtype)
         for name, array in workload.inputs.items():
             binding.bind_cpu_input(name, array)
-        binding.bind_output("y", "cpu", 0, np.float32, shape, out.ctypes.data)
+        binding.bind_output("y", "cpu", 0, out.dtype, shape, out.ctypes.data)
         forms[graph] = partial(run, session)
         forms[f"{graph}, bound"] = partial(run_bound, session, binding, out)
     return forms
@@ -112,8 +110,10 @@ def _openvino(workload: Workload, shape: Shape) -> Forms:
 
     forms: Forms = {}
     for graph, nodes in workload.onnx.items():
+        if graph in workload.not_for_openvino:
+            continue
         for suffix, request in _requests(_model(workload, nodes, shape), workload.inputs).items():
-            out = aligned_empty(shape)
+            out = aligned_empty(shape, workload.dtype)
             request.set_tensor("y", sys.modules["openvino"].Tensor(out, shared_memory=True))
             forms[graph + suffix] = partial(run, request, out)
     return forms
@@ -131,10 +131,11 @@ def _model(workload: Workload, nodes: str, shape: Shape) -> bytes:
     """A serialized ONNX model with static shapes, whose constants a library is free to repack."""
     import onnx
 
-    inputs = ", ".join(f"float{list(a.shape)} {name}" for name, a in workload.inputs.items())
+    dtype = workload.dtype.replace("float32", "float")
+    inputs = ", ".join(f"{dtype}{list(a.shape)} {name}" for name, a in workload.inputs.items())
     model = onnx.parser.parse_model(
         f"""<ir_version: 9, opset_import: ["": 20]>
-            workload ({inputs}) => (float{list(shape)} y) {{ {nodes} }}"""
+            workload ({inputs}) => ({dtype}{list(shape)} y) {{ {nodes} }}"""
     )
     for name, array in workload.constants.items():
         model.graph.initializer.append(onnx.numpy_helper.from_array(array, name))

@@ -33,24 +33,29 @@ def keep_freed_pages() -> None:
         raise RuntimeError("mallopt was refused, so times would not be comparable; use glibc")
 
 
-def aligned_empty(shape: tuple[int, ...]) -> Array:
-    """A float32 array that starts a cache line, so that no time depends on malloc's luck."""
-    size = 4 * math.prod(shape)
+def aligned_empty(shape: tuple[int, ...], dtype: str = "float32") -> Array:
+    """An array that starts a cache line, so that no time depends on malloc's luck."""
+    size = np.dtype(dtype).itemsize * math.prod(shape)
     raw = np.empty(size + 64, np.uint8)
     start = -raw.ctypes.data % 64
-    return raw[start : start + size].view(np.float32).reshape(shape)
+    return raw[start : start + size].view(dtype).reshape(shape)
 
 
-def check(who: str, result: Any, want: Array) -> float:
-    """Return the relative error of a right, row-major, float32 result; refuse any other."""
+def check(who: str, result: Any, want: Array, dtype: str) -> float:
+    """Return the relative error of a right, row-major result; refuse any other.
+
+    Integers are rounded from inexact floats, and so may be off by one.
+    """
     got = np.asarray(result)
-    if got.dtype != np.float32 or got.shape != want.shape:
-        raise AssertionError(f"{who} returned {got.dtype}{got.shape}, not float32{want.shape}")
+    if got.dtype != dtype or got.shape != want.shape:
+        raise AssertionError(f"{who} returned {got.dtype}{got.shape}, not {dtype}{want.shape}")
     if not got.flags.c_contiguous:
         raise AssertionError(f"{who} returned a strided view, not a row-major array")
-    error = float(np.abs(got - want).max() / (np.abs(want).max() or 1))
-    if not error <= TOLERANCE:  # Written this way round to catch NaN.
-        raise AssertionError(f"{who} is wrong: relative error {error:.1e}, limit {TOLERANCE:.0e}")
+    largest = np.abs(want).max() or 1
+    error = float(np.abs(got - want).max() / largest)
+    limit = TOLERANCE if got.dtype.kind == "f" else 1 / largest
+    if not error <= limit:  # Written this way round to catch NaN.
+        raise AssertionError(f"{who} is wrong: relative error {error:.1e}, limit {limit:.0e}")
     return error
 
 

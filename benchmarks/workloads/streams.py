@@ -93,13 +93,6 @@ def depth_to_space(h: int, w: int, c: int, block: int) -> Workload:
 
 
 def softmax(m: int, n: int) -> Workload:
-    def formula(X: te.Tensor) -> te.Tensor:
-        r, s = te.reduce_axis((0, n), name="r"), te.reduce_axis((0, n), name="s")
-        M = te.compute((m,), lambda i: te.max(X[i, r], axis=r), name="M")
-        E = te.compute((m, n), lambda i, j: te.exp(X[i, j] - M[i]), name="E")
-        S = te.compute((m,), lambda i: te.sum(E[i, s], axis=s), name="S")
-        return te.compute((m, n), lambda i, j: E[i, j] / S[i], name="Y")
-
     def in_place(x: Array) -> Array:
         y: Array = x - x.max(axis=1, keepdims=True)
         np.exp(y, out=y)
@@ -108,7 +101,7 @@ def softmax(m: int, n: int) -> Workload:
 
     return Workload(
         inputs={"x": normal(m, n)},
-        formula=formula,
+        formula=lambda X: te.ops.softmax(X),
         numpy=lambda x: {"in place": lambda: in_place(x)},
         pytorch=lambda x: {"eager": lambda: torch.softmax(x, 1)},
         onnx={"Softmax": "y = Softmax(x)"},
@@ -117,14 +110,6 @@ def softmax(m: int, n: int) -> Workload:
 
 def layer_norm(m: int, n: int) -> Workload:
     epsilon = 1e-5
-
-    def formula(X: te.Tensor, G: te.Tensor, B: te.Tensor) -> te.Tensor:
-        r, s = te.reduce_axis((0, n), name="r"), te.reduce_axis((0, n), name="s")
-        S = te.compute((m,), lambda i: te.sum(X[i, r], axis=r), name="S")
-        D = te.compute((m, n), lambda i, j: X[i, j] - S[i] / n, name="D")
-        V = te.compute((m,), lambda i: te.sum(D[i, s] * D[i, s], axis=s), name="V")
-        R = te.compute((m,), lambda i: te.rsqrt(V[i] / n + epsilon), name="R")
-        return te.compute((m, n), lambda i, j: D[i, j] * R[i] * G[j] + B[j], name="Y")
 
     def in_place(x: Array, g: Array, b: Array) -> Array:
         y: Array = x - x.mean(axis=1, keepdims=True)
@@ -136,7 +121,7 @@ def layer_norm(m: int, n: int) -> Workload:
     return Workload(
         inputs={"x": normal(m, n)},
         constants={"g": normal(n), "b": normal(n)},
-        formula=formula,
+        formula=lambda X, G, B: te.ops.layer_norm(X, G, B, epsilon=epsilon),
         numpy=lambda x, g, b: {"in place": lambda: in_place(x, g, b)},
         pytorch=lambda x, g, b: {"eager": lambda: F.layer_norm(x, (n,), g, b, epsilon)},
         onnx={"LayerNormalization": f"y = LayerNormalization<epsilon={epsilon:f}>(x, g, b)"},

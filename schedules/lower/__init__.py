@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 
 from schedules.errors import ScheduleError
-from schedules.lower import passes, prefetches, tiles
+from schedules.lower import passes, prefetches, tiles, transposes
 from schedules.lower.arguments import checked_arguments
 from schedules.lower.assemble import assemble
 from schedules.lower.build import map_children
@@ -30,6 +30,7 @@ def pipeline(vector_bytes: int) -> dict[str, Pass]:
         "spread_prefetches": _each(prefetches.spread_prefetches),
         "specialize_tiles": _each(tiles.specialize_tiles),
         "unroll_loops": _each(passes.unroll_loops),
+        "join_strided_vectors": _each(transposes.join_strided_vectors),
     }
 
 

@@ -1,9 +1,9 @@
 """Edges without cost to the interior, and without a copy of the code for every loop.
 
 A tile is a statement whose loops are all unrolled, vectorized or reductions. One test per tile
-chooses between a body from which its index conditions are gone, padding tests included, and the
-body as it was. Where that second body could only be the last tile along an axis, it is made for
-that tile's shape instead.
+chooses between a body from which its index conditions are gone, padding tests and clamps included,
+and the body as it was. Where that second body could only be the last tile along an axis, it is made
+for that tile's shape instead.
 """
 
 from __future__ import annotations
@@ -22,11 +22,22 @@ from schedules.lower.build import (
     substitute,
     when,
 )
-from schedules.lower.ir import FALSE, NOTHING, TRUE, For, Holds, If, Stmt, Value, depends_on_data
+from schedules.lower.ir import (
+    FALSE,
+    NOTHING,
+    TRUE,
+    For,
+    Holds,
+    If,
+    Load,
+    Stmt,
+    Value,
+    depends_on_data,
+)
 from schedules.lower.nests import necessary
 from schedules.lower.passes import solve, unrolled_size
 from schedules.state import LoopKind
-from te.arith import Index, Var, lowest, maximum, minimum, simplest_test
+from te.arith import Index, Var, lowest, maximum, minimum, simplest_test, unclamped
 
 # A larger tile takes too long to compile twice.
 _MAX_TILE_STATEMENTS = 1024
@@ -48,7 +59,8 @@ def specialize_tiles(stmt: Stmt) -> Stmt:
 
 def _specialize(tile: Stmt, loops: Sequence[For], retest: bool) -> Stmt:
     running = {loop.var for loop in loops}
-    expected = _expectations(tile)
+    lanes = {loop.var for loop in loops if loop.kind is LoopKind.VECTORIZED}
+    expected = _expectations(tile, lanes)
     # For each condition, one on the outer loops that is enough for it to be as expected.
     enough = {}
     for index, truth in expected.items():
@@ -60,6 +72,7 @@ def _specialize(tile: Stmt, loops: Sequence[For], retest: bool) -> Stmt:
         if ragged is not None:
             return ragged
     interior = _replace(tile, {index: TRUE if expected[index] else FALSE for index in enough})
+    interior = _unclamped(interior, lanes, {index for index in enough if expected[index]})
     if retest and len(enough) < len(expected):
         interior = _retest_innermost(interior)
     return when(all_of(map(holds, necessary(enough.values()))), interior, tile)
@@ -100,6 +113,16 @@ def _replace(tile: Stmt, conditions: Mapping[Index, Value]) -> Stmt:
     return rewrite(tile, lambda x: conditions.get(x.index, x) if isinstance(x, Holds) else x)
 
 
+def _unclamped(tile: Stmt, lanes: Set[Var], true: Set[Index]) -> Stmt:
+    """A clamp on the lanes of a load would make it a gather."""
+    freed: dict[Value, Value] = {}
+    for load in (x for x in ir.values(tile) if isinstance(x, Load)):
+        index, slacks = unclamped(load.indices[0], lanes)
+        if slacks and true.issuperset(slacks):
+            freed[load] = Load(load.buffer, [index])
+    return rewrite(tile, lambda x: freed.get(x, x)) if freed else tile
+
+
 def _guards(tile: Stmt) -> set[Index]:
     """The conditions of `if` statements that have no other branch."""
     tests = [
@@ -117,13 +140,16 @@ def _retest_innermost(stmt: Stmt) -> Stmt:
     return map_children(stmt, _retest_innermost)
 
 
-def _expectations(tile: Stmt) -> dict[Index, bool]:
+def _expectations(tile: Stmt, lanes: Set[Var]) -> dict[Index, bool]:
     """Each index condition, and the answer that it mostly gives."""
+    values = ir.values(tile)
     expected = {
         value.index: not value.index.low + value.index.high < 0
-        for value in ir.values(tile)
+        for value in values
         if isinstance(value, Holds) and not depends_on_data(value.index)
     }
+    slacks = [y for x in values if isinstance(x, Load) for y in unclamped(x.indices[0], lanes)[1]]
+    expected |= {slack: True for slack in slacks if not depends_on_data(slack)}
     expected |= dict.fromkeys(_guards(tile) & expected.keys(), True)
     return expected if len(expected) <= _MAX_CONDITIONS else {}
 

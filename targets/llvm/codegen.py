@@ -162,8 +162,7 @@ class _StatementWriter:
                     results = [self._across_lanes(targets[0], sources[0], values.lanes.width)]
                 else:
                     results = values.values(sources)
-                for target, result in zip(targets, results, strict=True):
-                    values.store(target, result)
+                values.store(targets, results)
             case ir.Invoke():
                 self._invoke(stmt)
             case ir.Hint(element):

@@ -6,20 +6,20 @@ stays scalar. `mask` holds the lanes that the guards have kept, of which there i
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import NamedTuple
 
 from schedules.errors import MAX_INLINED_OPERATIONS, ScheduleError
 from schedules.lower import ir
+from targets.llvm import shuffles
 from targets.llvm.builder import I1, I64, VOID, Function, Type, Value
 from targets.llvm.operations import Operations, floor_divmod, memory_type, register_type
 from te.arith import Atom, Compound, Div, Index, Max, Min, Mod, Var
 from te.expr import Op
-from te.walk import Recursion, each, unwind
-
-# Up to this stride, loading the gaps too and shuffling is faster than gathering.
-_MAX_SHUFFLED_STRIDE = 4
+from te.walk import Recursion, each, postorder, unwind
 
 
 class Lanes(NamedTuple):
@@ -68,6 +68,7 @@ class ValueWriter:
     def values(self, roots: Sequence[ir.Value]) -> list[Value]:
         self._work = -len(ir.parts(roots))
         count = len(self.known)
+        self._load_transposed(roots)
         results = unwind(each(map(self._value, roots)))
         # A store may follow, and outdate the loads; indices stay good.
         recent = [self.known.popitem() for _ in range(len(self.known) - count)]
@@ -103,14 +104,30 @@ class ValueWriter:
         """Whether the lanes access different elements."""
         return any(self.known[var].type.lanes > 1 for var in element.indices[0].variables)
 
-    def store(self, target: ir.Load, value: Value) -> None:
+    def store(self, targets: Sequence[ir.Load], values: Sequence[Value]) -> None:
+        bits = {
+            x: self.operations.storable(y, x.dtype) for x, y in zip(targets, values, strict=True)
+        }
+        waiting = dict(bits)
+        for elements, base, offsets in self._quads(targets):
+            vectors = [bits[same[-1]].broadcast(len(offsets)) for same in elements]
+            shuffles.write_transposed(partial(self._write, elements[0][0], base), offsets, vectors)
+            for target in (x for same in elements for x in same):
+                waiting.pop(target, None)
+        for target, value in waiting.items():
+            self._store(target, value)
+
+    def _store(self, target: ir.Load, bits: Value) -> None:
         f, mask = self.function, self.mask
-        bits = self.operations.storable(value, target.dtype)
         if self.lanes is None or (self.lanes.reduces and not self.varies(target)):
             f.store(bits, self.address(target))
             return
         bits = bits.broadcast(self.lanes.width)
         stride, first = self._ramp(target.indices[0])
+        if stride != 1 and mask is None and (steps := self._steps(target)):
+            for lane, offset in enumerate(steps[1]):
+                self._write(target, steps[0], offset, bits.lane(lane))
+            return
         if stride != 1:
             addresses = self.address(target).broadcast(self.lanes.width)
             name = f"llvm.masked.scatter.{bits.type.suffix}.{addresses.type.suffix}"
@@ -135,19 +152,59 @@ class ValueWriter:
         vector = Type(scalar.element, self.lanes.width)
         mask, zeros = None if element.harmless else self.mask, f.constant(vector, 0)
         stride, first = self._ramp(element.indices[0])
+        if stride == 1 and mask is None:
+            return f.load(vector, self.address(element, first))
         if stride == 1 and mask is not None:
             address = self.address(element, first)
             return f.call(vector, f"llvm.masked.load.{vector.suffix}.p0", address, mask, zeros)
-        if stride and mask is None:
-            steps = [stride * n for n in range(vector.lanes)]
-            if abs(stride) > _MAX_SHUFFLED_STRIDE:
-                return f.pack([f.load(scalar, self.address(element, first + x)) for x in steps])
-            covered = Type(scalar.element, abs(steps[-1]) + 1)
-            run = f.load(covered, self.address(element, first + min(steps)))
-            return run if stride == 1 else run.shuffle([step - min(steps) for step in steps])
+        if mask is None and (steps := self._steps(element)):
+            return shuffles.gathered(partial(self._read, element, steps[0]), steps[1])
         addresses = self.address(element)
         name = f"llvm.masked.gather.{vector.suffix}.{addresses.type.suffix}"
         return f.call(vector, name, addresses, mask or f.constant(vector.of("i1"), 1), zeros)
+
+    def _load_transposed(self, roots: Sequence[ir.Value]) -> None:
+        """Of the loads that are made whatever the conditions, those that are cheaper together."""
+
+        def always_needed(node: ir.Value) -> Sequence[ir.Value]:
+            return node.operands[:1] if isinstance(node, ir.Choose | ir.Let) else node.operands
+
+        loads = (x for x in postorder(roots, always_needed) if isinstance(x, ir.Load))
+        for elements, base, offsets in self._quads(loads):
+            vectors = shuffles.read_transposed(partial(self._read, elements[0][0], base), offsets)
+            for same, bits in zip(elements, vectors, strict=True):
+                self.known.update(dict.fromkeys(same, self.operations.loaded(bits, same[0].dtype)))
+
+    def _quads(
+        self, elements: Iterable[ir.Load]
+    ) -> Iterator[tuple[list[list[ir.Load]], Index, list[int]]]:
+        """Strided accesses at neighbouring places: those at each, and the first one's steps."""
+        if not self.lanes or self.mask or not shuffles.can_transpose(self.lanes.width):
+            return
+        rows: dict[Hashable, dict[int, list[ir.Load]]] = defaultdict(lambda: defaultdict(list))
+        for x in elements:
+            if abs(self._ramp(index := x.indices[0])[0] or 0) >= shuffles.QUAD:
+                rows[x.buffer, index - index.constant][index.constant].append(x)
+        for row in rows.values():
+            for start in shuffles.quads(row):
+                steps = self._steps(row[start][0])
+                assert steps
+                yield [row[start + n] for n in range(shuffles.QUAD)], *steps
+
+    def _read(self, element: ir.Load, base: Index, offset: int, count: int) -> Value:
+        run = Type(memory_type(element.dtype), count)
+        return self.function.load(run, self.address(element, base + offset))
+
+    def _write(self, element: ir.Load, base: Index, offset: int, bits: Value) -> None:
+        self.function.store(bits, self.address(element, base + offset))
+
+    def _steps(self, element: ir.Load) -> tuple[Index, list[int]] | None:
+        """If the lanes lie at constant offsets from one scalar index: that, and those."""
+        assert self.lanes is not None
+        lane, first, index = self.lanes.var, int(self.lanes.start), element.indices[0]
+        if any(var is not lane and self.known[var].type.lanes > 1 for var in index.variables):
+            return None
+        return index.steps(lane, range(first, first + self.lanes.width))
 
     def _ramp(self, index: Index) -> tuple[int | None, Index]:
         """The step between lanes, if it is a constant, and then the index in the first lane."""

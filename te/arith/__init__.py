@@ -1,5 +1,6 @@
 """Index arithmetic: a canonical form, ranges, proofs and inverses. It knows nothing of tensors."""
 
+from te.arith.clamps import unclamped
 from te.arith.index import (
     ONE,
     ZERO,
@@ -47,6 +48,7 @@ __all__ = [
     "row_major",
     "simplest_test",
     "span",
+    "unclamped",
     "union",
     "unravel",
 ]

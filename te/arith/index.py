@@ -262,6 +262,13 @@ class Index:
             return None
         return self.terms.get(var, 0)
 
+    def steps(self, var: Var, values: Iterable[int]) -> tuple[Index, list[int]] | None:
+        """The part without `var`, and what each of its values adds, if those are constants."""
+        moving, rest = self.partition(lambda atom, _: var in atom.variables)
+        if (stride := moving.stride(var)) is not None:
+            return rest, [stride * n for n in values]
+        return (rest, [moving.at({var: n}) for n in values]) if moving.variables == {var} else None
+
     def partition(self, belongs: Callable[[Atom, int], Any]) -> tuple[Index, Index]:
         """The terms whose atom and coefficient pass a test; and the rest, with the constant."""
         chosen = {atom: k for atom, k in self.terms.items() if belongs(atom, k)}

@@ -37,9 +37,9 @@ def softmax(x: Operand, axes: Axes = -1) -> Tensor:
     """`exp(x) / Σ exp(x)`, computed so that it cannot overflow."""
     along = distinct_axes(x, axes)
     powers = mapped(_below_largest(x, along), te.exp, "powers")
-    sums = reduced(powers, along, False, lambda i, r: te.sum(powers[i], r), "sums")
+    factor = reduced(powers, along, False, lambda i, r: 1 / te.sum(powers[i], r), "factor")
     return tabulate(
-        x.shape, lambda *i: (powers[i] / sums[without(i, along)]).astype(x.dtype), "softmax"
+        x.shape, lambda *i: (powers[i] * factor[without(i, along)]).astype(x.dtype), "softmax"
     )
 
 

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import math
+import operator
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import te
-from te import dtypes
-from te.ops.base import Operand, built_in
+from te import declare, dtypes, functions
+from te.ops.base import Alternatives, BuiltIn, Operand, built_in
 from te.ops.checks import expect, expect_dtype, real
 from te.ops.formulas import (
     flat,
@@ -16,6 +18,7 @@ from te.ops.formulas import (
     mapped,
     product,
     reduce_axes,
+    replaced,
     smaller,
     tabulate,
     unflat,
@@ -23,11 +26,104 @@ from te.ops.formulas import (
     widened,
 )
 from te.ops.layouts import Layout
-from te.ops.windows import Padding, PerAxis, Slide, counts, padded, positions, slides, tap_axes
+from te.ops.windows import (
+    Padding,
+    PerAxis,
+    Slide,
+    counts,
+    padded,
+    positions,
+    slides,
+    surrounded,
+    tap_axes,
+)
+from te.protocol.operator import Descriptors, Tactic
 from te.tensor import Tensor
 
+# With more taps than this along an axis, a separable pass is a loop.
+_WRITTEN_OUT_TAPS = 5
 
-@built_in()
+
+class _Fold(NamedTuple):
+    """How a window's values become one: of two at a time, over axes, and of none."""
+
+    pair: Callable[[Any, Any], Any]
+    over: Callable[..., Any]
+    neutral: Callable[[str], Any]
+
+
+_MAX = _Fold(functions.max, functions.max, declare.min_value)
+_SUM = _Fold(operator.add, functions.sum, lambda dtype: 0)
+
+Algorithm = Callable[[Tensor, Sequence[Slide], _Fold, str], Tensor]
+
+
+def _direct(x: Tensor, window: Sequence[Slide], fold: _Fold, name: str) -> Tensor:
+    source, taps = padded(x, window, fold.neutral(x.dtype)), tap_axes(window)
+    return tabulate(
+        [*x.shape[:2], *counts(window)],
+        lambda n, c, *at: fold.over(source(n, c, *positions(window, at, taps)), axis=taps),
+        name,
+    )
+
+
+def _separable(x: Tensor, window: Sequence[Slide], fold: _Fold, name: str) -> Tensor:
+    """One axis at a time. The last, whose strides cost shuffles, goes when least is left."""
+
+    def along(x: Tensor, axis: int) -> Tensor:
+        slide = window[axis - 2]
+        befores = replaced([0] * len(window), axis - 2, slide.before)
+        lengths = replaced(x.shape, axis, slide.reach)[2:]
+        source = surrounded(x, befores, lengths, fold.neutral(x.dtype))
+
+        def element(n: Any, c: Any, *at: Any) -> Any:
+            def term(tap: Any) -> Any:
+                return source(n, c, *replaced(at, axis - 2, slide.at(at[axis - 2], tap)))
+
+            if slide.taps > _WRITTEN_OUT_TAPS:
+                return fold.over(term(tap := te.reduce_axis((0, slide.taps), "tap")), axis=tap)
+            return functools.reduce(fold.pair, map(term, range(slide.taps)))
+
+        is_last = axis == x.ndim - 1
+        return tabulate(
+            replaced(x.shape, axis, slide.count), element, name if is_last else f"{name}.axis{axis}"
+        )
+
+    return functools.reduce(along, range(2, x.ndim), x)
+
+
+def _separable_tactic(formula: Callable[..., Any]) -> Alternatives:
+    """It is offered if windows are longer than one along several axes."""
+
+    def tactics(pool: BuiltIn, inputs: Descriptors) -> Sequence[Tactic]:
+        window = pool.attributes["window"]
+        taps = window if isinstance(window, tuple) else [window] * (len(inputs[0].shape) - 2)
+        through = functools.partial(pool.through, functools.partial(formula, _separable))
+        tactic = Tactic(2, "separable", formula=through, algorithm="separable")
+        return [tactic] if sum(n > 1 for n in taps) > 1 else []
+
+    return tactics
+
+
+def _max_pool(
+    algorithm: Algorithm,
+    x: Tensor,
+    return_indices: bool,
+    storage_order: int,
+    layout: str | None,
+    **geometry: Any,
+) -> Any:
+    expect(storage_order in (0, 1), "storage_order", repr(storage_order), "0 or 1")
+    view = Layout(layout)
+    x = view.image(x)
+    slid = slides(x, **geometry)
+    largest = algorithm(x, slid, _MAX, "max_pool")
+    if not return_indices:
+        return view.stored(largest)
+    return view.stored(largest), view.stored(_indices(x, largest, slid, storage_order))
+
+
+@built_in(alternatives=_separable_tactic(_max_pool))
 def max_pool(
     x: Operand,
     window: PerAxis,
@@ -45,17 +141,36 @@ def max_pool(
     An index is an offset into the channel-first input. Its spatial part is row-major, or
     column-major with `storage_order=1`.
     """
-    expect(storage_order in (0, 1), "storage_order", repr(storage_order), "0 or 1")
+    geometry = {"window": window, "strides": strides, "padding": padding, "dilations": dilations}
+    return _max_pool(
+        _direct, x, return_indices, storage_order, layout, **geometry, ceil_mode=ceil_mode
+    )
+
+
+def _average_pool(
+    algorithm: Algorithm, x: Tensor, count_include_pad: bool, layout: str | None, **geometry: Any
+) -> Tensor:
+    expect_dtype("input", x)
     view = Layout(layout)
-    x = view.image(x)
-    slid = slides(x, window, strides, padding, dilations, ceil_mode)
-    largest = _pooled(padded(x, slid, te.min_value(x.dtype)), slid, te.max, "max_pool")
-    if not return_indices:
-        return view.stored(largest)
-    return view.stored(largest), view.stored(_indices(x, largest, slid, storage_order))
+    image = widened(view.image(x))
+    slid = slides(image, **geometry)
+    sums = algorithm(image, slid, _SUM, "sums")
+
+    def taps(*at: Any) -> Any:
+        each = [_taps_inside(s, o, count_include_pad) for s, o in zip(slid, at, strict=True)]
+        return te.const(math.prod(each)).astype(image.dtype)
+
+    is_even = padded(image, slid) is image or (count_include_pad and not geometry["ceil_mode"])
+    divisors = None if is_even else tabulate(counts(slid), taps, "taps")
+
+    def element(n: Any, c: Any, *at: Any) -> Any:
+        divisor = math.prod(slide.taps for slide in slid) if divisors is None else divisors[at]
+        return (sums(n, c, *at) / divisor).astype(x.dtype)
+
+    return view.stored(tabulate(sums.shape, element, "average_pool"))
 
 
-@built_in()
+@built_in(alternatives=_separable_tactic(_average_pool))
 def average_pool(
     x: Operand,
     window: PerAxis,
@@ -68,25 +183,8 @@ def average_pool(
     layout: str | None = None,
 ) -> Tensor:
     """The mean of each window's inputs. What `ceil_mode` adds beyond the padding never counts."""
-    expect_dtype("input", x)
-    view = Layout(layout)
-    image = widened(view.image(x))
-    slid = slides(image, window, strides, padding, dilations, ceil_mode)
-    source = padded(image, slid)
-    sums = _pooled(source, slid, te.sum, "sums")
-
-    def taps(*at: Any) -> Any:
-        each = [_taps_inside(s, o, count_include_pad) for s, o in zip(slid, at, strict=True)]
-        return te.const(math.prod(each)).astype(image.dtype)
-
-    is_even = source is image or (count_include_pad and not ceil_mode)
-    divisors = None if is_even else tabulate(counts(slid), taps, "taps")
-
-    def element(n: Any, c: Any, *at: Any) -> Any:
-        divisor = math.prod(slide.taps for slide in slid) if divisors is None else divisors[at]
-        return (sums(n, c, *at) / divisor).astype(x.dtype)
-
-    return view.stored(tabulate(sums.shape, element, "average_pool"))
+    geometry = {"window": window, "strides": strides, "padding": padding, "dilations": dilations}
+    return _average_pool(_direct, x, count_include_pad, layout, **geometry, ceil_mode=ceil_mode)
 
 
 @built_in()
@@ -105,7 +203,7 @@ def lp_pool(
     view = Layout(layout)
     powers = _powers(view.image(x), p)
     slid = slides(powers, window, strides, padding, dilations, ceil_mode)
-    sums = _pooled(padded(powers, slid), slid, te.sum, "sums")
+    sums = _direct(powers, slid, _SUM, "sums")
     return view.stored(_root(sums, p, x.dtype, "lp_pool"))
 
 
@@ -132,17 +230,6 @@ def global_lp_pool(x: Operand, *, p: float = 2, layout: str | None = None) -> Te
     view = Layout(layout)
     sums = _over_image(_powers(view.image(x), p), te.sum, "sums")
     return view.stored(_root(sums, p, x.dtype, "global_lp_pool"))
-
-
-def _pooled(
-    source: Tensor, window: Sequence[Slide], reduce: Callable[..., Any], name: str
-) -> Tensor:
-    taps = tap_axes(window)
-    return tabulate(
-        [*source.shape[:2], *counts(window)],
-        lambda n, c, *at: reduce(source(n, c, *positions(window, at, taps)), axis=taps),
-        name,
-    )
 
 
 def _over_image(x: Tensor, reduce: Callable[..., Any], name: str) -> Tensor:

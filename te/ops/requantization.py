@@ -27,6 +27,7 @@ _BIAS_SCALE_TOLERANCE = 1e-4
 _SAME_SCALE = 1e-6
 # Sums that are scaled up to 2 to this power saturate every output dtype.
 _SATURATING_BITS = 19
+_EXACT_IN_FLOAT32 = 2**24
 
 
 class QuantizationWarning(UserWarning):
@@ -82,8 +83,12 @@ def quantized_result(
 ) -> Tensor:
     """Zero points are subtracted before the input is padded, so that padding is real zero."""
     x, weights = convolution.x, convolution.weights
+    terms = math.prod(weights.shape[1:])
+    largest = terms * _span(x.dtype) * _span(weights.dtype) if isinstance(terms, int) else 2**62
     is_8_bit = dtypes.size_of(x.dtype) == dtypes.size_of(weights.dtype) == 1
-    narrow = "int16" if is_8_bit else "int32"
+    narrow, wide = "int16" if is_8_bit else "int32", "int32" if largest < 2**31 else "int64"
+    if largest < _EXACT_IN_FLOAT32:  # then a multiply-add is one instruction instead of three
+        narrow = wide = "float32"
 
     def centred(tensor: Tensor, quantization: Quantization) -> Tensor:
         def element(*i: Any) -> Any:
@@ -99,9 +104,7 @@ def quantized_result(
     operands = convolution._replace(
         x=centred(x, scheme.input), weights=centred(weights, scheme.weights)
     )
-    terms = math.prod(weights.shape[1:])
-    largest = terms * _span(x.dtype) * _span(weights.dtype) if isinstance(terms, int) else 2**62
-    sums = operands.sums(None if rounding == "armnn" else "int32" if largest < 2**31 else "int64")
+    sums = operands.sums(None if rounding == "armnn" else wide)
     if rounding != "armnn" and bias is not None:
         bias = _in_steps_of_the_sums(bias, scheme)
         largest += (
@@ -143,7 +146,13 @@ def _onnx(total: Any, bias: Any, channel: Any, scheme: Scheme, largest: int) -> 
     )
     if bias is not None:
         # float64 is exact here, and has the vector conversions that int64 lacks.
-        exact = total.dtype if largest < 2**31 else "float64"
+        exact = (
+            total.dtype
+            if largest < _EXACT_IN_FLOAT32
+            else "int32"
+            if largest < 2**31
+            else "float64"
+        )
         total = total.astype(exact) + bias.astype(exact)
     return te.round(total.astype("float32") * table(x * w / y, channel, "float32", "multiplier"))
 
@@ -168,6 +177,7 @@ def _tflite(total: Any, bias: Any, channel: Any, scheme: Scheme, largest: int) -
     def column(values: Array, name: str) -> Any:
         return table(values, channel, "int64", name)
 
+    total = total.astype("int32") if total.dtype == "float32" else total
     total = total.astype("int64") if bias is None else total.astype("int64") + bias.astype("int64")
     if left.any():
         limit = column(

@@ -17,31 +17,37 @@ from te.ops.formulas import ceil_div, flat, product, replaced, tabulate, unflat
 from te.ops.windows import Slide, counts, positions, surrounded, tap_axes
 from te.tensor import Tensor
 
-Matrix = Sequence[Sequence[float]]
+Transform = Callable[..., Sequence[Any]]
 
 
 class _Transforms(NamedTuple):
-    inputs: Matrix
-    weights: Matrix
-    outputs: Matrix
+    """Those of the data are written out, so that they skip zeros and share their partial sums."""
+
+    inputs: Transform
+    weights: Sequence[Sequence[float]]
+    outputs: Transform
+
+
+def _inputs_of_4(a: Any, b: Any, c: Any, d: Any, e: Any, f: Any) -> Sequence[Any]:
+    even_1, odd_1, even_2, odd_2 = e - c * 4, d - b * 4, e - c, d - b
+    inner = even_1 + odd_1, even_1 - odd_1, even_2 + odd_2 * 2, even_2 - odd_2 * 2
+    return e + a * 4 - c * 5, *inner, f + b * 4 - d * 5
+
+
+def _outputs_of_4(a: Any, b: Any, c: Any, d: Any, e: Any, f: Any) -> Sequence[Any]:
+    even_1, odd_1, even_2, odd_2 = b + c, b - c, d + e, d - e
+    return a + even_1 + even_2, odd_1 + odd_2 * 2, even_1 + even_2 * 4, odd_1 + odd_2 * 8 + f
 
 
 # From interpolation at 0, ±1 and infinity; for tiles of 4, at ±2 as well.
 _TRANSFORMS = {
     2: _Transforms(
-        [[1, 0, -1, 0], [0, 1, 1, 0], [0, -1, 1, 0], [0, -1, 0, 1]],
+        lambda a, b, c, d: (a - c, b + c, c - b, d - b),
         [[1, 0, 0], [1 / 2, 1 / 2, 1 / 2], [1 / 2, -1 / 2, 1 / 2], [0, 0, 1]],
-        [[1, 1, 1, 0], [0, 1, -1, 1]],
+        lambda a, b, c, d: (a + b + c, b - c + d),
     ),
     4: _Transforms(
-        [
-            [4, 0, -5, 0, 1, 0],
-            [0, -4, -4, 1, 1, 0],
-            [0, 4, -4, -1, 1, 0],
-            [0, -2, -1, 2, 1, 0],
-            [0, 2, -1, -2, 1, 0],
-            [0, 4, 0, -5, 0, 1],
-        ],
+        _inputs_of_4,
         [
             [1 / 4, 0, 0],
             [-1 / 6, -1 / 6, -1 / 6],
@@ -50,7 +56,7 @@ _TRANSFORMS = {
             [1 / 24, -1 / 12, 1 / 6],
             [0, 0, 1],
         ],
-        [[1, 1, 1, 1, 1, 0], [0, 1, -1, 2, -2, 0], [0, 1, 1, 4, 4, 0], [0, 1, -1, 8, -8, 1]],
+        _outputs_of_4,
     ),
 }
 
@@ -70,17 +76,12 @@ def sums(x: Tensor, weights: Tensor, window: Sequence[Slide], tile: int) -> Tens
         corner = [index * tile for index in unflat(t, tiles)]
         return source(n, c, *depth, *map(operator.add, corner, at))
 
-    def of_weights(*indices: Any) -> Any:
-        depth, (*at, c, o) = indices[:lead], indices[lead:]
-        return _transformed(transforms.weights, at, lambda *i: weights(o, c, *depth, *i))
-
     shape = [batch, *lengths[:lead], product(tiles), *points, channels]
     inputs = te.compute(shape, of_inputs, "winograd.tiles", varargs_names=[*place, *point, "c"])
-    for axis in range(2 + lead, inputs.ndim - 1):
+    # The last axis goes first, since in channel-first data its neighbours can be loaded together.
+    for axis in reversed(range(2 + lead, inputs.ndim - 1)):
         inputs = _transformed_along(inputs, axis, transforms.inputs)
-    shape = [*(slide.taps for slide in direct), *points, channels, filters]
-    names = [*"t"[:lead], *point, "c", "o"]
-    filtered = te.compute(shape, of_weights, "winograd.weights", varargs_names=names)
+    filtered = _transformed_weights(weights, transforms.weights, [*"t"[:lead], *point], lead)
     r, taps = te.reduce_axis((0, channels), name="r"), tap_axes(direct)
 
     def of_products(n: Any, *rest: Any) -> Any:
@@ -93,51 +94,58 @@ def sums(x: Tensor, weights: Tensor, window: Sequence[Slide], tile: int) -> Tens
     def of_outputs(n: Any, o: Any, *rest: Any) -> Any:
         depth, at = rest[:lead], rest[lead:]
         t, within = flat([index // tile for index in at], tiles), [index % tile for index in at]
-        return _transformed(transforms.outputs, within, lambda *i: products(n, *depth, t, *i, o))
+        return _transformed(
+            transforms.outputs, tile + 2, within, lambda *i: products(n, *depth, t, *i, o)
+        )
 
     return tabulate([batch, filters, *counts(window)], of_outputs, "sums")
 
 
-def _transformed_along(x: Tensor, axis: int, matrix: Matrix) -> Any:
+def _transformed_weights(
+    weights: Tensor, matrix: Sequence[Sequence[float]], names: Sequence[str], direct: int
+) -> Any:
+    """As (*window, channel, filter). This mostly runs once, at build, so short code counts most."""
+    factors, names = te.constant(matrix, weights.dtype, name="winograd.G"), [*names, "c", "o"]
+    shape = [*weights.shape[2:], *weights.shape[1::-1]]
+    result = te.compute(
+        shape, lambda *i: weights(*i[:-3:-1], *i[:-2]), "winograd.taps", varargs_names=names
+    )
+
+    def along(x: Tensor, axis: int) -> Any:
+        def element(*i: Any) -> Any:
+            terms = (x[replaced(i, axis, k)] * factors[i[axis], k] for k in range(3))
+            return functools.reduce(operator.add, terms)
+
+        shape = replaced(x.shape, axis, len(matrix))
+        return te.compute(shape, element, "winograd.weights", varargs_names=names)
+
+    return functools.reduce(along, range(direct, len(shape) - 2), result)
+
+
+def _transformed_along(x: Tensor, axis: int, transform: Transform) -> Any:
     def element(*i: Any) -> Any:
-        return _transformed(matrix, [i[axis]], lambda k: x[replaced(i, axis, k)])
+        return _transformed(transform, x.shape[axis], [i[axis]], lambda k: x[replaced(i, axis, k)])
 
     names = [declared.name for declared in x.op.axis]
     return te.compute(x.shape, element, f"winograd.along_{names[axis]}", varargs_names=names)
 
 
-def _transformed(matrix: Matrix, indices: Sequence[Any], read: Callable[..., Any]) -> Any:
-    """The element at `indices` of a tile that has been multiplied by `matrix` along each axis.
+def _transformed(
+    transform: Transform, points: int, indices: Sequence[Any], read: Callable[..., Any]
+) -> Any:
+    """The element at `indices` of a tile of so many points, transformed along each axis.
 
-    Each row is written out, and chosen by its index. A product with a table would keep the zeros,
-    since `x * 0` is not 0; this way, unrolling the index leaves only the terms that count.
+    Each result is chosen by its index, so unrolling the index leaves only the terms that count.
     """
     if not indices:
         return read()
     *outer, last = indices
-    values = [
-        _transformed(matrix, outer, lambda *i, column=column: read(*i, column))
-        for column in range(len(matrix[0]))
-    ]
-    result = _combined(matrix[-1], values)
-    for n in reversed(range(len(matrix) - 1)):
-        result = te.if_then_else(last == n, _combined(matrix[n], values), result)
-    return result
-
-
-def _combined(row: Sequence[float], values: Sequence[Any]) -> Any:
-    """Starting from a term with no factor, every other one is a single multiply-add."""
-
-    def add(total: Any, term: tuple[float, Any]) -> Any:
-        factor, value = term
-        return (
-            total + value
-            if factor == 1
-            else total - value
-            if factor == -1
-            else total + value * factor
+    *others, result = transform(
+        *(
+            _transformed(transform, points, outer, lambda *i, k=k: read(*i, k))
+            for k in range(points)
         )
-
-    terms = [term for term in zip(row, values, strict=True) if term[0]]
-    (factor, first), *rest = sorted(terms, key=lambda term: term[0] != 1)
-    return functools.reduce(add, rest, first if factor == 1 else first * factor)
+    )
+    for n in reversed(range(len(others))):
+        result = te.if_then_else(last == n, others[n], result)
+    return result

@@ -13,8 +13,9 @@ from schedules import Schedule, Stage
 from schedules.schedule import graph_of
 from schedules.state import Graph, StageState
 from targets.cuda.gpu import Gpu
+from targets.llvm.cpu import Cpu
 from targets.target import Device
-from te.arith import ZERO, Div, Index, Mod, Var
+from te.arith import ZERO, Div, Index, Mod, Var, row_major
 from te.expr import Axis, Call, nodes
 from te.indexing import exact_index
 from te.shapes import Sizes
@@ -30,6 +31,9 @@ _TERMS_WORTH_BLOCKS = 1 << 16
 _CONSTANT_GROWTH = 8
 # Views that do not cancel, such as reshapes between transposes, multiply the size of an index.
 _LARGEST_INLINED_INDEX, _MOST_INLINED_COPIES = 150, 16
+# A row of this many vectors loses little to its ragged end.
+_LONG_ROW = 8
+_CONSTANT_WORTH_VECTORS = 1 << 14
 
 
 def prepare(schedule: Schedule, sizes: Sizes, device: Device) -> set[int]:
@@ -49,6 +53,11 @@ def prepare(schedule: Schedule, sizes: Sizes, device: Device) -> set[int]:
             movable.discard(stage)
         elif stage in movable and reads:
             _store_like(schedule[stage.op], summary, max(reads, key=lambda x: x.shape.prod()))
+        elif isinstance(device, Cpu) and movable.isdisjoint([stage, *(x.source for x in reads)]):
+            _lengthen_rows(schedule, summary, sizes, device.vector_bytes // summary.widest_bytes)
+    if isinstance(device, Cpu):
+        for stage in (x for x in graph.in_order() if x in constant):
+            _vectorize_constant(schedule[stage.op], stage)
     return {stage.position for stage in movable}
 
 
@@ -137,6 +146,52 @@ def _store_like(stage: Stage, summary: Summary, source: Access) -> None:
         stage.transform_layout(lambda *i: [i[n] for n in order])
 
 
+def _vectorize_constant(stage: Stage, state: StageState) -> None:
+    """It runs only at build, but that is once for each trial."""
+    is_plain = isinstance(state.op, ComputeOp) and not state.op.reduce_axis and _is_untouched(state)
+    if is_plain and math.prod(x.extent.low for x in state.loops) >= _CONSTANT_WORTH_VECTORS:
+        stage.vectorize(state.loops[-1])
+
+
+def _lengthen_rows(schedule: Schedule, summary: Summary, sizes: Sizes, lanes: int) -> None:
+    """Fuse a short innermost loop with those around it, while every access runs on across them."""
+    state, stage = summary.stage, schedule[summary.stage.op]
+    while len(summary.axes) > 1 and not (state.is_update or summary.is_selector.any()):
+        *_, outer, inner = summary.axes
+        length, accesses = inner.extent.value, [*summary.accesses, summary.store]
+        if not length or length % lanes == 0 or length >= _LONG_ROW * lanes:
+            return
+        if summary.step.tested[-2:].any() or any(x.strides[-1] > 1 for x in accesses):
+            return
+        var, extent = summary.variables[-2], int(summary.extents[-2])
+        period = _periods(accesses, {var: outer}, with_quotients=True).get(outer, extent)
+        block, run = Var("block", 0, extent // period), Var("run", 0, period - 1)
+        place = {var: block.index * period + run.index}
+        offsets = [row_major(x.indices, [Index.of(int(n)) for n in x.shape]) for x in accesses]
+        steps = [offset.substitute(place).stride(run) for offset in offsets]
+        if outer.extent.terms or steps != [x.strides[-1] * length for x in accesses]:
+            return
+        stage.fuse(stage.split(outer, period)[1] if period < extent else outer, inner)
+        summary = summarize(graph_of(schedule), state, sizes)
+
+
+def _periods(
+    reads: Sequence[Access], axes: dict[Var, Axis], with_quotients: bool
+) -> dict[Axis, int]:
+    """Of the axes that a read takes remainders of."""
+    return {
+        axes[var]: period
+        for read in reads
+        for index in read.indices
+        for atom in index.terms
+        if isinstance(atom, Div | Mod)
+        and isinstance(var := atom.operands[0].atom, Var)
+        and var in axes
+        and (period := atom.operands[1].value)
+        and (isinstance(atom, Mod) or with_quotients)
+    }
+
+
 def _loop_like(schedule: Schedule, summary: Summary, read: Access, sizes: Sizes) -> bool:
     """Split and fuse a stage's loops until they index the reduction that it reads one to one.
 
@@ -145,16 +200,7 @@ def _loop_like(schedule: Schedule, summary: Summary, read: Access, sizes: Sizes)
     state, stage = summary.stage, schedule[summary.stage.op]
     axes = dict(zip(summary.variables, summary.axes, strict=True))
     # A period shows in a remainder, or in a quotient that picks a block which is read whole.
-    periods = {
-        axes[var]: period
-        for index in read.indices
-        for atom in index.terms
-        if isinstance(atom, Div | Mod)
-        and isinstance(var := atom.operands[0].atom, Var)
-        and var in axes
-        and (period := atom.operands[1].value)
-        and (isinstance(atom, Mod) or read.spread.any())
-    }
+    periods = _periods([read], axes, with_quotients=read.spread.any())
     for axis, period in periods.items():
         stage.split(axis, period)
     if periods:

@@ -12,8 +12,9 @@ import numpy as np
 from schedules.lower import ir
 from schedules.lower.translate import Translator
 from schedules.state import Graph, StageState, axis_offsets
+from targets.llvm.shuffles import QUAD, covering_runs
 from te import dtypes
-from te.arith import Compound, Div, Index, Mod, Var, row_major
+from te.arith import Compound, Div, Index, Mod, Var, row_major, unclamped
 from te.dtypes import Array
 from te.expr import Axis, Expr, Op, Pick, nodes
 from te.shapes import Sizes
@@ -53,11 +54,12 @@ class Access:
     shape: Array  # per dimension
     slopes: Array  # per dimension and axis: elements moved per step
     spread: Array  # per dimension: elements covered while the axes stand still, less one
-    strides: Array  # per axis: the step in memory, in elements, or IRREGULAR
+    strides: Array  # per axis: the step in memory, in elements, or one as costly, or IRREGULAR
     exact: tuple[int | None, ...]  # per dimension: the axis that is its whole index, if any
     count: float  # reads for each evaluation
     indices: tuple[Index, ...]  # of the first read, over its own stage's `variables`
     wraps: bool  # whether it goes back to the start of a row, so that no small box holds a strip
+    in_quads: bool  # whether one unrolled evaluation covers a run of neighbours, to be transposed
 
     @property
     def item_bytes(self) -> int:
@@ -226,6 +228,9 @@ class _Reader:
                 continue  # unrolling makes the choice
             if isinstance(value, ir.Load):
                 indices = [index.substitute(self.sizes) for index in value.indices]
+                for slack in unclamped(indices[-1], self.loops)[1] if indices else ():
+                    tested |= slack.variables
+                indices = [unclamped(index, self.loops)[0] for index in indices]
                 groups[value.buffer, tuple(x - x.constant for x in indices)].append(indices)
             elif isinstance(value, ir.Holds):
                 tested |= value.index.variables
@@ -265,6 +270,11 @@ class _Reader:
             len(reads) / self._sharers(set().union(*(index.variables for index in first))),
             tuple(first),
             any(isinstance(atom, Mod) for index in first[:-1] for atom in index.terms),
+            len({*offsets[:, -1:].flat}) >= QUAD
+            or any(
+                stride == 1 and axis in self.selectors and axis.high + 1 >= QUAD
+                for stride, axis in zip(strides, self.axes, strict=True)
+            ),
         )
 
     def _sharers(self, depends_on: set[Var]) -> float:
@@ -276,7 +286,12 @@ def _stride(offset: Index, axis: Var) -> int | None:
     if (stride := offset.stride(axis)) is not None:
         return stride
     block, lane = Var("block", 0, int(axis.high) // _BLOCK), Var("lane", 0, _BLOCK - 1)
-    return offset.substitute({axis: block.index * _BLOCK + lane.index}).stride(lane)
+    offset = offset.substitute({axis: block.index * _BLOCK + lane.index})
+    if (stride := offset.stride(lane)) is not None or not (
+        steps := offset.steps(lane, range(_BLOCK))
+    ):
+        return stride
+    return max(len(covering_runs(steps[1])[1]), 2)
 
 
 def _is_index_test(value: ir.Value) -> bool:

@@ -54,7 +54,7 @@ def _as_a_stage(g: Geometry, feeder: Feeder, window: Array, blocked: Array) -> t
     else:
         run = summary.extents[along] + g.zeros if summary and across else window[:, along]
         loads = g.zeros + (
-            sum(x.count * g.strided_cost(x.strides[along]) for x in feeder.sources) or 1
+            sum(x.count * g.strided_cost(x.strides[along], x.in_quads) for x in feeder.sources) or 1
         )
     if blocked.any():  # then the runs are the blocks
         by_vector = (g.is_vector & use.is_exact).any(axis=1)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from targets.llvm.shuffles import QUAD
 from te.dtypes import Array
 from tuner.space.summary import Access
 from tuner.space.tiling import GroupKnobs, Tiling
@@ -75,17 +76,21 @@ class Geometry:
 
     def load_cost(self, access: Access) -> Array:
         """One of the core's vector loads, in plain ones."""
-        cost = self.vector_cost(access)
+        cost = self.vector_cost(access, joins_rows=not self.group.core.reduces)
         if feeder := self.group.feeder_of(access.tensor):
             blocked = self.tiling.blocked[:, self.group.feeders.index(feeder)] > 0
             cost = np.where(blocked & (self.is_vector & access.is_exact).any(axis=1), 1, cost)
             cost = np.where(blocked & self.vector_reduces, 2 * self.lanes, cost)
         return cost
 
-    def vector_cost(self, access: Access) -> Array:
-        return self.strided_cost(np.where(self.is_vector, access.strides, 0).sum(axis=1))
+    def vector_cost(self, access: Access, joins_rows: bool = True) -> Array:
+        """Rows that are neighbours in memory are transposed, but not within a reduction."""
+        rows = self.product(self.tiling.register, self.is_row & (access.strides == 1))
+        in_quads = access.in_quads | (joins_rows & (rows >= QUAD))
+        return self.strided_cost(np.where(self.is_vector, access.strides, 0).sum(axis=1), in_quads)
 
-    def strided_cost(self, stride: Array) -> Array:
-        """A vector access is plain, shuffled, put together from scalars, or gathered."""
-        kinds = [stride <= 1, stride <= 4, np.isfinite(stride)]
-        return np.select(kinds, [1, 1.5 * stride, 2 * self.lanes], 5 * self.lanes)
+    def strided_cost(self, stride: Array, in_quads: Array | bool = False) -> Array:
+        """A vector access is plain, shuffled, transposed, made of scalars, or gathered."""
+        is_regular = np.isfinite(stride)
+        kinds = [stride <= 1, is_regular & in_quads & (stride >= QUAD), stride <= 4, is_regular]
+        return np.select(kinds, [1, self.lanes / 2, 1.5 * stride, 2 * self.lanes], 5 * self.lanes)

@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint fuzz bench bench-networks gpu-check
+.PHONY: demo test lint fuzz bench gpu-check
 
 demo: .venv/.base
 	$(BIN)/tune run matmul --seconds 20 --db .venv/demo.db
@@ -22,9 +22,6 @@ fuzz: .venv/.test
 
 bench: .venv/.bench
 	$(BIN)/python -m benchmarks $(ARGS)
-
-bench-networks: .venv/.bench
-	$(BIN)/python -m benchmarks.networks $(ARGS)
 
 # pycuda is compiled when it is installed, so it is asked for only where there is a card.
 gpu-check: .venv/.test $(if $(shell nvidia-smi -L 2>/dev/null),.venv/.card)

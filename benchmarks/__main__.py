@@ -1,13 +1,20 @@
-"""Time Tilewright's kernels against NumPy, PyTorch, ONNX Runtime and OpenVINO."""
+"""Measure Tilewright: every part, or those that are named."""
 
 import argparse
+import importlib
 import math
-import sys
 from pathlib import Path
 
-from benchmarks import contest, method, suite
-from benchmarks.lazy import targets
-from benchmarks.report import Report, milliseconds
+from benchmarks import kernels, method, suite
+
+_PARTS = {
+    "kernels": "each workload below, against the libraries (20 min)",
+    "other-shapes": "each kind of kernel at other sizes (17 min)",
+    "networks": "five whole networks, before and after tuning (30 min)",
+    "search": "the cost model against random sampling and analysis (15 min)",
+    "threads": "scaling, the start of a parallel loop, and idling (1 min)",
+    "overheads": "calls, imports, lowering and trials a second (3 min)",
+}
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -15,50 +22,62 @@ def _parser() -> argparse.ArgumentParser:
         f"  {case.name}:{','.join(f'{size}={value}' for size, value in case.sizes.items())}"
         for case in suite.SUITE
     )
+    parts = (f"  {name:13} {meaning}" for name, meaning in _PARTS.items())
+    networks = f"networks: {' '.join(suite.NETWORKS)} {' '.join(suite.MORE_NETWORKS)}"
     parser = argparse.ArgumentParser(
         prog="python -m benchmarks",
         description=__doc__,
-        epilog="\n".join(["workloads and their sizes:", *cases]),
+        epilog="\n".join(
+            ["parts:", *parts, "", "workloads and their sizes:", *cases, "", networks]
+        ),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     add = parser.add_argument
-    add("names", nargs="*", metavar="NAME", help="matmul, or matmul:m=768,n=640 (default: all)")
-    add("--seconds", type=float, default=30, metavar="S", help="tuning time; 0 for none (30)")
-    add("--json", type=Path, metavar="FILE", help="also write every timing and schedule here")
-    add("--libraries-only", action="store_true", help="skip Tilewright and the FMA peak")
+    add("names", nargs="*", metavar="NAME", help="a part, a network, matmul, or matmul:m=768,n=640")
+    add("--seconds", type=float, metavar="S", help="tuning time; 0 for none (30; networks: 300)")
+    add("--json", type=Path, metavar="FOLDER", help="also write every timing and schedule here")
+    add("--libraries-only", action="store_true", help="for kernels: skip Tilewright")
     return parser
 
 
 def main() -> None:
     parser = _parser()
     args = parser.parse_args()
-    if not 0 <= args.seconds < math.inf:
+    if not 0 <= (args.seconds or 0) < math.inf:
         parser.error(f"--seconds must be 0 or more, and finite, not {args.seconds:g}")
     method.keep_freed_pages()
-    report = Report(tuning_seconds=None if args.libraries_only else args.seconds)
-
-    def save() -> None:
-        if args.json:
-            args.json.write_text(report.to_json())
-
+    names = args.names or list(_PARTS)
+    networks = [x for x in names if x in (*suite.NETWORKS, *suite.MORE_NETWORKS)]
     try:  # A mistake in the command should show now, not after minutes of tuning.
-        cases = [suite.find(name) for name in args.names] or suite.SUITE
-        workloads = [case.workload(**case.sizes) for case in cases]
-        save()
+        cases = [suite.find(x) for x in names if x not in (*_PARTS, *networks)]
+        for case in cases:
+            case.workload(**case.sizes)
+        if args.json:
+            args.json.mkdir(exist_ok=True)
     except (ValueError, OSError) as error:
         parser.error(str(error))
 
-    for number, (case, workload) in enumerate(zip(cases, workloads, strict=True), start=1):
-        print(f"[{number}/{len(cases)}] {case.name}", file=sys.stderr)
-        if not args.libraries_only:  # The machine drifts: like any time, the peak is a best-of.
-            report.peak_flops = max(report.peak_flops or 0, targets.peak_flops("llvm"))
-        result = contest.run(case, workload, report.tuning_seconds)
-        for timing in result.timings:
-            time = milliseconds(timing.seconds)
-            print(f"{time:>12}  {timing.contender} ({timing.form})", file=sys.stderr)
-        report.results.append(result)
-        save()  # An interrupted run keeps what it finished.
-    print(report.to_markdown())
+    def output(part: str) -> Path | None:
+        return args.json / f"{part}.json" if args.json else None
+
+    def seconds(usual: float) -> float:
+        return usual if args.seconds is None else float(args.seconds)
+
+    tables = {
+        "kernels": [*(suite.SUITE if "kernels" in names else []), *cases],
+        "other-shapes": list(
+            map(suite.find, suite.OTHER_SHAPES if "other-shapes" in names else [])
+        ),
+    }
+    for part, chosen in tables.items():
+        if chosen:
+            budget = None if args.libraries_only else seconds(30)
+            print(kernels.table(chosen, budget, output(part)), end="\n\n", flush=True)
+    if chosen_networks := [*(suite.NETWORKS if "networks" in names else []), *networks]:
+        table = importlib.import_module("benchmarks.networks").table
+        print(table(chosen_networks, seconds(300), output("networks")), end="\n\n", flush=True)
+    for part in (x for x in ("search", "threads", "overheads") if x in names):
+        print(importlib.import_module(f"benchmarks.{part}").table(), end="\n\n", flush=True)
 
 
 if __name__ == "__main__":

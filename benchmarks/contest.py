@@ -2,18 +2,18 @@
 
 import tempfile
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from benchmarks import method
-from benchmarks.lazy import te, tuner
+from benchmarks.lazy import tuner
 from benchmarks.libraries import LIBRARIES
 from benchmarks.suite import Case
 from benchmarks.workloads.base import Workload
 
-OURS = "Tilewright"
+OURS, UNTUNED = "Tilewright", "Tilewright, untuned"
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,19 @@ class Timing:
 
 
 @dataclass(frozen=True)
+class Built:
+    """One of our kernels. A search reports its winner's time, which is then taken again."""
+
+    seconds: float
+    origin: str
+    schedule: str
+    workspace_bytes: int
+    trials: int = 0
+    reported: float | None = None
+    retimed: float | None = None
+
+
+@dataclass(frozen=True)
 class Result:
     name: str
     sizes: dict[str, int]
@@ -36,34 +49,30 @@ class Result:
     """Fastest first."""
     other_load: float
     """The cores that other processes kept busy during the race."""
-    build_seconds: float | None
-    schedule: str | None
-    workspace_bytes: int | None
+    built: dict[str, Built]
 
-    @property
-    def ours(self) -> Timing | None:
-        return next((timing for timing in self.timings if timing.contender == OURS), None)
+    def timing(self, contender: str) -> Timing | None:
+        return next((timing for timing in self.timings if timing.contender == contender), None)
 
     @property
     def best_library(self) -> Timing | None:
-        return next((timing for timing in self.timings if timing.contender != OURS), None)
+        return next((x for x in self.timings if x.contender not in (OURS, UNTUNED)), None)
 
-    @property
-    def speed(self) -> float | None:
-        ours, library = self.ours, self.best_library
+    def speed(self, contender: str) -> float | None:
+        ours, library = self.timing(contender), self.best_library
         return library.seconds / ours.seconds if ours and library else None
 
 
 def run(case: Case, workload: Workload, seconds: float | None) -> Result:
-    """Race the libraries against a kernel tuned for `seconds`, or among themselves if None."""
+    """Race the libraries against our default kernel and one tuned for `seconds`; if None, alone."""
     calls: dict[tuple[str, str], method.Call] = {}
-    build_seconds = schedule = workspace_bytes = None
-    if seconds is not None:  # First, so that no library's threads disturb the tuner.
-        kernel, build_seconds = _build(workload, seconds)
-        schedule, workspace_bytes = kernel.schedule, kernel.workspace_bytes
+    built: dict[str, Built] = {}
+    budgets = {} if seconds is None else {UNTUNED: 0, OURS: seconds} if seconds else {UNTUNED: 0}
+    for who, budget in budgets.items():  # First, so that no library's threads disturb the tuner.
+        kernel, built[who] = _build(workload, budget)
         # Like the libraries, it may allocate its output or be bound to one.
-        call = calls[OURS, "allocating"] = partial(kernel, *workload.inputs.values())
-        calls[OURS, "bound"] = partial(call, call())
+        call = calls[who, "allocating"] = partial(kernel, *workload.inputs.values())
+        calls[who, "bound"] = partial(call, call())
 
     want = workload.expected()
     for library in LIBRARIES:
@@ -87,24 +96,31 @@ def run(case: Case, workload: Workload, seconds: float | None) -> Result:
         flops=workload.flops,
         timings=timings,
         other_load=other_load(),
-        build_seconds=build_seconds,
-        schedule=schedule,
-        workspace_bytes=workspace_bytes,
+        built=built,
     )
 
 
-def _build(workload: Workload, seconds: float) -> tuple[Any, float]:
-    """Our kernel, from an empty database, and how many seconds it took to get."""
-    inputs = [
-        te.placeholder(array.shape, dtype=array.dtype.name, name=name.upper())
-        for name, array in workload.inputs.items()
-    ]
-    constants = [
-        te.constant(array, name=name.upper()) for name, array in workload.constants.items()
-    ]
-    arguments = [*inputs, workload.formula(*inputs, *constants)]
-    build = partial(tuner.tune, seconds=seconds) if seconds else tuner.build
+def _build(workload: Workload, seconds: float) -> tuple[Any, Built]:
+    """Our kernel, from an empty database."""
+    from tuner.progress import Budget
+    from tuner.request import Request
+    from tuner.tuning import Options, search
+
+    args = workload.declared()
     with tempfile.TemporaryDirectory() as folder:
-        start = time.perf_counter()
-        kernel = build(arguments, target="llvm", db=Path(folder, "empty.db"))
-        return kernel, time.perf_counter() - start
+        start, db = time.perf_counter(), Path(folder, "empty.db")
+        if seconds:  # This is `tuner.tune`, with the figures that the command line shows.
+            kernel, [outcome] = search(
+                args, Request.of(args), Budget.of(seconds, None), Options(db=db)
+            )
+        else:
+            kernel = tuner.build(args, db=db)
+        built = Built(
+            time.perf_counter() - start, kernel.origin, kernel.schedule, kernel.workspace_bytes
+        )
+    if seconds:
+        retimed = kernel.benchmark(*workload.inputs.values()).median
+        built = replace(
+            built, trials=outcome.progress.trials, reported=outcome.progress.best, retimed=retimed
+        )
+    return kernel, built

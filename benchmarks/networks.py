@@ -1,12 +1,14 @@
 """Time whole networks against ONNX Runtime and OpenVINO, before tuning and after it."""
 
-import argparse
 import json
 import resource
 import sys
 import tempfile
 import time
+from collections.abc import Sequence
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +18,11 @@ import tuner
 from benchmarks import libraries, method, models
 from benchmarks.report import QUIET_LOAD, milliseconds
 
-NETWORKS = ("resnet50", "vgg19", "shufflenet", "squeezenet", "minilm")
 TOLERANCE = 1e-4  # of the largest output
 
 
 def measure(name: str, seconds: float, folder: Path) -> dict[str, Any]:
+    method.keep_freed_pages()
     model, inputs = models.network(name)
     shapes = {key: array.shape for key, array in inputs.items()}
     compile_it = partial(tuner.compile_model, model, shapes=shapes, db=folder / "empty.db")
@@ -68,29 +70,23 @@ def _row(result: dict[str, Any]) -> str:
     return f"| {' | '.join(cells)} |"
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.networks", description=__doc__)
-    known = [*models.LIGHT, "minilm"]
-    add = parser.add_argument
-    add("names", nargs="*", metavar="NAME", help=f"of {', '.join(known)} ({' '.join(NETWORKS)})")
-    add("--seconds", type=float, default=300, metavar="S", help="tuning time; 0 for none (300)")
-    add("--json", type=Path, metavar="FILE", help="also write every timing and layer table here")
-    args = parser.parse_args()
-    for name in set(args.names) - set(known):
-        parser.error(f"no network is named {name!r}; choose from {', '.join(known)}")
-    method.keep_freed_pages()
-    print("| Network | Library | Untuned | Speed | Tuned | Speed | Compile | Peak | Load | Error |")
-    print("|---|---|--:|--:|--:|--:|--:|--:|--:|--:|", flush=True)
+def table(names: Sequence[str], seconds: float, json_path: Path | None) -> str:
+    """Each network has a new process, whose peak memory is then its own."""
     results = []
-    for name in args.names or NETWORKS:
-        with tempfile.TemporaryDirectory() as folder:
-            results.append(measure(name, args.seconds, Path(folder)))
-        print(_row(results[-1]), flush=True)
-        if results[-1]["other_load"] > QUIET_LOAD:
-            print(f"Other processes were busy; run {name} again", file=sys.stderr)
-        if args.json:
-            args.json.write_text(json.dumps(results, indent=2) + "\n")
-
-
-if __name__ == "__main__":
-    main()
+    for name in names:
+        print(name, file=sys.stderr)
+        with (
+            ProcessPoolExecutor(1, get_context("spawn")) as pool,
+            tempfile.TemporaryDirectory() as folder,
+        ):
+            results.append(pool.submit(measure, name, seconds, Path(folder)).result())
+        if json_path:
+            json_path.write_text(json.dumps(results, indent=2) + "\n")
+    lines = [
+        "| Network | Library | Untuned | Speed | Tuned | Speed | Compile | Peak | Load | Error |",
+        "|---|---|--:|--:|--:|--:|--:|--:|--:|--:|",
+        *map(_row, results),
+    ]
+    if disturbed := [x["name"] for x in results if x["other_load"] > QUIET_LOAD]:
+        lines.append(f"\nOther processes were busy; run these again: {' '.join(disturbed)}")
+    return "\n".join(lines)

@@ -1,4 +1,4 @@
-"""What Tilewright costs besides its kernels: `python -m benchmarks.overheads`."""
+"""What Tilewright costs besides its kernels."""
 
 from __future__ import annotations
 
@@ -20,8 +20,7 @@ import psutil
 import schedules
 import targets
 import te
-
-Row = tuple[str, str]
+from benchmarks.report import Row, two_columns
 
 
 def call() -> Iterator[Row]:
@@ -58,7 +57,12 @@ def lowering() -> Iterator[Row]:
 
 def tuning() -> Iterator[Row]:
     wide = "conv2d height=300 width=1680 channels=32 filters=32"
-    for name, workload in (("conv-3x3", "conv2d"), ("conv-wide-nhwc", wide)):
+    runs = {
+        "direct conv-3x3": "conv2d --algorithms direct",
+        "Winograd conv-3x3": "conv2d --algorithms winograd",
+        "conv-wide-nhwc": wide,
+    }
+    for name, workload in runs.items():
         trials, seconds, memory = _watched_run(workload.split())
         figures = f"{seconds:.1f} s, {trials / seconds:.1f} trials a second, {memory / 1e9:.2f} GB"
         yield f"`tune run --seconds 30` on {name}", figures
@@ -82,8 +86,5 @@ def _median_time(function: Callable[[], object]) -> float:
     return statistics.median(timeit.repeat(function, "gc.enable()", number=1, repeat=7))
 
 
-if __name__ == "__main__":
-    print("| What | Measured |\n|---|---|")
-    for measure in (call, imports, lowering, tuning):
-        for what, figure in measure():
-            print(f"| {what} | {figure} |", flush=True)
+def table() -> str:
+    return two_columns(row for measure in (call, imports, lowering, tuning) for row in measure())

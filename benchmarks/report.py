@@ -3,19 +3,29 @@
 import json
 import platform
 import re
+import statistics
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from benchmarks.contest import Result
+from benchmarks.contest import OURS, UNTUNED, Result
 from benchmarks.libraries import LIBRARIES
 from benchmarks.method import CORES
+from benchmarks.suite import PRODUCTS
 
 MARGIN = 0.05  # Shared machines drift, so a speed this close to its target meets it.
 QUIET_LOAD = 0.1  # In cores.
 
+Row = tuple[str, str]
+
 
 def milliseconds(seconds: float) -> str:
     return f"{seconds * 1e3:.3g} ms" if seconds < 0.9995 else f"{seconds * 1e3:.0f} ms"
+
+
+def two_columns(rows: Iterable[Row]) -> str:
+    lines = (f"| {what} | {figure} |" for what, figure in rows)
+    return "\n".join(["| What | Measured |", "|---|---|", *lines])
 
 
 def _cpu_name() -> str:
@@ -33,14 +43,17 @@ class Report:
     results: list[Result] = field(default_factory=list)
 
     def to_json(self) -> str:
-        results = [asdict(result) | {"speed": result.speed} for result in self.results]
+        results = [
+            asdict(x) | {"speed": x.speed(OURS), "untuned_speed": x.speed(UNTUNED)}
+            for x in self.results
+        ]
         return json.dumps(asdict(self) | {"results": results}, indent=2) + "\n"
 
     def to_markdown(self) -> str:
         lines = [
-            "| Workload | Ours | GFLOP/s | Of peak | Best library | Its time | Speed | Target "
-            "| Met | Build |",
-            "|---|--:|--:|--:|---|--:|--:|--:|---|--:|",
+            "| Workload | Fastest library | Untuned | Build | Tuned | Of peak | Speed | Target "
+            "| Met |",
+            "|---|---|--:|--:|--:|--:|--:|--:|---|",
             *(f"| {' | '.join(self._row(result))} |" for result in self.results),
             "",
         ]
@@ -49,23 +62,41 @@ class Report:
         if self.tuning_seconds is not None:
             lines.append(f"{self.tuning_seconds:g} s of tuning for each workload.")
         lines.append(", ".join(" ".join(item) for item in self.versions.items()) + ".")
+        lines += self._summary()
         if disturbed := [result.name for result in self.results if result.other_load > QUIET_LOAD]:
             lines.append(f"\nOther processes were busy; run these again: {' '.join(disturbed)}")
         return "\n".join(lines)
 
+    def _summary(self) -> Iterator[str]:
+        products = [x for x in self.results if x.name in PRODUCTS and x.speed(UNTUNED)]
+        if speeds := [x.speed(UNTUNED) or 0 for x in products]:
+            yield (
+                f"Untuned, {len(speeds)} products and convolutions have a geometric mean speed of "
+                f"{statistics.geometric_mean(speeds):.2f}, and the least is {min(speeds):.2f}."
+            )
+        searches = [x.built[OURS] for x in self.results if OURS in x.built]
+        if gaps := sorted(
+            abs(x.reported / x.retimed - 1) for x in searches if x.reported and x.retimed
+        ):
+            yield (
+                f"The tuner's reported time is off a fresh one by {statistics.median(gaps):.0%} "
+                f"at the median, by more than 10% for {sum(gap > 0.1 for gap in gaps)} of "
+                f"{len(gaps)}, and by {gaps[-1]:.0%} at most."
+            )
+
     def _row(self, result: Result) -> list[str]:
-        ours, library, speed = result.ours, result.best_library, result.speed
+        ours, library = result.timing(OURS), result.best_library
+        speed, untuned = result.speed(OURS), result.speed(UNTUNED)
         rate = result.flops / ours.seconds if ours and result.flops else None
         cells = [
             result.name,
+            library and f"{library.contender}, {milliseconds(library.seconds)}",
+            untuned and f"{untuned:.2f}",
+            untuned and f"{result.built[UNTUNED].seconds:.2f} s",
             ours and milliseconds(ours.seconds),
-            rate and f"{rate / 1e9:.0f}",
             rate and self.peak_flops and f"{rate / self.peak_flops:.0%}",
-            library and library.contender,
-            library and milliseconds(library.seconds),
             speed and f"{speed:.2f}",
             f"{result.target:.1f}",
             speed and ("yes" if speed >= result.target * (1 - MARGIN) else "no"),
-            result.build_seconds and f"{result.build_seconds:.2f} s",
         ]
         return [str(cell or "–") for cell in cells]

@@ -46,6 +46,30 @@ SUITE = [
     _case("layer-norm", 1.4, streams.layer_norm, m=512, n=768),
     _case("pairwise-l1", 15.0, products.pairwise_l1, m=512, n=512, k=512),
 ]
+# The ten that multiply matrices or convolve across channels.
+PRODUCTS = [case.name for case in SUITE[:11] if case.name != "conv-3x3-plain"]
+# Each kind of kernel at sizes that no rule or constant of the tuner was chosen on.
+OTHER_SHAPES = [
+    "matmul:m=700,k=900,n=600",
+    "batch-matmul:batch=8,m=200,k=48,n=200",
+    "dense-gelu:m=77,k=512,n=2048",
+    "gemv:k=3000,n=5000",
+    "conv-wide-nhwc:h=180,w=640,c=48,o=48",
+    "conv-wide-nchw:h=180,w=640,c=48,o=48",
+    "conv-3x3:h=38,w=50,c=96,o=80",
+    "conv-1x1:h=19,w=19,c=728,o=320",
+    "conv-stem:h=300,w=300,o=32,k=5",
+    "depthwise:h=75,w=75,c=96",
+    "depthwise-u8:h=38,w=38,c=192",
+    "max-pool3d:c=48,d=12,h=70,w=90",
+    "trilinear:c=16,d=20,h=40,w=48",
+    "depth-to-space:h=360,w=640,c=32,block=2",
+    "softmax:m=2000,n=300",
+    "layer-norm:m=300,n=1280",
+    "pairwise-l1:m=700,n=300,k=400",
+]
+NETWORKS = ("resnet50", "vgg19", "shufflenet", "squeezenet", "minilm")
+MORE_NETWORKS = ("bvlc_alexnet", "densenet121", "inception_v1", "inception_v2", "zfnet512")
 
 
 def find(text: str) -> Case:

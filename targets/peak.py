@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
+
 import numpy as np
 
 import schedules
@@ -16,6 +19,11 @@ _DEPTH, _REPEATS, _TASKS_PER_THREAD = 64, 64, 32
 
 def peak_flops(target: str = "llvm", seconds: float = 0.2) -> float:
     """Float32 operations a second over all of the target's threads, counting an FMA as two."""
+    return _gauge(target)(seconds)
+
+
+@functools.cache
+def _gauge(target: str) -> Callable[[float], float]:
     if not isinstance(cpu := parse_target(target), Cpu):
         raise TargetError(f"the peak is measured only for CPUs, not for {target!r}")
     tasks, rows, width = (
@@ -34,5 +42,5 @@ def peak_flops(target: str = "llvm", seconds: float = 0.2) -> float:
     s[c].unroll(ki)
     s[c].vectorize(j)
     ones = [np.ones(x.shape, np.float32) for x in (a, b)]
-    timing = build(s, [a, b, c], target).benchmark(*ones, seconds=seconds)
-    return 2 * tasks * rows * width * _REPEATS * _DEPTH / timing.best
+    kernel, operations = build(s, [a, b, c], target), 2 * tasks * rows * width * _REPEATS * _DEPTH
+    return lambda seconds: operations / kernel.benchmark(*ones, seconds=seconds).best

@@ -52,6 +52,7 @@ class Progress:
     default: float | None = None
     default_won: bool = False
     stopped_because: str | None = None  # set if the search was cut short
+    share_of_peak: float | None = None  # set if it ended because nothing is left to gain
 
     @property
     def elapsed(self) -> float:

@@ -12,9 +12,11 @@ from functools import cached_property
 
 import numpy as np
 
+from targets.llvm.cpu import Cpu
 from targets.target import Device
 from te.dtypes import Array
 from te.intrinsic import FUNCTIONS
+from tuner import limit
 from tuner.contender import Contender, Lessons, lessons_of_others
 from tuner.database import Database
 from tuner.errors import TuningError
@@ -215,6 +217,19 @@ class _Run:
                 return
             keep = self._finalists()
             self.compiled = {entry: x for entry, x in self.compiled.items() if entry in keep}
+            if self._is_at_the_limit():
+                return
+
+    def _is_at_the_limit(self) -> bool:
+        """Whether no plan could be notably faster than the best kernel. Trials are never cut."""
+        progress, cpu, best = self.progress, self.job.device, self._eligible()[0]
+        if self.waiting or progress.budget.trials < math.inf or not isinstance(cpu, Cpu):
+            return False
+        flops = min(limit.product_flops(x.plan.workload) for x in self.contenders.values())
+        if best.entry in self.compiled and limit.could_be_near_peak(flops / best.time, cpu):
+            share = self.bench.share_of_peak(self.compiled[best.entry], flops)
+            progress.share_of_peak = share if share >= limit.AT_THE_LIMIT else None
+        return progress.share_of_peak is not None
 
     def _next_batch(self, count: int) -> list[tuple[Contender, Proposal]]:
         """Plans' defaults while their share lasts, then schedules of the most hopeful plan."""
@@ -250,11 +265,11 @@ class _Run:
         return list(map(self._default_of, entries))
 
     def _within_limit(self, compiled: Candidate | Failure) -> Candidate:
-        candidate, limit = _unless_failed(compiled), self.job.problem.request.workspace_limit
-        if candidate.most_workspace > limit:
+        candidate, most = _unless_failed(compiled), self.job.problem.request.workspace_limit
+        if candidate.most_workspace > most:
             raise Failure(
                 "error",
-                f"it needs {candidate.most_workspace} bytes of workspace, and the limit is {limit}",
+                f"it needs {candidate.most_workspace} bytes of workspace, and the limit is {most}",
             )
         return candidate
 

@@ -25,6 +25,17 @@ class Proposal(NamedTuple):
     predicted: float | None
 
 
+class _Scored(NamedTuple):
+    """A population, with a row in each array for each candidate."""
+
+    points: Array
+    features: Array
+    predicted: Array
+
+    def plus(self, other: _Scored) -> _Scored:
+        return _Scored(*(np.concatenate(pair) for pair in zip(self, other, strict=True)))
+
+
 class Search:
     def __init__(self, space: Space, model: CostModel, random: np.random.Generator) -> None:
         self.space = space
@@ -54,54 +65,53 @@ class Search:
         # Early on, much of a batch goes to unlike candidates; later, to the best one's neighbours.
         exploring = round(count * (0.1 + 0.6 * max(0, 1 - 3 * progress)))
         polishing = round(count * 0.5 * progress) if len(best) else 0
-        batch = self._take(self.space.neighbours(best[:_POLISHED]), polishing)
-        batch += self._take(
-            population, exploring, unlike=np.concatenate([points, self._promising[:1]])
-        )
+        batch = []
+        if polishing:
+            batch += self._take(self._scored(self.space.neighbours(best[:_POLISHED])), polishing)
+        seen = self.space.estimate(np.concatenate([points, self._promising[:1]])).features
+        batch += self._take(population, exploring, unlike=seen)
         batch += self._take(population, count - len(batch))
         if not batch:
-            batch = self._take(
-                self.space.sample(4 * _POPULATION, self._random), count, by_features=False
-            )
+            anything = self._scored(self.space.sample(4 * _POPULATION, self._random))
+            batch = self._take(anything, count, by_features=False)
         return batch
 
-    def _evolve(self, seeds: Array) -> Array:
+    def _scored(self, points: Array) -> _Scored:
+        estimate = self.space.estimate(points)
+        return _Scored(points, estimate.features, self.model.predict(estimate))
+
+    def _evolve(self, seeds: Array) -> _Scored:
         space, random = self.space, self._random
-        population = np.concatenate([seeds, space.sample(_POPULATION, random)])
-        predicted = self.model.predict(space.estimate(population))
+        population = self._scored(np.concatenate([seeds, space.sample(_POPULATION, random)]))
         for _ in range(_GENERATIONS):
-            parents = population[np.unique(predicted, return_index=True)[1][:_PARENTS]]
-            parents = np.concatenate([parents, seeds[: _PARENTS // 2]])
+            fittest = np.unique(population.predicted, return_index=True)[1][:_PARENTS]
+            parents = np.concatenate([population.points[fittest], seeds[: _PARENTS // 2]])
             mothers, fathers = parents[random.integers(len(parents), size=(2, _POPULATION))]
             crossed = random.random(mothers.shape) < 0.5 * random.integers(2, size=(_POPULATION, 1))
             offspring = space.mutate(np.asarray(np.where(crossed, fathers, mothers)), random)
-            population = np.concatenate([population, offspring])
-            predicted = np.concatenate([predicted, self.model.predict(space.estimate(offspring))])
+            population = population.plus(self._scored(offspring))
         return population
 
     def _take(
-        self, points: Array, count: int, unlike: Array | None = None, by_features: bool = True
+        self, population: _Scored, count: int, unlike: Array | None = None, by_features: bool = True
     ) -> list[Proposal]:
-        """The best new candidates among `points`."""
-        if not count or not len(points):
+        """The best new candidates, with a bonus for features that are `unlike` those given."""
+        points, features, predicted = population
+        if not count:
             return []
-        estimate = self.space.estimate(points)
-        predicted = self.model.predict(estimate)
         if unlike is None:
             order: Iterator[int] = iter(np.argsort(predicted, kind="stable"))
         else:
-            order = _by_novelty(predicted, estimate.features, self.space.estimate(unlike).features)
+            order = _by_novelty(predicted, features, unlike)
         taken: list[Proposal] = []
         # Many points mean the same schedule, and equal features show that without making it.
         fresh = (
-            n
-            for n in order
-            if not by_features or estimate.features[n].tobytes() not in self._tried_features
+            n for n in order if not by_features or features[n].tobytes() not in self._tried_features
         )
         untried = (n for n in fresh if points[n].tobytes() not in self._tried)
         for n in itertools.islice(untried, _PATIENCE):
             self._tried.add(points[n].tobytes())
-            self._tried_features.add(estimate.features[n].tobytes())
+            self._tried_features.add(features[n].tobytes())
             try:
                 trace = self.space.schedule(points[n]).to_json()
             except ScheduleError:

@@ -134,6 +134,8 @@ def _origin(progress: Progress, unrecorded: str | None) -> str:
     parts = ["the default schedule" if progress.default_won else "tuned"]
     if progress.stopped_because:
         parts.append(f"the search stopped early: {progress.stopped_because}")
+    if progress.share_of_peak:
+        parts.append(f"at {progress.share_of_peak:.0%} of the machine's peak, so the search ended")
     if unrecorded:
         parts.append(f"not recorded, since {unrecorded}")
     return "; ".join(parts)

@@ -43,6 +43,14 @@ class Workload:
         """Of the first input, and of the result."""
         return str(self.arrays[0].dtype)
 
+    def declared(self) -> list[te.Tensor]:
+        """The arguments of our kernel."""
+        inputs = [
+            te.placeholder(x.shape, x.dtype.name, name.upper()) for name, x in self.inputs.items()
+        ]
+        constants = [te.constant(x, name=name.upper()) for name, x in self.constants.items()]
+        return [*inputs, self.formula(*inputs, *constants)]
+
     def expected(self) -> Array:
         """The answer, computed by NumPy in float64."""
         arrays = [array.astype(np.float64) for array in self.arrays]

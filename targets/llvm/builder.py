@@ -7,6 +7,7 @@ code reads as formulas; a Python number takes the type of the value that it meet
 
 from __future__ import annotations
 
+import functools
 import itertools
 import struct
 from collections.abc import Callable, Iterator, Sequence
@@ -104,7 +105,8 @@ class Value:
             return self
         wide = Type(self.type.element, lanes)
         first = self.function.emit(wide, f"insertelement {wide} poison, {self}, i32 0")
-        return first.shuffle([0] * lanes)
+        mask = f"{wide.of('i32')} zeroinitializer"
+        return self.function.emit(wide, f"shufflevector {first}, {wide} poison, {mask}")
 
     def _by_kind(self, if_float: str, if_integer: str) -> str:
         return if_float if self.type.is_float else if_integer
@@ -167,10 +169,15 @@ class Value:
 Operand = Value | float
 
 
+@functools.lru_cache(maxsize=1 << 12)
+def _integer(element: str, number: int) -> str:
+    half_range = 1 << (Type(element).bits - 1)
+    return str((number + half_range) % (2 * half_range) - half_range)
+
+
 def _literal(element: Type, number: float) -> str:
     if not element.is_float:
-        half_range = 1 << (element.bits - 1)
-        return str((int(number) + half_range) % (2 * half_range) - half_range)
+        return _integer(element.element, int(number))
     # LLVM spells every float as the bits of the double that equals it.
     if element.element == "float":
         (number,) = struct.unpack("f", struct.pack("f", number))

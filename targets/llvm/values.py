@@ -66,9 +66,10 @@ class ValueWriter:
                 yield merge
 
     def values(self, roots: Sequence[ir.Value]) -> list[Value]:
-        self._work = -len(ir.parts(roots))
-        count = len(self.known)
-        self._load_transposed(roots)
+        parts, count = ir.parts(roots), len(self.known)
+        self._work = -len(parts)
+        if sum(isinstance(x, ir.Load) for x in parts) >= shuffles.QUAD:
+            self._load_transposed(roots)
         results = unwind(each(map(self._value, roots)))
         # A store may follow, and outdate the loads; indices stay good.
         recent = [self.known.popitem() for _ in range(len(self.known) - count)]
@@ -94,11 +95,16 @@ class ValueWriter:
     def address(self, element: ir.Load, offset: Index | None = None) -> Value:
         """With the constant added last, so that the accesses of an unrolled loop share the rest."""
         offset, element_type = offset or element.indices[0], memory_type(element.dtype)
-        base = self.known[element.buffer]
-        if offset.terms:
-            base = self.function.offset(base, element_type, self.index(offset - offset.constant))
-        step = self.function.constant(base.type.of("i64"), offset.constant)
-        return self.function.offset(base, element_type, step) if offset.constant else base
+        if (key := (element.buffer, offset)) not in self.known:
+            if offset.constant:
+                base = self.address(element, offset - offset.constant)
+                step = self.function.constant(base.type.of("i64"), offset.constant)
+            elif offset.terms:
+                base, step = self.known[element.buffer], self.index(offset)
+            else:
+                return self.known[element.buffer]
+            self.known[key] = self.function.offset(base, element_type, step)
+        return self.known[key]
 
     def varies(self, element: ir.Load) -> bool:
         """Whether the lanes access different elements."""
@@ -109,7 +115,7 @@ class ValueWriter:
             x: self.operations.storable(y, x.dtype) for x, y in zip(targets, values, strict=True)
         }
         waiting = dict(bits)
-        for elements, base, offsets in self._quads(targets):
+        for elements, base, offsets in self._quads(targets) if targets[1:] else ():
             vectors = [bits[same[-1]].broadcast(len(offsets)) for same in elements]
             shuffles.write_transposed(partial(self._write, elements[0][0], base), offsets, vectors)
             for target in (x for same in elements for x in same):

@@ -137,7 +137,7 @@ def tuned(
     with _interruptible(options.db), _live_progress() as report:
         _, outcomes = search(args, request, budget, replace(options, report=report))
     for outcome in outcomes:
-        if outcome.progress.stopped_because:
+        if outcome.progress.stopped_because or outcome.progress.share_of_peak:
             print(f"tune: the kernel is {outcome.kernel.origin}", file=sys.stderr)
     return outcomes
 

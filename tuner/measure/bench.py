@@ -134,6 +134,11 @@ class Bench:
         )
         return ratio
 
+    def share_of_peak(self, candidate: Candidate, flops: int) -> float:
+        timer = self._timer(candidate)
+        share: float = self._call(timer, self._patience, "share_of_peak", candidate, flops)
+        return share
+
     def race(self, candidates: Sequence[Candidate], seconds: float) -> list[float | str]:
         patience = seconds + self._patience * len(candidates)
         results: list[float | str] = self._call(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import math
 import os
 import statistics
 import sys
@@ -13,6 +14,7 @@ from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
 from targets.errors import DeviceError
+from targets.peak import peak_flops
 from targets.target import parse_target
 from te.dtypes import Array
 from te.errors import OperatorError, OutOfBoundsError, TilewrightError
@@ -31,6 +33,7 @@ _TRIAL_SECONDS, _TURN_SECONDS = 0.04, 0.002
 _FAR_BEHIND, _WAKING_SECONDS = 2.0, 1e-3
 _HALVINGS = (0, 1, 2, 4, 8, 64)  # of the range of random indices, until they are valid
 _ROUNDS = 7
+_OBJECTS_BETWEEN_COLLECTIONS = 50_000
 # After a few rounds of a race, whoever is this far behind gives up its time to the others.
 _ROUNDS_FOR_ALL, _OUT_OF_THE_RACE = 3, 1.1
 
@@ -58,6 +61,7 @@ class Worker:
     def __init__(self) -> None:
         self._shipments: dict[str, Shipment] = {}
         self._workloads: dict[str, Workload] = {}
+        self._peak = 0.0
 
     def add(self, variant: str, shipment: Shipment) -> None:
         self._shipments[variant] = shipment
@@ -116,6 +120,15 @@ class Worker:
             if len(ratios) == 2 and min(ratios) > _OUT_OF_THE_RACE**2 * best:
                 break
         return statistics.median(ratios)
+
+    def share_of_peak(self, candidate: Candidate, flops: int) -> float:
+        """The peak is the highest ever seen, so a busy machine does not pass for a slow one."""
+        runner, target = self._load(candidate).runner, self._shipments[""].target
+        seconds = math.inf
+        for _ in range(_ROUNDS):
+            self._peak = max(self._peak, peak_flops(target, _TURN_SECONDS))
+            seconds = min(seconds, runner.time(2 * _TURN_SECONDS).median)
+        return flops / seconds / self._peak
 
     def race(self, candidates: Sequence[Candidate], seconds: float) -> list[float | str]:
         """Time finalists in turns, so all meet the same drift. A wrong one gives its fault."""
@@ -194,6 +207,7 @@ def serve(descriptor: int) -> None:
     """Answer each `(method, arguments)` with `(None, result)`, or with `(status, cause)`."""
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     gc.freeze()  # or every collection would walk through all that was imported
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     connection, worker = Connection(descriptor), Worker()
     try:
         while True:

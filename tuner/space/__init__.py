@@ -18,6 +18,7 @@ from te.dtypes import Array
 from te.shapes import Sizes
 from te.tensor import Tensor
 from tuner.space.base import Estimate, GroupSpace, Space
+from tuner.space.climb import Climb
 from tuner.space.emit import emit
 from tuner.space.estimate import estimate
 from tuner.space.gpu import GpuGroup
@@ -25,8 +26,7 @@ from tuner.space.groups import form_groups
 from tuner.space.prelude import prepare
 from tuner.space.tiling import GroupKnobs
 
-_DEFAULT_ATTEMPTS, _ROUGH_SAMPLES = 8, 1000
-_SAMPLES, _CLIMBERS, _MAX_CLIMBS, _PROMISING = 3000, 12, 8, 512
+_DEFAULT_ATTEMPTS = 8
 
 
 class _CpuGroup(GroupKnobs, GroupSpace):
@@ -64,6 +64,7 @@ class DerivedSpace(Space):
             self._groups = [
                 GpuGroup(group, device) for group in groups if not group.head.stage.kinds
             ]
+        self._climbs = list(map(Climb, self._groups))
         super().__init__([knob for group in self._groups for knob in group.knobs])
 
     def estimate(self, points: Array) -> Estimate:
@@ -94,14 +95,11 @@ class DerivedSpace(Space):
 
     def rough_seconds(self) -> float:
         """About what the default would take by the analytic model, at a fraction of the work."""
-        samples = [(x, x.sample(_ROUGH_SAMPLES, np.random.default_rng(0))) for x in self._groups]
-        return sum(float(x.estimate(points).seconds.min()) for x, points in samples)
+        return sum(climb.roughly() for climb in self._climbs)
 
     @cached_property
     def promising(self) -> Array:
-        ranked = [_best_by_analysis(group) for group in self._groups] or [
-            np.zeros((1, 0), np.int64)
-        ]
+        ranked = [climb.thoroughly() for climb in self._climbs] or [np.zeros((1, 0), np.int64)]
         count = max(map(len, ranked))
         return np.hstack([points[np.arange(count) % len(points)] for points in ranked])
 
@@ -121,22 +119,3 @@ def _is_sound(schedule: schedules.Schedule, args: Sequence[Tensor], device: Devi
     else:
         return not Compilation(schedule, args, device).spill_bytes
     return True
-
-
-def _best_by_analysis(group: GroupSpace) -> Array:
-    """Climb from the best of a random sample, one knob at a time."""
-    points = group.sample(_SAMPLES, np.random.default_rng(0))
-    seconds = group.estimate(points).seconds
-    climbed: set[float] = set()
-    for _ in range(_MAX_CLIMBS):
-        # Points that mean the same have the same time, so this also keeps the climbers apart.
-        seconds, firsts = (x[:_PROMISING] for x in np.unique(seconds, return_index=True))
-        points = points[firsts]
-        climbers = [n for n, time in enumerate(seconds[:_CLIMBERS]) if time not in climbed]
-        if not climbers:
-            break
-        climbed.update(seconds[climbers])
-        nearby = group.neighbours(points[climbers])
-        points = np.concatenate([points, nearby])
-        seconds = np.concatenate([seconds, group.estimate(nearby).seconds])
-    return np.asarray(points[np.unique(seconds, return_index=True)[1][:_PROMISING]])

@@ -14,8 +14,18 @@ from schedules import Schedule, Stage
 from te.expr import Axis
 from te.tensor import Tensor
 from tuner.space.groups import FEEDER_VECTORS, Feeder
-from tuner.space.summary import NO_AXIS
-from tuner.space.tiling import INLINE, ROOT, ROW, TILE, GroupKnobs, Tiling
+from tuner.space.summary import NO_AXIS, Access
+from tuner.space.tiling import (
+    CACHE_LINE,
+    CROWDING_BYTES,
+    INLINE,
+    ROOT,
+    ROW,
+    STREAMS,
+    TILE,
+    GroupKnobs,
+    Tiling,
+)
 from tuner.space.twins import Twins
 
 _TASKS_PER_THREAD = 8
@@ -134,6 +144,10 @@ class _Emitter(Twins):
             order = sorted(places, key=lambda k: (k == places[v], k))
             stored = core.transform_layout(lambda *i: [i[k] for k in order])
             axes[: len(places)] = [stored[order.index(k)] for k in places]
+        else:
+            stored = core.leaf_iter_vars[: len(places)]
+        if self.apart and v in self.spatial:
+            _stagger_rows(core, stored, min(self.tile[v], self.extents[v]), self.group.core.store)
         self._tile_space(
             core, axes, loops, self.register, self.tile if self.apart else self.register
         )
@@ -197,6 +211,9 @@ class _Emitter(Twins):
         """Feeders have no knobs for their own loops: they are read in order, and vectorized."""
         stored = [axis for axis in stage.leaf_iter_vars if not axis.is_reduction]
         axes = self._block(feeder, stage) if self.blocked[feeder] else stored
+        if not self.blocked[feeder] and self.group.core.reduces and len(stored) > 1:
+            box = self.extents if self.places[feeder] == ROOT else self.tile
+            _stagger_rows(stage, stored, feeder.use.extents(np.array(box))[-1], feeder.use)
         loops = _Loops(tasks=axes, reduction=list(stage.op.reduce_axis))
         if (along := feeder.vector_axis) != NO_AXIS and feeder.is_selector.any():
             axes[along], lanes = stage.split(axes[along], self.knobs.lanes)
@@ -227,6 +244,8 @@ class _Emitter(Twins):
             n for n in (self.row_axis, self.vector_axis) if n in use.exact and n in self.spatial
         ]
         sizes = {use.exact.index(n): self.register[n] for n in tiled if self.register[n] > 1}
+        if self.blocked[feeder] == STREAMS:
+            sizes[use.exact.index(self.vector_axis)] = CACHE_LINE // use.item_bytes
 
         def innermost_reduction(dimension: int) -> int:
             return max(
@@ -241,6 +260,13 @@ class _Emitter(Twins):
 
         axes = stage.transform_layout(mapping)
         return [*(axes[order.index(d)] for d in dimensions), *axes[len(order) :]]
+
+
+def _stagger_rows(stage: Stage, stored: Sequence[Axis], length: int, access: Access) -> None:
+    """Rows that are an odd number of cache lines apart spread over all the sets of a cache."""
+    if len(stored) > 1 and length * access.item_bytes % CROWDING_BYTES == 0:
+        line = CACHE_LINE // access.item_bytes
+        stage.storage_align(stored[-2], 2 * line, line)
 
 
 def _positions(stage: Stage) -> dict[Axis, int]:

@@ -31,6 +31,13 @@ from tuner.space.summary import NO_AXIS, Access
 # Where a feeder is computed, from the outside in. An inlined copy is no copy.
 ROOT, TILE, ROW, INLINE = range(4)
 _PLACES = ("root", "tile", "row", "inline")
+# A feeder's blocks are as wide as the register tile, or only a cache line: memory delivers several
+# streams faster than one.
+PANELS, STREAMS = 1, 2
+CACHE_LINE = 64
+
+# Rows whose distance is a multiple of this crowd into few sets of a cache.
+CROWDING_BYTES = 256
 
 _UNROLL_BUDGETS = (1, 2, 3, 4, 8, 9, 16, 27)
 _SHORTEST_BLOCK = 32
@@ -52,7 +59,7 @@ class Tiling:
     prefetch: Array  # of the next task: 0 for nothing, 1 for its inputs, 2 for its output too
     parallel: Array
     places: Array  # a column for each feeder
-    blocked: Array  # likewise: whether it is stored in register-tile blocks
+    blocked: Array  # likewise: 0, PANELS or STREAMS
 
 
 class GroupKnobs(Knobs):
@@ -169,14 +176,20 @@ class GroupKnobs(Knobs):
         """Each feeder's place, no further in than its readers; and whether it is blocked."""
         places, blocked = np.zeros((2, len(register), len(self.group.feeders)), np.int64)
         deepest: dict[Feeder, Array] = {}
+        is_vector = (
+            np.arange(len(self.extents)) == chosen["vector axis"][:, None]
+        ) & self.is_spatial
         for n, feeder in enumerate(self.group.feeders):
             limit = np.where(has_rows & ~(finishes_late & feeder.read_after_reducing), ROW, TILE)
             limit = np.min([limit, *(deepest[user] for user in feeder.users)], axis=0)
             wanted = chosen[f"place of {n}"]
+            along_vector = (register * (is_vector & feeder.use.is_exact)).sum(axis=1)
             deepest[feeder] = np.minimum(wanted, limit)
             places[:, n] = np.where(wanted == INLINE, INLINE, deepest[feeder])
             splits = ((register > 1) & feeder.use.is_exact & self.is_spatial).any(axis=1)
-            blocked[:, n] = chosen[f"blocks in {n}"] & splits & (wanted != INLINE)
+            lines = along_vector * feeder.use.item_bytes / CACHE_LINE
+            most = np.where((lines > 1) & (lines % 1 == 0), STREAMS, PANELS)
+            blocked[:, n] = np.minimum(chosen[f"blocks in {n}"], most) * splits * (wanted != INLINE)
         return places, blocked
 
     def _unrolled(self, order: Array, budget: Array) -> Array:
@@ -246,6 +259,6 @@ def _places(feeder: Feeder) -> list[int]:
 
 def _blockings(feeder: Feeder, core_reduces: bool) -> list[int]:
     if feeder.summary is None:
-        return [1]
+        return [PANELS, STREAMS] if feeder.is_constant else [PANELS]
     is_simple = not (feeder.summary.reduces or feeder.is_selector.any())
-    return [0, 1] if core_reduces and feeder.core_reads and is_simple else [0]
+    return [0, PANELS] if core_reduces and feeder.core_reads and is_simple else [0]

@@ -9,10 +9,10 @@ import numpy as np
 from te.dtypes import Array
 from tuner.space.estimate.geometry import Geometry
 from tuner.space.summary import Access
-from tuner.space.tiling import ROW, TILE
+from tuner.space.tiling import CACHE_LINE, ROW, TILE
 
 _BYTES_PER_CYCLE = (28.0, 14.0, 5.0)  # into each level of cache, for one core
-_CACHE_LINE, _CACHE_WAYS = 64, 8
+_CACHE_WAYS = 8
 # A run of contiguous bytes starts with about this much that the prefetchers do not bring in time.
 _COLD_BYTES = 192
 
@@ -76,8 +76,8 @@ def lines_of(access: Access, window: Array, packed: Array | bool = False) -> Lin
         contiguous &= extent == length
         stride *= int(length)
     run, alignment = np.where(packed, total, run), np.where(packed, 0, alignment)
-    straddles = (alignment > 0) & (alignment < _CACHE_LINE)
-    rounded = (np.ceil(run / _CACHE_LINE) + straddles) * _CACHE_LINE
+    straddles = (alignment > 0) & (alignment < CACHE_LINE)
+    rounded = (np.ceil(run / CACHE_LINE) + straddles) * CACHE_LINE
     return Lines(total / run * rounded, rounded, alignment)
 
 

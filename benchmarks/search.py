@@ -1,0 +1,225 @@
+"""Whether the learned cost model earns its place.
+
+Each strategy searches the same space from the same random first population. A schedule is timed
+once and its time is shared, so the strategies differ in nothing but their choices.
+"""
+
+from __future__ import annotations
+
+import math
+import statistics
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from benchmarks import suite
+from benchmarks.method import Array
+from schedules import ScheduleError
+from targets.target import parse_target
+from tuner.measure.bench import Bench
+from tuner.measure.process import Failure
+from tuner.measure.worker import Candidate
+from tuner.model import CostModel
+from tuner.records import Entry
+from tuner.search import Proposal, Search
+from tuner.space import DerivedSpace
+from tuner.space.base import Estimate
+from tuner.workload import Workload
+
+# For each workload, the other shapes whose records it may learn from.
+WORKLOADS = {
+    "matmul-primes": "matmul:m=384,k=640,n=512",
+    "dense-gelu": "dense-gelu:m=64,k=1024,n=1024",
+    "conv-1x1": "conv-1x1:h=28,w=28,c=512,o=128",
+    "depthwise": "depthwise:h=56,w=56,c=128",
+    "softmax": "softmax:m=512,n=1024",
+    "pairwise-l1": "pairwise-l1:m=256,n=384,k=768",
+}
+STRATEGIES = RANDOM, ANALYTIC, LEARNED, BORROWING = (
+    "Random",
+    "Analytic",
+    "XGBoost",
+    "XGBoost with other shapes",
+)
+SEEDS, BATCH, MOST_TRIALS = 3, 8, 120
+NEAR = 1.05
+# Whatever may be near the best is timed this many times, or a lucky sample would count.
+_REPEATS, _CONTENDING = 5, 1.15
+
+
+class Trial(NamedTuple):
+    point: Array
+    seconds: float
+
+
+class _Analytic(CostModel):
+    def fit(self, estimate: Estimate, seconds: Array) -> None:
+        """It learns nothing."""
+
+
+class Arena:
+    """A workload's space, and every time that has been taken in it."""
+
+    def __init__(self, name: str) -> None:
+        case = suite.find(name)
+        workload = Workload.of(case.workload(**case.sizes).declared(), None)
+        self.space = DerivedSpace(workload.outputs, workload.boundary, parse_target("llvm"), {})
+        self.bench = Bench(workload, "llvm", None, math.inf)
+        self.times: dict[str, float] = {}
+        self._default = Entry("", self.space.default(workload.args)[1])
+
+    def __enter__(self) -> Arena:
+        [default] = self.bench.__enter__().compile([self._default])
+        assert isinstance(default, Candidate)
+        self.bench.calibrate(default)
+        self._unit = self.bench.set_pace(default)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.bench.__exit__()
+
+    @property
+    def best(self) -> float:
+        return min(self.times.values(), default=math.inf)
+
+    def searched(
+        self,
+        strategy: str,
+        seed: int,
+        lessons: Sequence[tuple[Estimate, Array]] = (),
+        enough: float = 0,
+    ) -> list[Trial]:
+        """Its trials, until one takes `enough` seconds or less."""
+        random = np.random.default_rng(seed)
+        search = Search(
+            self.space, (_Analytic if strategy == ANALYTIC else CostModel)(seed), random
+        )
+        for lesson in lessons:
+            search.model.borrow(*lesson)
+        samples, trials = self._samples(search.known, np.random.default_rng(seed)), list[Trial]()
+        while len(trials) < MOST_TRIALS and not any(x.seconds <= enough for x in trials):
+            if strategy == RANDOM or not trials:
+                batch = [next(samples) for _ in range(BATCH)]
+            else:
+                batch = search.propose(BATCH, len(trials) / MOST_TRIALS)
+            self._measure([x.trace for x in batch if x.trace not in self.times])
+            for point, trace, _ in batch:
+                assert point is not None
+                trials.append(Trial(point, self.times[trace]))
+                search.observe(*trials[-1])
+        return trials
+
+    def lesson(self, trials: Sequence[Trial]) -> tuple[Estimate, Array]:
+        points, seconds = map(np.array, zip(*trials, strict=True))
+        return self.space.estimate(points), seconds
+
+    def _samples(self, known: set[str], random: np.random.Generator) -> Iterator[Proposal]:
+        while True:
+            [point] = self.space.sample(1, random)
+            try:
+                trace = self.space.schedule(point).to_json()
+            except ScheduleError:
+                continue
+            if trace not in known:
+                known.add(trace)
+                yield Proposal(point, trace, None)
+
+    def _measure(self, traces: Sequence[str]) -> None:
+        compiled = self.bench.compile([Entry("", trace) for trace in traces])
+        for trace, candidate in zip(traces, compiled, strict=True):
+            best = min(self.best / self._unit, 1)
+            try:
+                if isinstance(candidate, Failure):
+                    raise candidate
+                ratios = [self.bench.measure(candidate, best)]
+                while len(ratios) < _REPEATS and statistics.median(ratios) < _CONTENDING * best:
+                    ratios.append(self.bench.measure(candidate, best))
+            except Failure:
+                ratios = [math.inf]
+            self.times[trace] = statistics.median(ratios) * self._unit
+
+
+def rank_correlation(a: Array, b: Array) -> float:
+    """Spearman's."""
+    return float(np.corrcoef(a.argsort().argsort(), b.argsort().argsort())[0, 1])
+
+
+def _correlations(arena: Arena, runs: dict[str, list[list[Trial]]]) -> list[float]:
+    """The analytic model's and XGBoost's, on the trials of other searches that it has not seen."""
+    figures = []
+    for seed, own in enumerate(runs[LEARNED]):
+        model, seen = CostModel(seed), {trial.seconds for trial in own}
+        model.fit(*arena.lesson(own))
+        others = {x.seconds: x for each in runs.values() for run in each for x in run}
+        estimate, seconds = arena.lesson(
+            [x for x in others.values() if x.seconds not in {*seen, math.inf}]
+        )
+        figures.append(
+            [rank_correlation(x, seconds) for x in (estimate.seconds, model.predict(estimate))]
+        )
+    return list(np.mean(figures, axis=0))
+
+
+def _scored_per_second(arena: Arena, trials: Sequence[Trial]) -> float:
+    model, points = CostModel(0), arena.space.sample(400, np.random.default_rng(0))
+    model.fit(*arena.lesson(trials))
+    start = time.perf_counter()
+    model.predict(arena.space.estimate(points))
+    return len(points) / (time.perf_counter() - start)
+
+
+def _study(name: str, other: str) -> tuple[dict[str, list[float]], list[float], float]:
+    """The trials that each strategy needed by seed, the correlations, and the scoring rate."""
+    with Arena(other) as arena:
+        lessons = [arena.lesson(arena.searched(LEARNED, 0))]
+    with Arena(name) as arena:
+        runs: dict[str, list[list[Trial]]] = {strategy: [] for strategy in STRATEGIES}
+        runs[LEARNED] = [arena.searched(LEARNED, seed) for seed in range(SEEDS)]
+        # A search that is near the best stops. If the best then improves, it runs again, further.
+        goal = math.inf
+        while goal > (goal := NEAR * arena.best):
+            for strategy in (BORROWING, ANALYTIC, RANDOM):
+                borrowed = lessons if strategy == BORROWING else ()
+                runs[strategy] = [arena.searched(strategy, n, borrowed, goal) for n in range(SEEDS)]
+    needed = {
+        strategy: [
+            next((n for n, x in enumerate(run, 1) if x.seconds <= goal), math.inf) for run in each
+        ]
+        for strategy, each in runs.items()
+    }
+    return needed, _correlations(arena, runs), _scored_per_second(arena, runs[LEARNED][0])
+
+
+def _counts(needed: Sequence[float]) -> str:
+    return ", ".join(str(n) if n < math.inf else "–" for n in needed)
+
+
+def table() -> str:
+    lines = [
+        f"| Workload | {' | '.join(STRATEGIES)} | ρ, analytic | ρ, XGBoost |",
+        "|---|--:|--:|--:|--:|--:|--:|",
+    ]
+    everything: dict[str, list[float]] = {strategy: [] for strategy in STRATEGIES}
+    rates = []
+    for name, other in WORKLOADS.items():
+        needed, correlations, rate = _study(name, other)
+        cells = [name, *map(_counts, needed.values()), *(f"{x:.2f}" for x in correlations)]
+        lines.append(f"| {' | '.join(cells)} |")
+        print(lines[-1], file=sys.stderr)
+        rates.append(rate)
+        for strategy in STRATEGIES:
+            everything[strategy] += needed[strategy]
+    medians = [statistics.median(x) for x in everything.values()]
+    cells = [f"{x:g}" if x < math.inf else f"over {MOST_TRIALS}" for x in medians]
+    return "\n".join(
+        [
+            *lines,
+            f"| Median | {' | '.join(cells)} | | |",
+            "",
+            f"Trials to come within {NEAR - 1:.0%} of the best, by seed; – for over {MOST_TRIALS}.",
+            f"Candidates scored a second: {min(rates):,.0f} or more.",
+        ]
+    )

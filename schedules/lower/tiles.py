@@ -118,7 +118,7 @@ def _unclamped(tile: Stmt, lanes: Set[Var], true: Set[Index]) -> Stmt:
     freed: dict[Value, Value] = {}
     for load in (x for x in ir.values(tile) if isinstance(x, Load)):
         index, slacks = unclamped(load.indices[0], lanes)
-        if slacks and true.issuperset(slacks):
+        if slacks and set(slacks) <= true:
             freed[load] = Load(load.buffer, [index])
     return rewrite(tile, lambda x: freed.get(x, x)) if freed else tile
 

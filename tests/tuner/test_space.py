@@ -96,7 +96,16 @@ def shuffled(x):
     return te.ops.depth_to_space(te.ops.conv(x, weights(32, 3, 3, 3), padding=1), 2)
 
 
+def separable(x):
+    return te.ops.max_pool(x, 3, strides=2, padding=1)
+
+
 WORKLOADS = {
+    "separable": lambda: of_image(separable, (1, 3, 5, 12, 41), 2),
+    "short rows": lambda: of_image(
+        lambda x: te.ops.depth_to_space(x, 4, layout="NHWC"), (1, 5, 7, 48)
+    ),
+    "resized": lambda: of_image(lambda x: te.ops.resize(x, scales=2, mode="linear"), (1, 2, 5, 19)),
     "winograd": lambda: of_image(winograd, (2, 9, 14, 12), 2),
     "blocked": lambda: of_image(lambda x: winograd(x, "NCHW8c"), (1, 2, 5, 7, 8)),
     "transposed": lambda: of_image(transposed, (1, 4, 7, 6)),
@@ -213,6 +222,11 @@ def test_the_default_repacks_constants_at_build_and_fuses_the_epilogue():
 
 def test_the_default_softmax_stores_no_whole_intermediate():
     assert "buffer(float32[1536" not in default_loops(builtin.softmax())
+
+
+def test_short_rows_that_run_on_in_memory_share_their_vectors():
+    x = te.placeholder((500, 3))
+    assert "vectorized(8)" in default_loops([x, te.compute(x.shape, lambda i, j: x[i, j] * 2)])
 
 
 def test_a_sum_to_one_element_is_shared_among_threads():

@@ -200,7 +200,7 @@ def _loop_like(schedule: Schedule, summary: Summary, read: Access, sizes: Sizes)
     state, stage = summary.stage, schedule[summary.stage.op]
     axes = dict(zip(summary.variables, summary.axes, strict=True))
     # A period shows in a remainder, or in a quotient that picks a block which is read whole.
-    periods = _periods([read], axes, with_quotients=read.spread.any())
+    periods = _periods([read], axes, with_quotients=bool(read.spread.any()))
     for axis, period in periods.items():
         stage.split(axis, period)
     if periods:

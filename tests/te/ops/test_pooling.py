@@ -99,6 +99,20 @@ def test_average_and_lp_pool_match_onnx_runtime(rank, cases):
         )
 
 
+@pytest.mark.parametrize("kind", ["max", "average"])
+def test_the_separable_tactic_matches_numpy(kind, cases):
+    for case in cases(30, compiled=6):
+        rank = case.integer(2, 3)
+        window = [case.choice(2, 3, 7), case.integer(2, 3), case.integer(1, 3)][:rank]
+        x = case.array(1, case.choice(1, 5), *(k + case.integer(0, 9) for k in window))
+        options = draw(case, rank)[1] | {"window": window, "dilations": [1] * rank}
+        options["padding"] = [case.integer(0, k - 1) for k in window * 2]
+        options |= {"count_include_pad": case.choice(False, True)} if kind == "average" else {}
+        pool = functools.partial(getattr(ops, f"{kind}_pool"), **options)
+        want, tolerance = by_numpy(kind, x, **options), 1e-6 * (kind == "average")
+        case.check(pool, [x], want, tolerance=tolerance, layout=case.layout(rank + 2), tactic=2)
+
+
 @pytest.mark.parametrize("kind", ["max", "average", "lp"])
 def test_pooling_matches_numpy_where_onnx_runtime_cannot_be_trusted(kind, cases):
     for case in cases(60, compiled=4):

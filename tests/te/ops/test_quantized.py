@@ -337,6 +337,22 @@ def test_quantized_conv_matches_qlinearconv_exactly(rank, cases):
         case.check(conv, [x], want, layout=case.layout(rank + 2))
 
 
+@pytest.mark.parametrize("rounding", ["onnx", "tflite"])
+@pytest.mark.parametrize("channels", [257, 258, 259, 261])
+def test_sums_are_exact_on_both_sides_of_what_float32_holds(channels, rounding):
+    x = np.full((1, channels, 1, 1), 255, "uint8")
+    conv = functools.partial(
+        ops.quantized_conv,
+        weights=x,
+        bias=np.int32([5 - channels * 255 * 255]),
+        input_quantization=Quantization(1.0),
+        weight_quantization=Quantization(1.0),
+        output_quantization=Quantization(1.0),
+        rounding=rounding,
+    )
+    Case(0).check(conv, [x], np.full((1, 1, 1, 1), 5, "uint8"))
+
+
 @pytest.mark.parametrize("dtype", ["uint8", "int8", "uint16", "int16"])
 def test_quantize_and_dequantize_match_onnx_runtime(dtype, cases):
     for case in cases(10, compiled=2):

@@ -21,6 +21,10 @@ _HERTZ = 3e9
 _TASK_CYCLES = 40
 # Statements beyond these strain the instruction cache, and the patience of whoever compiles them.
 _COMFORTABLE_STATEMENTS = 160
+_LONG_CODE_SLOWDOWN = 0.1
+_NOT_OVERLAPPED = 0.3
+_PREFETCH_SLOWDOWN, _APART_SLOWDOWN = 0.01, 0.005
+_LATE_START = 0.03
 _DESCRIBED_FEEDERS = 4
 
 
@@ -28,22 +32,22 @@ def estimate(knobs: GroupKnobs, tiling: Tiling) -> Estimate:
     g, threads = Geometry(knobs, tiling), knobs.cpu.threads
     inside, before = feeder_cycles(g)
     arithmetic, memory = innermost_cycles(g) + finish_cycles(g) + inside, memory_cycles(g)
-    work = np.maximum(arithmetic, memory) + 0.3 * np.minimum(arithmetic, memory)
+    work = np.maximum(arithmetic, memory) + _NOT_OVERLAPPED * np.minimum(arithmetic, memory)
 
     # The busiest thread's share. With only one task each, one that starts late cannot be helped.
     tasks, fullest = g.trips(g.task), g.product(g.task / g.extents, g.is_spatial)
-    share = np.minimum(1, (np.ceil(tasks / threads) + 0.03) * fullest)
+    share = np.minimum(1, (np.ceil(tasks / threads) + _LATE_START) * fullest)
     share = np.where(tiling.parallel, share, 1)
     cycles = (work + tasks * _TASK_CYCLES) * share + tiling.parallel * LAUNCH_CYCLES + before
     cycles *= max(g.group.head.repeats, 1)
 
     statements = g.body.prod(axis=1) * (1 + g.group.core.step.instructions / 8)
     results = g.product(g.registers, g.is_spatial)
-    statements += results * g.finishing_instructions / 8
-    cycles *= 1 + 0.1 * np.maximum(statements / _COMFORTABLE_STATEMENTS - 1, 0)
+    statements += np.where(tiling.finish_apart, 0, results * g.finishing_instructions / 8)
+    cycles *= 1 + _LONG_CODE_SLOWDOWN * np.maximum(statements / _COMFORTABLE_STATEMENTS - 1, 0)
     cycles *= np.maximum(g.features["scratch"] * threads / max(knobs.workspace_limit, 1), 1) ** 2
-    # Whether these two pay is left to measurement; the default does without.
-    cycles *= 1 + 0.002 * tiling.prefetch + 0.001 * tiling.finish_apart
+    # Where nothing speaks for these two, the default does without.
+    cycles *= 1 + _PREFETCH_SLOWDOWN * tiling.prefetch + _APART_SLOWDOWN * tiling.finish_apart
 
     g.features |= _choices(g) | {
         "cycles": cycles,

@@ -12,12 +12,19 @@ from tuner.space.estimate.geometry import (
     LOOP_CYCLES,
     Geometry,
 )
+from tuner.space.estimate.memory import CACHE_WAYS
 from tuner.space.tiling import INLINE
 
 _ISSUED_PER_CYCLE, _LATENCY = 4.5, 4
 _RAGGED_STORE_CYCLES = 12
 _ROUND_TRIP_CYCLES = 2  # of a vector that is stored, to be loaded again
 _EDGE_SLOWDOWN = 0.5
+# For each register that is lacking, and each row too many for a set of the first cache.
+_SPILL_SLOWDOWN, _CONFLICT_SLOWDOWN = 0.15, 0.3
+_SPARE_WAYS = 2
+_LOOP_INSTRUCTIONS = 3
+_SOFTNESS = 12
+_TAIL_EXPONENT = 0.5
 
 
 def innermost_cycles(g: Geometry) -> Array:
@@ -26,19 +33,18 @@ def innermost_cycles(g: Geometry) -> Array:
     accumulators, steps = g.registers.prod(axis=1), g.tiling.unrolled.prod(axis=1)
     window = g.product(g.tiling.unrolled, g.tiling.slides)
     registers = _registers_needed(g, accumulators, window)
-    spills = np.maximum(registers - g.cpu.registers, 0) * steps * core.reduces
+    spills, conflicts = np.maximum(registers - g.cpu.registers, 0) * core.reduces, _conflicts(g)
     arithmetic = core.step.instructions * accumulators * steps
-    loads = sum(
-        (g.distinct_loads(x, g.body) * g.load_cost(x) for x in core.step.accesses), 2 * spills
-    )
+    loads = sum((g.distinct_loads(x, g.body) * g.load_cost(x) for x in core.step.accesses), g.zeros)
     bounds = [
         arithmetic / ARITHMETIC_PER_CYCLE,
         loads / LOADS_PER_CYCLE,
-        (arithmetic + loads + 3) / _ISSUED_PER_CYCLE,
+        (arithmetic + loads + _LOOP_INSTRUCTIONS) / _ISSUED_PER_CYCLE,
         steps * _LATENCY * core.reduces,
     ]
     # A soft maximum: two bounds that are nearly met together are not met.
-    body = np.linalg.norm(bounds, ord=12, axis=0) + spills
+    body = np.linalg.norm(bounds, ord=_SOFTNESS, axis=0)
+    body *= (1 + _SPILL_SLOWDOWN * spills) * (1 + _CONFLICT_SLOWDOWN * conflicts)
 
     in_vectors = np.where(g.is_vector, np.ceil(g.extents / g.lanes), g.extents).prod(axis=1)
     fill, edge = in_vectors / (g.bodies * steps * accumulators), _share_at_edges(g)
@@ -47,6 +53,7 @@ def innermost_cycles(g: Geometry) -> Array:
         "vectors": g.vectors,
         "accumulators": accumulators,
         "registers": registers,
+        "conflicts": conflicts,
         "unrolled": steps,
         "loads per step": loads / (accumulators * steps),
         "cycles per step": body / (accumulators * steps),
@@ -56,7 +63,7 @@ def innermost_cycles(g: Geometry) -> Array:
         "depth": g.bodies / g.register_tiles / g.blocks,
     }
     # A last tile with fewer rows or vectors is faster than a whole one, if not in proportion.
-    return np.asarray(g.bodies * np.sqrt(fill) * body * (1 + _EDGE_SLOWDOWN * edge))
+    return np.asarray(g.bodies * fill**_TAIL_EXPONENT * body * (1 + _EDGE_SLOWDOWN * edge))
 
 
 def finish_cycles(g: Geometry) -> Array:
@@ -86,6 +93,22 @@ def _registers_needed(g: Geometry, accumulators: Array, window: Array) -> Array:
         shared = g.is_row.any(axis=1) & ~(g.is_row & access.depends).any(axis=1)
         needed += np.where(shared, one_row, (window > 1) * (one_row - 1))
     return needed
+
+
+def _conflicts(g: Geometry) -> Array:
+    """Rows that are a multiple of a cache's way apart evict each other before they are used up."""
+    excess, way, rows = (
+        g.zeros,
+        g.cpu.caches[0] // CACHE_WAYS,
+        g.product(g.tiling.register, g.is_row),
+    )
+    for access in g.group.core.step.accesses if g.group.core.reduces else ():
+        stride = np.where(g.is_row & np.isfinite(access.strides), access.strides, 0).sum(axis=1)
+        sets = way / np.gcd((stride * access.item_bytes % way).astype(int), way)
+        feeder = g.group.feeder_of(access.tensor)
+        is_in_place = (stride > 0) & (g.place_of(feeder) == INLINE if feeder else True)
+        excess = np.maximum(excess, is_in_place * (rows / sets - CACHE_WAYS + _SPARE_WAYS))
+    return excess
 
 
 def _share_at_edges(g: Geometry) -> Array:

@@ -13,30 +13,39 @@ from tuner.space.estimate.geometry import (
     LOOP_CYCLES,
     Geometry,
 )
-from tuner.space.estimate.memory import cycles_per_byte, lines_of
+from tuner.space.estimate.memory import cycles_per_byte
 from tuner.space.groups import FEEDER_VECTORS, Feeder, through
 from tuner.space.summary import NO_AXIS
 from tuner.space.tiling import INLINE, ROOT
+
+_HANDOVER_CYCLES_PER_BYTE, _ROOT_PASSES = 0.05, 0.5
+_SCRATCH_PASSES = 1.0
+_STORE_CYCLES, _RUN_CYCLES = 1.0, 1.0
 
 
 def feeder_cycles(g: Geometry) -> tuple[Array, Array]:
     """The work of feeders within the group's tasks, and the time of those that run before them."""
     inside, before, scratch = np.zeros((3, len(g.zeros)))
     evaluations: dict[Feeder, Array] = {}  # in vectors
-    for n, feeder in enumerate(g.group.feeders):
+    for feeder in g.group.feeders:
         if feeder.is_constant:
             continue
-        place = g.tiling.places[:, n]
-        box = np.choose(place[:, None], [g.whole, g.tile, g.row, g.micro])
+        place = g.place_of(feeder)
+        box = g.box_at(place)
         if feeder.read_after_reducing:
             box = np.where(g.is_spatial, box, g.extents)
         window = np.where(feeder.is_selector, feeder.use.shape, feeder.use.extents(box))
-        vectors, stored = _as_a_stage(g, feeder, window, g.tiling.blocked[:, n] > 0)
+        vectors, stored = _as_a_stage(g, feeder, window, g.is_blocked(feeder))
         vectors, stored = vectors * g.trips(box), stored * g.trips(box)
         reads, inlined = _inlined(g, feeder, evaluations)
 
         evaluations[feeder] = np.where(place == INLINE, reads, vectors)
         inside += np.select([place == INLINE, place != ROOT], [inlined, stored])
+        # At the root, it has a pass through memory of its own, and then changes cores.
+        size = feeder.use.shape.prod() * feeder.use.item_bytes
+        stored = stored + size * (
+            _HANDOVER_CYCLES_PER_BYTE + _ROOT_PASSES * cycles_per_byte(g, size)
+        )
         if feeder.is_worth_threads:
             stored = stored / g.cpu.threads + 2 * LAUNCH_CYCLES
         before += (place == ROOT) * stored
@@ -67,22 +76,16 @@ def _as_a_stage(g: Geometry, feeder: Feeder, window: Array, blocked: Array) -> t
     runs = elements * feeder.terms / run
     vectors = runs * np.ceil(run / g.lanes)
     cycles = vectors * np.maximum(
-        feeder.instructions / ARITHMETIC_PER_CYCLE + loads / LOADS_PER_CYCLE, 1
+        feeder.instructions / ARITHMETIC_PER_CYCLE + loads / LOADS_PER_CYCLE, _STORE_CYCLES
     )
-    cycles += runs * np.where(run > 8 * g.lanes, LOOP_CYCLES, 1) + LOOP_CYCLES
+    cycles += runs * np.where(run > 8 * g.lanes, LOOP_CYCLES, _RUN_CYCLES) + LOOP_CYCLES
     finish = summary.finish.instructions if summary else 0
     cycles += elements * (
         finish + FEEDER_VECTORS * HORIZONTAL_CYCLES if across else finish / g.lanes
     )
 
     size = elements * use.item_bytes
-    cycles += size * cycles_per_byte(g, size)
-    if feeder.core_reads and not any(g.group.feeder_of(x.tensor) for x in feeder.sources):
-        cycles += (
-            lines_of(use, window).fetched
-            * cycles_per_byte(g, use.shape.prod() * use.item_bytes)
-            / 2
-        )
+    cycles += _SCRATCH_PASSES * size * cycles_per_byte(g, size)
     return vectors, cycles
 
 

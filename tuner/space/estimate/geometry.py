@@ -6,6 +6,7 @@ import numpy as np
 
 from targets.llvm.shuffles import QUAD
 from te.dtypes import Array
+from tuner.space.groups import Feeder
 from tuner.space.summary import Access
 from tuner.space.tiling import GroupKnobs, Tiling
 
@@ -48,6 +49,16 @@ class Geometry:
     def trips(self, box: Array) -> Array:
         return np.asarray(np.ceil(self.extents / box).prod(axis=1))
 
+    def place_of(self, feeder: Feeder) -> Array:
+        return self.tiling.places[:, self.group.feeders.index(feeder)]
+
+    def is_blocked(self, feeder: Feeder) -> Array:
+        return self.tiling.blocked[:, self.group.feeders.index(feeder)] > 0
+
+    def box_at(self, place: Array) -> Array:
+        """What the axes run through for each time that a feeder there is computed."""
+        return np.choose(place[:, None], [self.whole, self.tile, self.row, self.micro])
+
     @property
     def store(self) -> Access:
         return self.group.from_head(self.group.head.store)
@@ -78,7 +89,7 @@ class Geometry:
         """One of the core's vector loads, in plain ones."""
         cost = self.vector_cost(access, joins_rows=not self.group.core.reduces)
         if feeder := self.group.feeder_of(access.tensor):
-            blocked = self.tiling.blocked[:, self.group.feeders.index(feeder)] > 0
+            blocked = self.is_blocked(feeder)
             cost = np.where(blocked & (self.is_vector & access.is_exact).any(axis=1), 1, cost)
             cost = np.where(blocked & self.vector_reduces, 2 * self.lanes, cost)
         return cost

@@ -2,19 +2,26 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from te.dtypes import Array
 from tuner.space.estimate.geometry import Geometry
+from tuner.space.groups import Feeder, through
 from tuner.space.summary import Access
-from tuner.space.tiling import CACHE_LINE, ROW, TILE
+from tuner.space.tiling import CACHE_LINE, INLINE, ROOT, STREAMS
 
 _BYTES_PER_CYCLE = (28.0, 14.0, 5.0)  # into each level of cache, for one core
-_CACHE_WAYS = 8
+CACHE_WAYS = 8
 # A run of contiguous bytes starts with about this much that the prefetchers do not bring in time.
 _COLD_BYTES = 192
+# Misses begin when data fills this share of a cache, and are complete at that.
+_FIRST_MISSES, _ALL_MISSES = 0.6, 1.3
+_STORE_WEIGHT = 2.0
+# What is left of the wait for outer caches, with prefetches; and with several streams.
+_WITH_PREFETCH, _WITH_STREAMS = 0.8, 0.8
 
 
 class Lines(NamedTuple):
@@ -29,32 +36,52 @@ class Lines(NamedTuple):
         return np.asarray(self.total * (1 + _COLD_BYTES / self.run))
 
 
+class _Use(NamedTuple):
+    """An access as the caches see it. It is made a `least` box at a time.
+
+    Scratch holds no more than its `most` box, and takes up the same lines again for the next.
+    """
+
+    access: Access
+    weight: Array
+    least: Array
+    most: Array | None = None
+    is_packed: Array | bool = False
+    is_staggered: Array | bool = False
+
+
 def memory_cycles(g: Geometry) -> Array:
     """What a loop reuses between iterations stays in a cache if one iteration's data fits."""
-    store = g.store
-    accesses = [
-        (x, _is_packed(g, x)) for x in (*g.group.core.step.accesses, *g.finishing_reads, store)
-    ]
-    way = g.cpu.caches[0] / _CACHE_WAYS
-    occupied, moved = [], []
-    for box in (g.micro, g.row, g.tile, g.task, g.whole):
-        room, traffic = g.zeros.copy(), g.zeros.copy()
-        for access, packed in accesses:
-            lines = lines_of(access, access.extents(box), packed)
-            # Runs that are a large power of two apart crowd into a few sets of a cache.
-            room += lines.total * np.maximum(np.minimum(lines.alignment, way) / lines.run, 1)
-            traffic += lines.fetched * (2 if access is store else 1)
-        occupied.append(room)
-        moved.append(traffic * g.trips(box))
+    boxes, way = np.stack(_nested_boxes(g)), g.cpu.caches[0] / CACHE_WAYS
+    trips = np.ceil(g.extents / boxes).prod(axis=-1)
+    occupied, moved = np.zeros((2, *trips.shape))
+    for use in _uses(g):
+        is_inside = (boxes < use.least).any(axis=-1)
+        box = np.maximum(boxes, use.least)
+        is_reused = use.most is not None and (boxes > use.most).any(axis=-1)
+        box = box if use.most is None else np.minimum(box, use.most)
+        lines = lines_of(use.access, use.access.extents(box), use.is_packed)
+        # Runs that are a large power of two apart crowd into a few sets of a cache.
+        crowding = np.where(use.is_staggered, 0, np.minimum(lines.alignment, way) / lines.run)
+        occupied += lines.total * np.maximum(crowding, 1) * ((use.weight > 0) & ~is_inside)
+        times = np.where(is_inside, np.ceil(g.extents / use.least).prod(axis=-1), trips)
+        moved += np.where(is_reused, 0, lines.fetched * times * use.weight)
     saved = np.maximum(-np.diff(moved, axis=0, append=0), 0)
 
-    cycles = g.zeros.copy()
+    cycles, task = g.zeros.copy(), occupied[len(boxes) // 2]
+    is_prefetched = (g.tiling.prefetch > 0) & (2 * task < g.cpu.caches[1])
     for level, (capacity, rate) in enumerate(zip(g.cpu.caches, _BYTES_PER_CYCLE, strict=True)):
-        misses = np.clip((np.array(occupied) / capacity - 0.6) / 0.7, 0, 1)
+        misses = np.clip(
+            (occupied / capacity - _FIRST_MISSES) / (_ALL_MISSES - _FIRST_MISSES), 0, 1
+        )
         waiting = (misses * saved).sum(axis=0) / rate
+        if level == 2:
+            waiting *= _WITH_PREFETCH ** (is_prefetched * g.tiling.prefetch)
+            waiting *= _WITH_STREAMS ** (g.tiling.blocked == STREAMS).any(axis=1)
         cycles += waiting
         g.features[f"traffic {level}"] = 100 * waiting * g.lanes / g.extents.prod()
-    g.features |= {f"footprint {n}": room for n, room in enumerate(occupied[:-1])}
+    described = (0, 1, len(boxes) // 2 - 1, len(boxes) // 2)
+    g.features |= {f"footprint {n}": occupied[level] for n, level in enumerate(described)}
     return cycles
 
 
@@ -65,13 +92,12 @@ def cycles_per_byte(g: Geometry, size: Array) -> Array:
 
 
 def lines_of(access: Access, window: Array, packed: Array | bool = False) -> Lines:
-    total = window.prod(axis=1) * access.item_bytes
-    run, alignment = np.full(len(window), float(access.item_bytes)), np.zeros(len(window))
-    contiguous, stride = np.ones(len(window), bool), access.item_bytes
-    for extent, length in zip(window.T[::-1], access.shape[::-1], strict=True):
-        alignment = np.where(
-            ~contiguous & (alignment == 0) & (extent > 1), stride & -stride, alignment
-        )
+    total = window.prod(axis=-1) * access.item_bytes
+    run, alignment = np.full(total.shape, float(access.item_bytes)), np.zeros(total.shape)
+    contiguous, stride = np.ones(total.shape, bool), access.item_bytes
+    for dimension in np.flatnonzero(access.shape > 1)[::-1]:
+        extent, length = window[..., dimension], access.shape[dimension]
+        alignment[~contiguous & (alignment == 0) & (extent > 1)] = stride & -stride
         run = np.where(contiguous, run * extent, run)
         contiguous &= extent == length
         stride *= int(length)
@@ -81,10 +107,57 @@ def lines_of(access: Access, window: Array, packed: Array | bool = False) -> Lin
     return Lines(total / run * rounded, rounded, alignment)
 
 
-def _is_packed(g: Geometry, access: Access) -> Array | bool:
-    """Whether what the core reads lies together, because it was blocked or computed nearby."""
-    feeder = g.group.feeder_of(access.tensor)
-    if feeder is None:
-        return False
-    n = g.group.feeders.index(feeder)
-    return np.asarray((g.tiling.blocked[:, n] > 0) | np.isin(g.tiling.places[:, n], (TILE, ROW)))
+def _nested_boxes(g: Geometry) -> list[Array]:
+    """From a register tile to everything. The task is in the middle.
+
+    Between its sweep and the whole of a cache tile, and between a task and all tasks, is one more:
+    with the innermost of the loops that are left.
+    """
+
+    def next_out(box: Array, limit: Array) -> Array:
+        axes = np.arange(len(g.extents))
+        innermost = np.where(box < limit, axes, -1).max(axis=1, initial=-1)
+        return np.where(axes == innermost[:, None], limit, box)
+
+    tasks = next_out(g.task, g.whole)
+    inside = [g.micro, g.row, next_out(g.row, g.tile), g.tile]
+    return [*inside, g.task, tasks, next_out(tasks, g.whole), g.whole]
+
+
+def _uses(g: Geometry) -> Iterator[_Use]:
+    group, once = g.group, g.zeros + 1
+    yield _Use(
+        g.store, once * _STORE_WEIGHT, np.where(g.tiling.finish_apart[:, None], g.task, g.micro)
+    )
+    if group.core is not group.head:
+        weight = g.tiling.finish_apart * _STORE_WEIGHT
+        yield _Use(group.core.store, weight, g.micro, g.task, is_packed=True)
+    for access in (*group.core.step.accesses, *g.finishing_reads):
+        if (feeder := group.feeder_of(access.tensor)) is None:
+            yield _Use(access, once, g.micro)
+            continue
+        place, is_blocked = g.place_of(feeder), g.is_blocked(feeder)
+        is_stored = place != INLINE
+        is_packed = is_blocked | (is_stored & (place != ROOT))
+        most = np.where(is_stored[:, None], g.box_at(place), g.whole)
+        weight = once * (is_stored if feeder.summary else 1)
+        yield _Use(access, weight, g.micro, most, is_packed, is_stored & group.core.reduces)
+    for feeder in (x for x in group.feeders if not x.is_constant):
+        place = _evaluated_at(g, feeder)
+        for source in [through(feeder, x) for x in feeder.sources] or [feeder.use]:
+            if not feeder.summary:
+                yield _Use(
+                    source, once * np.isin(place, (ROOT, INLINE), invert=True), g.box_at(place)
+                )
+            elif not group.feeder_of(source.tensor):
+                yield _Use(source, once * (place != ROOT), g.box_at(place))
+
+
+def _evaluated_at(g: Geometry, feeder: Feeder) -> Array:
+    """Its place; or if it is inlined, that of a feeder that reads it."""
+    place = g.place_of(feeder)
+    return (
+        np.where(place == INLINE, _evaluated_at(g, feeder.users[0]), place)
+        if feeder.users
+        else place
+    )

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence, Set
 from dataclasses import replace
+from typing import NamedTuple
 
 from schedules.lower.build import map_children
 from schedules.lower.ir import NOTHING, Buffer, For, Hint, Load, Stmt, depends_on_data, statements
@@ -11,7 +13,7 @@ from schedules.lower.passes import unrolled_size
 from schedules.lower.windows import Access
 from schedules.state import LoopKind
 from te import dtypes
-from te.arith import ZERO, Var, ceil_div, span, union
+from te.arith import ZERO, Index, Mod, Var, ceil_div, span, union
 
 _CACHE_LINE = 64
 
@@ -24,21 +26,50 @@ def prefetch(
     An access that depends on data is left out: where it will read is not known yet.
     """
     accesses = [access for access in accesses if not depends_on_data(*access)]
-    running = {x for access in accesses for index in access for x in index.loop_variables} - fixed
-    later = {var: var.index + distance}
-    indices, loops = [], []
-    for n in range(len(buffer.shape)):
-        needed = union([span(access[n], running) for access in accesses])
-        if needed is None or needed.width.high >= max(buffer.shape[n].high, 1) * 2:
-            return NOTHING  # nothing is read here, or the reads are scattered far beyond the buffer
-        step = _CACHE_LINE // dtypes.size_of(buffer.dtype) if n == len(buffer.shape) - 1 else 1
-        count = ceil_div(needed.width + 1, step)
-        loops.append((Var("line", 0, count - 1), count))
-        indices.append(needed.first.substitute(later) + loops[-1][0].index * step)
-    body: Stmt = Hint(Load(buffer, indices))
+    indices = [index for access in accesses for index in access]
+    running = {x for index in indices for x in index.loop_variables} - fixed
+    # The box around a strip of tiles that wraps around the end of a row holds whole rows.
+    remainders = (x for index in indices for x in index.terms if isinstance(x, Mod))
+    wrapping = [
+        x for atom in remainders if atom.variables & fixed for x in atom.variables & running
+    ]
+    choices = [_lines(buffer, accesses, running, x) for x in (None, *wrapping)]
+    if not any(choices):
+        return NOTHING
+    loops, element = min(filter(None, choices), key=lambda x: math.prod(n.high for _, n in x.loops))
+    body: Stmt = Hint(Load(buffer, [x.substitute({var: var.index + distance}) for x in element]))
     for line, count in reversed(loops):
         body = For(line, ZERO, count, LoopKind.SERIAL, body)
     return body
+
+
+class _Lines(NamedTuple):
+    loops: list[tuple[Var, Index]]
+    element: list[Index]
+
+
+def _lines(
+    buffer: Buffer, accesses: Sequence[Access], running: Set[Var], walked: Var | None
+) -> _Lines | None:
+    """The lines of the box around the accesses; or of a box for each value of `walked`."""
+    lines, values = _Lines([], []), {}
+    if (
+        walked
+        and walked.last is not None
+        and (walked.first.variables | walked.last.variables).isdisjoint(running)
+    ):
+        count = walked.last - walked.first + 1
+        lines.loops.append((tile := Var("tile", 0, count - 1), count))
+        values[walked] = walked.first + tile.index
+    for n in range(len(buffer.shape)):
+        needed = union([span(access[n].substitute(values), running) for access in accesses])
+        if needed is None or needed.width.high >= max(buffer.shape[n].high, 1) * 2:
+            return None  # nothing is read here, or the reads are scattered far beyond the buffer
+        step = _CACHE_LINE // dtypes.size_of(buffer.dtype) if n == len(buffer.shape) - 1 else 1
+        count = ceil_div(needed.width + 1, step)
+        lines.loops.append((line := Var("line", 0, count - 1), count))
+        lines.element.append(needed.first + line.index * step)
+    return lines
 
 
 def auto_unroll(stmt: Stmt, steps: int) -> Stmt:

@@ -18,13 +18,13 @@ from tuner.space.summary import NO_AXIS
 from tuner.space.tiling import GroupKnobs, Tiling
 
 _HERTZ = 3e9
-_TASK_CYCLES = 40
+_TASK_CYCLES = 80
 # Statements beyond these strain the instruction cache, and the patience of whoever compiles them.
 _COMFORTABLE_STATEMENTS = 160
 _LONG_CODE_SLOWDOWN = 0.1
-_NOT_OVERLAPPED = 0.3
+_NOT_OVERLAPPED = 0.25
 _PREFETCH_SLOWDOWN, _APART_SLOWDOWN = 0.01, 0.005
-_LATE_START = 0.03
+_LATE_START = 0.2
 _DESCRIBED_FEEDERS = 4
 
 

@@ -15,15 +15,15 @@ from tuner.space.estimate.geometry import (
 from tuner.space.estimate.memory import CACHE_WAYS
 from tuner.space.tiling import INLINE
 
-_ISSUED_PER_CYCLE, _LATENCY = 4.5, 4
+_ISSUED_PER_CYCLE, _LATENCY = 3.5, 4
 _RAGGED_STORE_CYCLES = 12
 _ROUND_TRIP_CYCLES = 2  # of a vector that is stored, to be loaded again
 _EDGE_SLOWDOWN = 0.5
 # For each register that is lacking, and each row too many for a set of the first cache.
-_SPILL_SLOWDOWN, _CONFLICT_SLOWDOWN = 0.15, 0.3
+_SPILL_SLOWDOWN, _CONFLICT_SLOWDOWN = 0.25, 0.25
 _SPARE_WAYS = 2
 _LOOP_INSTRUCTIONS = 3
-_SOFTNESS = 12
+_SOFTNESS = 8
 _TAIL_EXPONENT = 0.5
 
 

@@ -18,9 +18,9 @@ from tuner.space.groups import FEEDER_VECTORS, Feeder, through
 from tuner.space.summary import NO_AXIS
 from tuner.space.tiling import INLINE, ROOT
 
-_HANDOVER_CYCLES_PER_BYTE, _ROOT_PASSES = 0.05, 0.5
-_SCRATCH_PASSES = 1.0
-_STORE_CYCLES, _RUN_CYCLES = 1.0, 1.0
+_HANDOVER_CYCLES_PER_BYTE, _ROOT_PASSES = 0.07, 0.7
+_SCRATCH_PASSES = 2.0
+_STORE_CYCLES, _RUN_CYCLES = 2.0, 2.0
 
 
 def feeder_cycles(g: Geometry) -> tuple[Array, Array]:
@@ -43,9 +43,9 @@ def feeder_cycles(g: Geometry) -> tuple[Array, Array]:
         inside += np.select([place == INLINE, place != ROOT], [inlined, stored])
         # At the root, it has a pass through memory of its own, and then changes cores.
         size = feeder.use.shape.prod() * feeder.use.item_bytes
-        stored = stored + size * (
-            _HANDOVER_CYCLES_PER_BYTE + _ROOT_PASSES * cycles_per_byte(g, size)
-        )
+        passed = max([size, *(x.shape.prod() * x.item_bytes for x in feeder.sources)])
+        stored = stored + size * _HANDOVER_CYCLES_PER_BYTE
+        stored += passed * _ROOT_PASSES * cycles_per_byte(g, passed)
         if feeder.is_worth_threads:
             stored = stored / g.cpu.threads + 2 * LAUNCH_CYCLES
         before += (place == ROOT) * stored

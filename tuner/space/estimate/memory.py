@@ -13,15 +13,16 @@ from tuner.space.groups import Feeder, through
 from tuner.space.summary import Access
 from tuner.space.tiling import CACHE_LINE, INLINE, ROOT, STREAMS
 
-_BYTES_PER_CYCLE = (28.0, 14.0, 5.0)  # into each level of cache, for one core
+_BYTES_PER_CYCLE = (32.0, 14.0, 7.0)  # into each level of cache, for one core
 CACHE_WAYS = 8
 # A run of contiguous bytes starts with about this much that the prefetchers do not bring in time.
-_COLD_BYTES = 192
+_COLD_BYTES = 256
 # Misses begin when data fills this share of a cache, and are complete at that.
-_FIRST_MISSES, _ALL_MISSES = 0.6, 1.3
-_STORE_WEIGHT = 2.0
+_FIRST_MISSES, _ALL_MISSES = 0.72, 1.3
+_STORE_WEIGHT = 1.5
 # What is left of the wait for outer caches, with prefetches; and with several streams.
-_WITH_PREFETCH, _WITH_STREAMS = 0.8, 0.8
+_WITH_PREFETCH, _WITH_STREAMS = 0.85, 0.75
+_PREFETCH_ROOM = 4.0
 
 
 class Lines(NamedTuple):
@@ -69,14 +70,15 @@ def memory_cycles(g: Geometry) -> Array:
     saved = np.maximum(-np.diff(moved, axis=0, append=0), 0)
 
     cycles, task = g.zeros.copy(), occupied[len(boxes) // 2]
-    is_prefetched = (g.tiling.prefetch > 0) & (2 * task < g.cpu.caches[1])
+    # What is fetched a whole task ahead has to wait in the cache, and pushes the present task out.
+    prefetched = g.tiling.prefetch * np.maximum(1 - _PREFETCH_ROOM * task / g.cpu.caches[1], -0.5)
     for level, (capacity, rate) in enumerate(zip(g.cpu.caches, _BYTES_PER_CYCLE, strict=True)):
         misses = np.clip(
             (occupied / capacity - _FIRST_MISSES) / (_ALL_MISSES - _FIRST_MISSES), 0, 1
         )
         waiting = (misses * saved).sum(axis=0) / rate
         if level == 2:
-            waiting *= _WITH_PREFETCH ** (is_prefetched * g.tiling.prefetch)
+            waiting *= _WITH_PREFETCH**prefetched
             waiting *= _WITH_STREAMS ** (g.tiling.blocked == STREAMS).any(axis=1)
         cycles += waiting
         g.features[f"traffic {level}"] = 100 * waiting * g.lanes / g.extents.prod()

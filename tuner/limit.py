@@ -20,7 +20,7 @@ def product_flops(workload: Workload) -> int:
     """Those of its sums of float products, in float32 operations. Nothing else is counted."""
     total, known = 0, constant_tensors(workload.outputs)
     for op in workload.operations:
-        if isinstance(op, ComputeOp) and op.reduction and op.output(0) not in known:
+        if isinstance(op, ComputeOp) and op.reduction is not None and op.output(0) not in known:
             term, axes = op.reduction.sources[0], (*op.axis, *op.reduce_axis)
             is_product = (
                 isinstance(term, Call) and term.op is Op.MUL and term.dtype in dtypes.FLOATS

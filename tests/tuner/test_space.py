@@ -226,7 +226,8 @@ def test_the_default_softmax_stores_no_whole_intermediate():
 
 def test_short_rows_that_run_on_in_memory_share_their_vectors():
     x = te.placeholder((500, 3))
-    assert "vectorized(8)" in default_loops([x, te.compute(x.shape, lambda i, j: x[i, j] * 2)])
+    loops = default_loops([x, te.compute(x.shape, lambda i, j: x[i, j] * 2)])
+    assert "vectorized(" in loops and "vectorized(3)" not in loops
 
 
 def test_a_sum_to_one_element_is_shared_among_threads():

@@ -144,15 +144,16 @@ def _uses(g: Geometry) -> Iterator[_Use]:
         most = np.where(is_stored[:, None], g.box_at(place), g.whole)
         weight = once * (is_stored if feeder.summary else 1)
         yield _Use(access, weight, g.micro, most, is_packed, is_stored & group.core.reduces)
+    # A tensor comes from memory once, however many stages of the group read it.
+    fetched = {x.tensor: once > 0 for x in group.core.accesses if not group.feeder_of(x.tensor)}
     for feeder in (x for x in group.feeders if not x.is_constant):
         place = _evaluated_at(g, feeder)
+        is_inside = (place != ROOT) & ((place != INLINE) | bool(feeder.summary))
         for source in [through(feeder, x) for x in feeder.sources] or [feeder.use]:
-            if not feeder.summary:
-                yield _Use(
-                    source, once * np.isin(place, (ROOT, INLINE), invert=True), g.box_at(place)
-                )
-            elif not group.feeder_of(source.tensor):
-                yield _Use(source, once * (place != ROOT), g.box_at(place))
+            if not (feeder.summary and group.feeder_of(source.tensor)):
+                is_there = fetched.get(source.tensor, once < 0)
+                yield _Use(source, once * (is_inside & ~is_there), g.box_at(place))
+                fetched[source.tensor] = is_there | is_inside
 
 
 def _evaluated_at(g: Geometry, feeder: Feeder) -> Array:

@@ -142,10 +142,11 @@ class _Writer:
     def _loops(self, stage: StageState) -> Stmt:
         _, _, nest, formula = self.placed[stage]
         op, translator, decorator = stage.formula, self.placement.translator, _Extras(self, nest)
-        in_loops = substitution(nest.values)
+        steps = list(map(substitution, nest.steps))
 
         def localize(leaf: Value) -> Value:
-            leaf = in_loops(leaf)
+            for step in steps:
+                leaf = step(leaf)
             if isinstance(leaf, Load):
                 return self._element(translator.tensors[leaf.buffer], leaf.indices)
             return leaf
@@ -219,7 +220,7 @@ class _Extras(Decorator):
         for reader in placement.readers[source]:
             around, _, nest, _ = placement.placed[reader.stage]
             if nest is self.nest or loop.var in {outer.var for outer in around}:
-                accesses.append([index.substitute(nest.values) for index in reader.indices])
+                accesses.append(nest.in_loops(reader.indices))
         outer = (
             placement.placed[self.stage].around
             + self.nest.loops[: self.nest.position(loop.axis) + 1]

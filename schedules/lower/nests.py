@@ -2,14 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import functools
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from schedules.errors import ScheduleError
 from schedules.lower.build import all_of, block, holds, when
 from schedules.lower.ir import NOTHING, For, Stmt
-from schedules.lower.windows import Window
-from schedules.state import BOUND, WITHIN_BLOCK, LoopKind, StageState, axis_offsets, loop_extents
+from schedules.lower.windows import Access, Window
+from schedules.state import (
+    BOUND,
+    WITHIN_BLOCK,
+    Fuse,
+    LoopKind,
+    Split,
+    StageState,
+    axis_offsets,
+    loop_extents,
+)
 from te.arith import ZERO, Index, Var, lowest, prove, simplest_test
 from te.expr import Axis
 
@@ -32,7 +43,10 @@ class Loop:
 
 
 class Nest:
-    """`values` holds each stored axis and reduce axis, wherever no guard is negative."""
+    """Substituted in turn, `steps` give each stored axis and reduce axis in terms of the loops.
+
+    That holds wherever no guard is negative.
+    """
 
     def __init__(self, stage: StageState, window: Window, for_gpu: bool) -> None:
         self.stage = stage
@@ -50,15 +64,48 @@ class Nest:
         loops = [_loop(stage, axis, extents[axis], for_gpu) for axis in stage.loops]
         # Lanes are independent, so a vectorized loop can always go innermost.
         self.loops = sorted(loops, key=lambda loop: loop.kind is LoopKind.VECTORIZED)
-        offsets, guards = axis_offsets(stage.relations, extents, {x.axis: x.index for x in loops})
-        self.values = {axis.var: first + offsets[axis] for axis, first in firsts.items()}
-        self.element = [self.values[axis.var] for axis in stage.stored_axes]
+        leaves = {loop.axis: loop.index for loop in loops}
+        offsets, guards = axis_offsets(stage.relations, extents, leaves)
+        self.steps = _steps(stage.relations, extents, firsts, leaves)
+        self.element = [firsts[axis] + offsets[axis] for axis in stage.stored_axes]
         for axis, index in zip(stage.stored_axes, self.element, strict=True):
             guards += [index, axis.extent - 1 - index]
         self.guards = necessary([*guards, *window.guards(self.element)])
 
+    def in_loops(self, indices: Access) -> list[Index]:
+        return [functools.reduce(Index.substitute, self.steps, index) for index in indices]
+
     def position(self, axis: Axis) -> int:
         return next(n for n, loop in enumerate(self.loops) if loop.axis is axis)
+
+
+def _steps(
+    relations: Sequence[Split | Fuse],
+    extents: Mapping[Axis, Index],
+    firsts: Mapping[Axis, Index],
+    leaves: Mapping[Axis, Index],
+) -> list[dict[Var, Index]]:
+    """A step ends before each split that runs past the end of an inner axis.
+
+    `(6 * a + b) // 6` is `a` while `b` is known to be below 6, but not once it is `4 * c + d`.
+    """
+    overruns = [
+        n
+        for n, x in enumerate(relations)
+        if isinstance(x, Split) and x.parent not in firsts
+        if extents[x.outer] * extents[x.inner] != extents[x.parent]
+    ]
+    steps, variables = [], {axis: axis.var for axis in firsts}
+    for start, stop in itertools.pairwise([0, *overruns, None]):
+        inner = {axis: Var(axis.name, 0, extent - 1) for axis, extent in extents.items() if stop}
+        ends = {axis: var.index for axis, var in inner.items()} or leaves
+        offsets, _ = axis_offsets(relations[start:stop], extents, ends)
+        origins = {} if steps else firsts
+        steps.append(
+            {var: origins.get(x, ZERO) + offsets[x] for x, var in variables.items() if x in offsets}
+        )
+        variables = inner
+    return steps
 
 
 def _loop(stage: StageState, axis: Axis, extent: Index, for_gpu: bool) -> Loop:

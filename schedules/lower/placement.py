@@ -127,16 +127,16 @@ class Placement:
                     raise ScheduleError(
                         f"{where}: it is also read after the reduction. Attach it further out."
                     )
-                values = nest.values
+                yield nest.in_loops(reader.indices)
             elif loop in around:
                 # All of the reader runs inside the loop, so its own schedule does not matter.
                 values = dict(zip(nest.window.axes, nest.window.any_element(), strict=True))
+                yield [index.substitute(values) for index in reader.indices]
             else:
                 raise ScheduleError(
                     f"{where}: '{reader.stage.name}' reads it too, outside that loop. Attach "
                     f"'{reader.stage.name}' there as well, or '{producer.name}' further out."
                 )
-            yield [index.substitute(values) for index in reader.indices]
 
     def _translate(self, stage: StageState) -> Formula:
         op = stage.formula

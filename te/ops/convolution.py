@@ -87,13 +87,32 @@ class Convolution(NamedTuple):
         source, weights, taps = widened(padded(x, window)), widened(weights), tap_axes(window)
         r = 0 if same(depth, 1) else te.reduce_axis((0, depth), name="r")
 
-        def element(n: Any, o: Any, *at: Any) -> Any:
-            channel = r if is_dense else o // each * depth + r
-            a, b = source(n, channel, *positions(window, at, taps)), weights(o, r, *taps)
-            terms = a.astype(dtype or a.dtype) * b.astype(dtype or b.dtype)
+        def total(n: Any, channel: Any, weight: Any, at: Sequence[Any]) -> Any:
+            value = source(n, channel, *positions(window, at, taps))
+            terms = value.astype(dtype or value.dtype) * weight.astype(dtype or weight.dtype)
             return te.sum(terms, axis=taps if isinstance(r, int) else [*taps, r])
 
-        return tabulate([x.shape[0], filters, *counts(window)], element, "sums")
+        shape = [x.shape[0], filters, *counts(window)]
+        if is_dense or same(each, 1):
+            return tabulate(
+                shape,
+                lambda n, o, *at: total(
+                    n, r if is_dense else o * depth + r, weights(o, r, *taps), at
+                ),
+                "sums",
+            )
+        # With an axis of their own, groups are dense convolutions, whose filters share inputs.
+        grouped = tabulate(
+            [groups, each, *weights.shape[1:]],
+            lambda g, o, *rest: weights(g * each + o, *rest),
+            "grouped_weights",
+        )
+        sums = tabulate(
+            [shape[0], groups, each, *shape[2:]],
+            lambda n, g, o, *at: total(n, g * depth + r, grouped(g, o, r, *taps), at),
+            "grouped_sums",
+        )
+        return tabulate(shape, lambda n, o, *at: sums(n, o // each, o % each, *at), "sums")
 
 
 def with_bias(sums: Tensor, bias: Tensor | None, dtype: str, name: str) -> Tensor:

@@ -263,10 +263,7 @@ class _Reader:
             np.array(
                 [IRREGULAR if stride is None else abs(stride) for stride in strides], np.float64
             ),
-            tuple(
-                next((n for n, axis in enumerate(self.axes) if index.atom is axis), None)
-                for index in first
-            ),
+            tuple(map(self._whole_of, first)),
             len(reads) / self._sharers(set().union(*(index.variables for index in first))),
             tuple(first),
             any(isinstance(atom, Mod) for index in first[:-1] for atom in index.terms),
@@ -276,6 +273,13 @@ class _Reader:
                 for stride, axis in zip(strides, self.axes, strict=True)
             ),
         )
+
+    def _whole_of(self, index: Index) -> int | None:
+        """The axis that is all of the index, but for axes of one element that a reshape adds."""
+        atom = index.atom or index.partition(lambda x, _: x.low or x.high)[0].atom
+        if index.constant or atom not in self.axes:
+            return None
+        return self.axes.index(atom)
 
     def _sharers(self, depends_on: set[Var]) -> float:
         """How many elements of an unrolled body use one value."""

@@ -36,7 +36,7 @@ from tuner.request import Request
 from tuner.workload import Workload
 
 # With more choices than this, a layer's inputs share a format, and so do its outputs.
-_MOST_CHOICES = 8
+_MOST_CHOICES = 4
 # An estimate must beat a measurement by this much.
 _FAVOUR = 1.15
 

@@ -18,11 +18,11 @@ class Climb:
 
     def roughly(self) -> float:
         """The least time that a few climbers find."""
-        return float(self._climbed(samples=400, climbers=2, steps=4)[1][0])
+        return float(self._climbed(samples=400, climbers=2, steps=3)[1][0])
 
     def thoroughly(self) -> Array:
         """Points, best first."""
-        return self._climbed(samples=2000, climbers=8, steps=8)[0]
+        return self._climbed(samples=1500, climbers=6, steps=8)[0]
 
     def _climbed(self, samples: int, climbers: int, steps: int) -> tuple[Array, Array]:
         group = self._group

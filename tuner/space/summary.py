@@ -77,9 +77,10 @@ class Access:
 
     def extents(self, boxes: Array) -> Array:
         """The elements covered in each dimension while the axes run through each box."""
-        return np.asarray(
-            np.minimum(np.ceil((boxes - 1) @ self.slopes.T) + self.spread + 1, self.shape)
-        )
+        moved = np.moveaxis(
+            np.tensordot(self.slopes, boxes - 1, (1, -1)), 0, -1
+        )  # column by column
+        return np.asarray(np.minimum(np.ceil(moved) + (self.spread + 1), self.shape))
 
 
 @dataclass(frozen=True, eq=False)

@@ -16,13 +16,16 @@ LOOP_CYCLES, LAUNCH_CYCLES, HORIZONTAL_CYCLES = 8, 4000, 12
 
 class Geometry:
     def __init__(self, knobs: GroupKnobs, tiling: Tiling) -> None:
+        # NumPy reduces over a few axes many times faster if each is contiguous over the candidates.
+        tiling = Tiling(**{name: np.asfortranarray(x) for name, x in vars(tiling).items()})
         self.group, self.cpu, self.lanes, self.tiling = knobs.group, knobs.cpu, knobs.lanes, tiling
         self.features: dict[str, Array] = {}
         self.zeros = np.zeros(len(tiling.order))
         self.extents, self.is_spatial = knobs.extents, knobs.is_spatial
-        axes = np.arange(len(self.extents))
-        self.is_vector = axes == tiling.vector_axis[:, None]
-        self.is_row = axes == tiling.row_axis[:, None]
+        self.is_vector, self.is_row = (
+            self.is_axis(tiling.vector_axis),
+            self.is_axis(tiling.row_axis),
+        )
         self.vector_reduces = (self.is_vector & ~self.is_spatial).any(axis=1)
 
         # Registers along each axis of the register tile, and of the unrolled body.
@@ -33,14 +36,17 @@ class Geometry:
         # The boxes that the axes run through, from one register tile out to everything.
         self.tile = np.minimum(tiling.tile, self.extents)
         self.micro = np.where(self.is_spatial, tiling.register, self.tile)
-        self.row = np.where(axes == tiling.sweep_axis[:, None], self.tile, self.micro)
+        self.row = np.where(self.is_axis(tiling.sweep_axis), self.tile, self.micro)
         self.task = np.where(self.is_spatial, self.tile, self.extents)
-        self.whole = np.broadcast_to(self.extents, self.tile.shape)
+        self.whole = np.zeros_like(self.tile) + self.extents
 
         self.counts = np.ceil(self.extents / tiling.register)
         self.register_tiles = self.product(self.counts, self.is_spatial)
         self.blocks = self.product(np.ceil(self.extents / self.tile), ~self.is_spatial)
         self.bodies = self.trips(tiling.register * tiling.unrolled)
+
+    def is_axis(self, axis: Array) -> Array:
+        return np.asarray(np.arange(len(self.extents))[:, None] == axis).T
 
     @staticmethod
     def product(values: Array, where: Array) -> Array:
@@ -57,7 +63,7 @@ class Geometry:
 
     def box_at(self, place: Array) -> Array:
         """What the axes run through for each time that a feeder there is computed."""
-        return np.choose(place[:, None], [self.whole, self.tile, self.row, self.micro])
+        return np.choose(place, [x.T for x in (self.whole, self.tile, self.row, self.micro)]).T
 
     @property
     def store(self) -> Access:

@@ -53,7 +53,8 @@ class _Use(NamedTuple):
 
 def memory_cycles(g: Geometry) -> Array:
     """What a loop reuses between iterations stays in a cache if one iteration's data fits."""
-    boxes, way = np.stack(_nested_boxes(g)), g.cpu.caches[0] / CACHE_WAYS
+    boxes = np.moveaxis(np.stack([box.T for box in _nested_boxes(g)], axis=1), 0, -1)
+    way = g.cpu.caches[0] / CACHE_WAYS
     trips = np.ceil(g.extents / boxes).prod(axis=-1)
     occupied, moved = np.zeros((2, *trips.shape))
     for use in _uses(g):
@@ -119,7 +120,7 @@ def _nested_boxes(g: Geometry) -> list[Array]:
     def next_out(box: Array, limit: Array) -> Array:
         axes = np.arange(len(g.extents))
         innermost = np.where(box < limit, axes, -1).max(axis=1, initial=-1)
-        return np.where(axes == innermost[:, None], limit, box)
+        return np.where(g.is_axis(innermost), limit, box)
 
     tasks = next_out(g.task, g.whole)
     inside = [g.micro, g.row, next_out(g.row, g.tile), g.tile]

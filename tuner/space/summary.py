@@ -26,7 +26,7 @@ _COSTS = {
     Op.MIN: 3,
     Op.DIV: 7,
     Op.SQRT: 10,
-    Op.EXP: 15,
+    Op.EXP: 19,
     Op.LOG: 22,
     Op.SIGMOID: 24,
     Op.TANH: 28,

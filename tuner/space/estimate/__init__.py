@@ -13,7 +13,7 @@ from tuner.space.base import Estimate
 from tuner.space.estimate.arithmetic import finish_cycles, innermost_cycles
 from tuner.space.estimate.feeders import feeder_cycles
 from tuner.space.estimate.geometry import LAUNCH_CYCLES, Geometry
-from tuner.space.estimate.memory import memory_cycles
+from tuner.space.estimate.memory import memory_cycles, prefetch_cycles
 from tuner.space.summary import NO_AXIS
 from tuner.space.tiling import GroupKnobs, Tiling
 
@@ -31,7 +31,8 @@ _DESCRIBED_FEEDERS = 4
 def estimate(knobs: GroupKnobs, tiling: Tiling) -> Estimate:
     g, threads = Geometry(knobs, tiling), knobs.cpu.threads
     inside, before = feeder_cycles(g)
-    arithmetic, memory = innermost_cycles(g) + finish_cycles(g) + inside, memory_cycles(g)
+    arithmetic = innermost_cycles(g) + finish_cycles(g) + inside + prefetch_cycles(g, knobs)
+    memory = memory_cycles(g)
     work = np.maximum(arithmetic, memory) + _NOT_OVERLAPPED * np.minimum(arithmetic, memory)
 
     # The busiest thread's share. With only one task each, one that starts late cannot be helped.

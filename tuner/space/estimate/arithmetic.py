@@ -15,7 +15,7 @@ from tuner.space.estimate.geometry import (
 from tuner.space.estimate.memory import CACHE_WAYS
 from tuner.space.tiling import INLINE
 
-_ISSUED_PER_CYCLE, _LATENCY = 3.5, 4
+_ISSUED_PER_CYCLE, _LATENCY = 3.2, 4
 _RAGGED_STORE_CYCLES = 12
 _ROUND_TRIP_CYCLES = 2  # of a vector that is stored, to be loaded again
 _EDGE_SLOWDOWN = 0.5

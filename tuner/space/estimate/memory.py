@@ -11,7 +11,7 @@ from te.dtypes import Array
 from tuner.space.estimate.geometry import Geometry
 from tuner.space.groups import Feeder, through
 from tuner.space.summary import Access
-from tuner.space.tiling import CACHE_LINE, INLINE, ROOT, STREAMS
+from tuner.space.tiling import CACHE_LINE, INLINE, ROOT, STREAMS, GroupKnobs
 
 _BYTES_PER_CYCLE = (32.0, 14.0, 7.0)  # into each level of cache, for one core
 CACHE_WAYS = 8
@@ -21,8 +21,8 @@ _COLD_BYTES = 256
 _FIRST_MISSES, _ALL_MISSES = 0.72, 1.3
 _STORE_WEIGHT = 1.5
 # What is left of the wait for outer caches, with prefetches; and with several streams.
-_WITH_PREFETCH, _WITH_STREAMS = 0.85, 0.75
-_PREFETCH_ROOM = 4.0
+_WITH_PREFETCH, _WITH_STREAMS = 0.8, 0.85
+_PREFETCH_ROOM, _PREFETCH_CYCLES = 4.0, 3.0
 
 
 class Lines(NamedTuple):
@@ -78,13 +78,22 @@ def memory_cycles(g: Geometry) -> Array:
             (occupied / capacity - _FIRST_MISSES) / (_ALL_MISSES - _FIRST_MISSES), 0, 1
         )
         waiting = (misses * saved).sum(axis=0) / rate
-        if level == 2:
+        if level:
             waiting *= _WITH_PREFETCH**prefetched
             waiting *= _WITH_STREAMS ** (g.tiling.blocked == STREAMS).any(axis=1)
         cycles += waiting
         g.features[f"traffic {level}"] = 100 * waiting * g.lanes / g.extents.prod()
     described = (0, 1, len(boxes) // 2 - 1, len(boxes) // 2)
     g.features |= {f"footprint {n}": occupied[level] for n, level in enumerate(described)}
+    return cycles
+
+
+def prefetch_cycles(g: Geometry, knobs: GroupKnobs) -> Array:
+    """Each line takes an instruction, and a few more for its address."""
+    cycles = g.zeros.copy()
+    for access in knobs.streamed:
+        lines = lines_of(access, access.extents(g.task)).total / CACHE_LINE * g.trips(g.task)
+        cycles += (g.tiling.prefetch >= knobs.prefetch_level(access)) * lines * _PREFETCH_CYCLES
     return cycles
 
 

@@ -32,7 +32,7 @@ from tuner.records import Entry, Task, Trial, extends, ranked
 from tuner.search import Proposal
 from tuner.space.base import Space
 
-_BATCH_PER_WORKER = 4
+_BATCH_PER_WORKER, _EARLY_TRIALS = 4, 48
 _FINALISTS = 8
 _RACE_SHARE, _LONGEST_RACE, _SHORTEST_RACE = 0.08, 4.0, 0.1
 # How far past the budget the race may run before its results are done without.
@@ -204,7 +204,9 @@ class _Run:
         while progress.trials < progress.budget.trials and (now := time.monotonic()) < until:
             pace = (progress.trials - before + 1) / (now - started + self.compile_seconds / 4)
             limits = progress.budget.trials - progress.trials, (until - now) * pace + 1
-            count = int(min(_BATCH_PER_WORKER * max(self.bench.size, 2), *limits))
+            # The more the model has seen, the less one batch changes it.
+            each = _BATCH_PER_WORKER * (2 if progress.trials >= _EARLY_TRIALS else 1)
+            count = int(min(each * max(self.bench.size, 2), *limits))
             batch, by_hand = by_hand or self._next_batch(count), []
             entries = [Entry(x.default.variant, proposal.trace) for x, proposal in batch]
             for source, entry, candidate in zip(

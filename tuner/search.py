@@ -13,7 +13,7 @@ from te.dtypes import Array
 from tuner.model import CostModel
 from tuner.space.base import Space
 
-_POPULATION, _GENERATIONS, _PARENTS = 400, 4, 48
+_POPULATION, _GENERATIONS, _PARENTS = 400, 3, 48
 _POLISHED = 2
 # Candidates tried in vain before the space is taken to hold no more.
 _PATIENCE = 300

@@ -14,6 +14,7 @@ A vectorized loop is still a loop, whose variable is the lane. A GPU's programs 
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -148,7 +149,7 @@ class For:
     body: Stmt
     reduces: bool = False
 
-    @property
+    @functools.cached_property
     def count(self) -> int | None:
         return (self.stop - self.start).value
 

@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 import itertools
 import struct
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -103,10 +103,12 @@ class Value:
         """A scalar repeated in every lane; a value that is wide enough already, unchanged."""
         if self.type.lanes == lanes:
             return self
-        wide = Type(self.type.element, lanes)
-        first = self.function.emit(wide, f"insertelement {wide} poison, {self}, i32 0")
-        mask = f"{wide.of('i32')} zeroinitializer"
-        return self.function.emit(wide, f"shufflevector {first}, {wide} poison, {mask}")
+        f, wide = self.function, Type(self.type.element, lanes)
+        if (key := (self.name, wide)) not in f.in_this_block:
+            first = f.emit(wide, f"insertelement {wide} poison, {self}, i32 0")
+            mask = f"{wide.of('i32')} zeroinitializer"
+            f.in_this_block[key] = f.emit(wide, f"shufflevector {first}, {wide} poison, {mask}")
+        return f.in_this_block[key]
 
     def _by_kind(self, if_float: str, if_integer: str) -> str:
         return if_float if self.type.is_float else if_integer
@@ -191,10 +193,12 @@ class Function:
         self.module = module
         self.name = name
         self.parameters = [Value(self, type, f"%p{n}") for n, type in enumerate(parameters)]
+        # Unrolled code asks for the same values again and again, and LLVM is slow to find that out.
+        self.in_this_block: dict[Hashable, Value] = {}
         self._header = header
         self._allocations: list[str] = []
         self._lines: list[str] = []
-        self._block = "entry"
+        self.block = "entry"
         self._serial = itertools.count()
 
     def __str__(self) -> str:
@@ -249,7 +253,7 @@ class Function:
     @contextmanager
     def loop(self, start: Value, stop: Value) -> Iterator[Value]:
         """`for counter in range(start, stop)` around what the `with` block emits."""
-        before, (body, latch, done) = self._block, self._labels("loop", "latch", "done")
+        before, (body, latch, done) = self.block, self._labels("loop", "latch", "done")
         self._jump_if(start < stop, body, done)
         self._begin(body)
         counter = self.emit(I64, f"phi i64 [{start.name}, %{before}], [%{body}.next, %{latch}]")
@@ -267,7 +271,7 @@ class Function:
         Right after the block, the function that this yields merges a value made inside with the
         value to use if the block was skipped.
         """
-        before, (then, last, done) = self._block, self._labels("then", "last", "done")
+        before, (then, last, done) = self.block, self._labels("then", "last", "done")
         self._jump_if(condition, then, done)
         self._begin(then)
         yield lambda inside, skipped: self.emit(
@@ -296,7 +300,8 @@ class Function:
 
     def _begin(self, label: str) -> None:
         self._lines.append(f"{label}:")
-        self._block = label
+        self.block = label
+        self.in_this_block.clear()
 
     def _jump(self, label: str) -> None:
         self.emit(VOID, f"br label %{label}")

@@ -135,11 +135,7 @@ class _StatementWriter:
         values, f = self.values, self.function
         match stmt:
             case ir.For(kind=LoopKind.VECTORIZED):
-                assert stmt.count is not None
-                with values.scope():
-                    values.lanes = Lanes(stmt.var, stmt.start, stmt.count, stmt.reduces)
-                    values.known[stmt.var] = f.vector("i64", range(int(stmt.start), int(stmt.stop)))
-                    self.write(stmt.body)
+                self._in_sequence([stmt])
             case ir.For(kind=LoopKind.PARALLEL) if self.unit.cpu.threads > 1:
                 self._parallel(stmt)
             case ir.For():
@@ -153,8 +149,7 @@ class _StatementWriter:
             case ir.Block(body, buffers):
                 with values.scope():
                     places = [place for buffer in buffers for place in self._allocate(buffer)]
-                    for inner in body:
-                        self.write(inner)
+                    self._in_sequence(body)
                 for place in places:
                     self.workspace.give_back(*place)
             case ir.Assign(targets, sources):
@@ -168,6 +163,22 @@ class _StatementWriter:
             case ir.Hint(element):
                 options = [f.constant(I32, n) for n in (0, 2, 1)]  # to read, into level 2, as data
                 f.call(VOID, "llvm.prefetch.p0", values.address(element), *options)
+
+    def _in_sequence(self, statements: Sequence[ir.Stmt]) -> None:
+        """Neighbours with the same lanes, as unrolling leaves them, share addresses and loads."""
+        values = self.values
+        for lanes, run in itertools.groupby(statements, _lanes_of):
+            if lanes is None:
+                for stmt in run:
+                    self.write(stmt)
+                continue
+            with values.scope():
+                values.lanes, first = lanes, int(lanes.start)
+                values.known[lanes.var] = self.function.vector(
+                    "i64", range(first, first + lanes.width)
+                )
+                for stmt in run:
+                    self.write(*ir.children(stmt))
 
     def _invoke(self, call: ir.Invoke) -> None:
         values, f, callee = self.values, self.function, call.callee
@@ -281,6 +292,13 @@ class _StatementWriter:
         self.function.emit(
             VOID, f"store atomic i32 {code}, {self.values.known[_STATUS]} monotonic, align 4"
         )
+
+
+def _lanes_of(stmt: ir.Stmt) -> Lanes | None:
+    if isinstance(stmt, ir.For) and stmt.kind is LoopKind.VECTORIZED:
+        assert stmt.count is not None
+        return Lanes(stmt.var, stmt.start, stmt.count, stmt.reduces)
+    return None
 
 
 def _stages(body: ir.Stmt) -> tuple[list[ir.Stmt], set[ir.Buffer]]:

@@ -6,7 +6,7 @@ stays scalar. `mask` holds the lanes that the guards have kept, of which there i
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -43,6 +43,7 @@ class ValueWriter:
         self.lanes: Lanes | None = None
         self.mask: Value | None = None
         self._work = 0
+        self._stores = Counter[ir.Buffer]()
 
     @contextmanager
     def scope(self) -> Iterator[None]:
@@ -115,6 +116,7 @@ class ValueWriter:
             x: self.operations.storable(y, x.dtype) for x, y in zip(targets, values, strict=True)
         }
         waiting = dict(bits)
+        self._stores.update(target.buffer for target in targets)
         for elements, base, offsets in self._quads(targets) if targets[1:] else ():
             vectors = [bits[same[-1]].broadcast(len(offsets)) for same in elements]
             shuffles.write_transposed(partial(self._write, elements[0][0], base), offsets, vectors)
@@ -150,6 +152,15 @@ class ValueWriter:
             f.store(bits, address)
         else:
             f.call(VOID, f"llvm.masked.store.{bits.type.suffix}.p0", bits, address, mask)
+
+    def _loaded(self, element: ir.Load) -> Value:
+        """The rows of a register tile share what they load, until its buffer is written."""
+        if self.lanes is None or self.mask is not None:
+            return self.operations.loaded(self._load(element), element.dtype)
+        key = element.buffer, element.indices, self._stores[element.buffer], self.function.block
+        if key not in self.known:
+            self.known[key] = self.operations.loaded(self._load(element), element.dtype)
+        return self.known[key]
 
     def _load(self, element: ir.Load) -> Value:
         f, scalar = self.function, Type(memory_type(element.dtype))
@@ -241,7 +252,7 @@ class ValueWriter:
             case ir.Holds():
                 return self._holds(node.index)
             case ir.Load():
-                return self.operations.loaded(self._load(node), node.dtype)
+                return self._loaded(node)
             case ir.Fail():
                 self.fail(node.message)
                 return self.function.constant(Type(register_type(node.dtype)), 0)

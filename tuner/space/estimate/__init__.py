@@ -20,8 +20,8 @@ from tuner.space.tiling import GroupKnobs, Tiling
 _HERTZ = 3e9
 _TASK_CYCLES = 80
 # Statements beyond these strain the instruction cache, and the patience of whoever compiles them.
-_COMFORTABLE_STATEMENTS = 160
-_LONG_CODE_SLOWDOWN = 0.1
+_COMFORTABLE_STATEMENTS = 48
+_LONG_CODE_SLOWDOWN = 0.02
 _NOT_OVERLAPPED = 0.25
 _PREFETCH_SLOWDOWN, _APART_SLOWDOWN = 0.01, 0.005
 _LATE_START = 0.2

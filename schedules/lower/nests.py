@@ -95,7 +95,8 @@ def _steps(
         if isinstance(x, Split) and x.parent not in firsts
         if extents[x.outer] * extents[x.inner] != extents[x.parent]
     ]
-    steps, variables = [], {axis: axis.var for axis in firsts}
+    steps: list[dict[Var, Index]] = []
+    variables = {axis: axis.var for axis in firsts}
     for start, stop in itertools.pairwise([0, *overruns, None]):
         inner = {axis: Var(axis.name, 0, extent - 1) for axis, extent in extents.items() if stop}
         ends = {axis: var.index for axis, var in inner.items()} or leaves

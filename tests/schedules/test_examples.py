@@ -126,3 +126,23 @@ def test_a_strip_of_12_tiles_needs_scratch_for_12_even_across_rows(kind, rows):
     assert_same(targets.build(s, [A, E])(a), a + 4)
     assert scratch == dict.fromkeys("BCD", 12 * t * t)
     assert count_stores(program) == dict.fromkeys("BCDE", a.size)
+
+
+def test_a_quotient_stays_cancelled_when_its_remainder_is_split_unevenly():
+    x = te.placeholder((4, 34), name="x")
+    y = te.compute((136,), lambda i: x[i // 34, i % 34], name="y")
+    s = schedules.create_schedule(y)
+    s[y].vectorize(s[y].split(s[y].split(y.op.axis[0], 34)[1], 16)[1])
+    assert "x[io, 16 * iio + iii]" in str(schedules.lower(s, [x, y]))
+    array = whole_numbers(4, 34)
+    assert_same(targets.build(s, [x, y])(array), array.ravel())
+
+
+def test_a_strip_that_wraps_around_prefetches_its_own_elements_and_not_whole_rows():
+    x = te.placeholder((8, 1000, 16), name="x")
+    y = te.compute(x.shape, lambda i, j, c: x[i, j, c] + 1, name="y")
+    s = schedules.create_schedule(y)
+    strip, _ = s[y].split(s[y].fuse(*y.op.axis[:2]), 24)
+    s[y].prefetch(x, strip, 1)
+    before, _ = str(schedules.lower(s, [x, y])).split("prefetch(")
+    assert "range(24)" in before and "range(1000)" not in before

@@ -100,7 +100,14 @@ def separable(x):
     return te.ops.max_pool(x, 3, strides=2, padding=1)
 
 
+def grouped(x):
+    """As in ShuffleNet: four groups of 34 filters, whose results are then interleaved."""
+    y = te.ops.reshape(te.ops.conv(x, weights(136, 34, 1, 1), groups=4), (1, 4, 34, 5, 7))
+    return te.ops.reshape(te.ops.transpose(y, (0, 2, 1, 3, 4)), x.shape)
+
+
 WORKLOADS = {
+    "grouped": lambda: of_image(grouped, (1, 136, 5, 7)),
     "separable": lambda: of_image(separable, (1, 3, 5, 12, 41), 2),
     "short rows": lambda: of_image(
         lambda x: te.ops.depth_to_space(x, 4, layout="NHWC"), (1, 5, 7, 48)
@@ -228,6 +235,13 @@ def test_short_rows_that_run_on_in_memory_share_their_vectors():
     x = te.placeholder((500, 3))
     loops = default_loops([x, te.compute(x.shape, lambda i, j: x[i, j] * 2)])
     assert "vectorized(" in loops and "vectorized(3)" not in loops
+
+
+def test_a_grouped_convolution_and_its_shuffle_are_one_nest_without_gathers():
+    x, y = of_image(grouped, (1, 136, 5, 7))
+    kernel = tuner.build([x, y], TARGET, formats={x: "HWC", y: "HWC"})
+    assert "s[grouped_sums].compute_at(" in kernel.schedule
+    assert not re.search("gather|scatter", kernel.source().split("tilewright_prepare")[0])
 
 
 def test_a_sum_to_one_element_is_shared_among_threads():

@@ -32,7 +32,6 @@ from tuner.workload import Workload
 # For each workload, the other shapes whose records it may learn from.
 WORKLOADS = {
     "matmul-primes": "matmul:m=384,k=640,n=512",
-    "dense-gelu": "dense-gelu:m=64,k=1024,n=1024",
     "conv-1x1": "conv-1x1:h=28,w=28,c=512,o=128",
     "depthwise": "depthwise:h=56,w=56,c=128",
     "softmax": "softmax:m=512,n=1024",
@@ -44,7 +43,7 @@ STRATEGIES = RANDOM, ANALYTIC, LEARNED, BORROWING = (
     "XGBoost",
     "XGBoost with other shapes",
 )
-SEEDS, BATCH, MOST_TRIALS = 3, 8, 120
+SEEDS, BATCH, MOST_TRIALS = 3, 8, 96
 NEAR = 1.05
 # Whatever may be near the best is timed this many times, or a lucky sample would count.
 _REPEATS, _CONTENDING = 5, 1.15

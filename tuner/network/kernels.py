@@ -123,6 +123,9 @@ class Version:
         self.record: Record | None = None
         self._compiled: dict[str | None, Compiled] = {}
 
+    def estimate_closely(self) -> None:
+        self.estimate = self._ranking.space(self._ranking.plans[0]).default_seconds()
+
     def look_up(self, database: Database) -> None:
         found = find_record(self._problem, self._device, database)
         self.record = found if isinstance(found, Record) else None
@@ -166,6 +169,10 @@ class Catalogue:
         version = self._versions[declared.key][formats]
         assert version
         return version
+
+    def estimate_closely(self, declared: Declared) -> None:
+        for version in filter(None, self._versions[declared.key].values()):
+            version.estimate_closely()
 
     def offer(
         self, declared: Declared, allowed: Sequence[Sequence[str]], database: Database

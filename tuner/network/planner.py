@@ -21,6 +21,7 @@ from tuner.network.program import Call, Layer, Program
 _CHANNELS_LAST = {4: "HWC", 5: "DHWC"}
 # An estimate must differ by this much for a tensor to leave row-major order.
 _DOUBT = 1.01
+_SECOND_LOOKS = 2
 
 Stored = tuple[Tensor, str]
 
@@ -55,6 +56,23 @@ class Planner:
         self._reformat = functools.cache(lambda x: Declared(reformat_layer(x), setting))
 
     def plan(self, database: Database) -> Planned:
+        """A first estimate can be off by more than a reformat costs, so each gets a second look."""
+        planned = self._plan(database)
+        for _ in range(_SECOND_LOOKS):
+            copied = {x for step in planned.steps if step.is_reformat for x, _ in step.buffers}
+            beside = {
+                step.declared.key: step.declared
+                for step in planned.steps
+                if not (step.is_reformat or copied.isdisjoint(step.declared.tensors))
+            }
+            if not beside:
+                break
+            for declared in beside.values():
+                self._catalogue.estimate_closely(declared)
+            planned = self._plan(database)
+        return planned
+
+    def _plan(self, database: Database) -> Planned:
         """The caller is like a layer with no time, just before each input and after each output."""
         owners: list[Declared | Tensor] = []
         demands: list[Demand] = []

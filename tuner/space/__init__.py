@@ -97,6 +97,9 @@ class DerivedSpace(Space):
         """About what the default would take by the analytic model, at a fraction of the work."""
         return sum(climb.roughly() for climb in self._climbs)
 
+    def default_seconds(self) -> float:
+        return float(self.estimate(self.promising[:1]).seconds[0]) if self._groups else 0
+
     @cached_property
     def promising(self) -> Array:
         ranked = [climb.thoroughly() for climb in self._climbs] or [np.zeros((1, 0), np.int64)]

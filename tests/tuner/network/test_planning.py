@@ -3,10 +3,14 @@
 import itertools
 import random
 
+import numpy as np
 import pytest
 
-from tuner.network import budget
+import te
+import tuner
+from tuner.network import budget, planner
 from tuner.network.formats import Demand, plan_formats
+from tuner.network.kernels import Version
 from tuner.network.memory import plan_memory
 
 
@@ -64,3 +68,18 @@ def test_the_budget_goes_where_most_time_can_be_won():
     ]
     assert sum(shares.values()) == pytest.approx(100) and max(shares.values()) > 70
     assert budget.shares(gains, 2) == {"slow, and far from its floor": 2}
+
+
+def test_a_reformat_that_only_a_first_estimate_favours_is_not_made(monkeypatch):
+    first_look = Version.__init__
+
+    def misjudged(version, declared, formats, setting):
+        first_look(version, declared, formats, setting)
+        version.estimate *= 100 if set(formats) == {"HWC"} else 1
+
+    monkeypatch.setattr(Version, "__init__", misjudged)
+    x = te.placeholder((1, 64, 14, 14), name="x")
+    y = te.ops.conv(x, np.ones((64, 64, 1, 1), "float32"))
+    assert not tuner.compile_model([x, y], formats={x: "HWC", y: "HWC"}).reformats
+    monkeypatch.setattr(planner, "_SECOND_LOOKS", 0)
+    assert tuner.compile_model([x, y], formats={x: "HWC", y: "HWC"}).reformats

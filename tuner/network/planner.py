@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple, cast
 
 from te import dtypes
@@ -57,16 +57,18 @@ class Planner:
 
     def plan(self, database: Database) -> Planned:
         """A first estimate can be off by more than a reformat costs, so each gets a second look."""
-        planned = self._plan(database)
+        planned, seen = self._plan(database), set[Hashable]()
         for _ in range(_SECOND_LOOKS):
             copied = {x for step in planned.steps if step.is_reformat for x, _ in step.buffers}
             beside = {
                 step.declared.key: step.declared
                 for step in planned.steps
                 if not (step.is_reformat or copied.isdisjoint(step.declared.tensors))
+                if step.declared.key not in seen
             }
             if not beside:
                 break
+            seen.update(beside)
             for declared in beside.values():
                 self._catalogue.estimate_closely(declared)
             planned = self._plan(database)

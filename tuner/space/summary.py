@@ -77,9 +77,8 @@ class Access:
 
     def extents(self, boxes: Array) -> Array:
         """The elements covered in each dimension while the axes run through each box."""
-        moved = np.moveaxis(
-            np.tensordot(self.slopes, boxes - 1, (1, -1)), 0, -1
-        )  # column by column
+        # Unlike `@`, this leaves each dimension contiguous over the candidates.
+        moved = np.moveaxis(np.tensordot(self.slopes, boxes - 1, (1, -1)), 0, -1)
         return np.asarray(np.minimum(np.ceil(moved) + (self.spread + 1), self.shape))
 
 

@@ -97,11 +97,8 @@ def _registers_needed(g: Geometry, accumulators: Array, window: Array) -> Array:
 
 def _conflicts(g: Geometry) -> Array:
     """Rows that are a multiple of a cache's way apart evict each other before they are used up."""
-    excess, way, rows = (
-        g.zeros,
-        g.cpu.caches[0] // CACHE_WAYS,
-        g.product(g.tiling.register, g.is_row),
-    )
+    excess, way = g.zeros, g.cpu.caches[0] // CACHE_WAYS
+    rows = g.product(g.tiling.register, g.is_row)
     for access in g.group.core.step.accesses if g.group.core.reduces else ():
         stride = np.where(g.is_row & np.isfinite(access.strides), access.strides, 0).sum(axis=1)
         sets = way / np.gcd((stride * access.item_bytes % way).astype(int), way)
@@ -114,8 +111,8 @@ def _conflicts(g: Geometry) -> Array:
 def _share_at_edges(g: Geometry) -> Array:
     """Tiles at both ends of an axis that a condition tests, such as padding, keep the test."""
     tested = g.group.core.step.tested + np.zeros_like(g.counts)
-    for n, feeder in enumerate(g.group.feeders):
+    for feeder in g.group.feeders:
         if feeder.summary and feeder.core_reads:
             moved = feeder.summary.step.tested[: feeder.summary.spatial] @ feeder.use.slopes > 0
-            tested += np.outer(g.tiling.places[:, n] == INLINE, moved)
+            tested += np.outer(g.place_of(feeder) == INLINE, moved)
     return 1 - g.product(np.maximum(1 - 2 / g.counts, 0), (tested > 0) & g.is_spatial)

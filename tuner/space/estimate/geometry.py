@@ -22,10 +22,8 @@ class Geometry:
         self.features: dict[str, Array] = {}
         self.zeros = np.zeros(len(tiling.order))
         self.extents, self.is_spatial = knobs.extents, knobs.is_spatial
-        self.is_vector, self.is_row = (
-            self.is_axis(tiling.vector_axis),
-            self.is_axis(tiling.row_axis),
-        )
+        self.is_vector = self.is_axis(tiling.vector_axis)
+        self.is_row = self.is_axis(tiling.row_axis)
         self.vector_reduces = (self.is_vector & ~self.is_spatial).any(axis=1)
 
         # Registers along each axis of the register tile, and of the unrolled body.

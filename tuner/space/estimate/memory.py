@@ -23,6 +23,7 @@ _STORE_WEIGHT = 1.5
 # What is left of the wait for outer caches, with prefetches; and with several streams.
 _WITH_PREFETCH, _WITH_STREAMS = 0.8, 0.85
 _PREFETCH_ROOM, _PREFETCH_CYCLES = 4.0, 3.0
+_MICRO, _ROW, _TILE, _TASK = 0, 1, 3, 4  # among the nested boxes
 
 
 class Lines(NamedTuple):
@@ -70,7 +71,7 @@ def memory_cycles(g: Geometry) -> Array:
         moved += np.where(is_reused, 0, lines.fetched * times * use.weight)
     saved = np.maximum(-np.diff(moved, axis=0, append=0), 0)
 
-    cycles, task = g.zeros.copy(), occupied[len(boxes) // 2]
+    cycles, task = g.zeros.copy(), occupied[_TASK]
     # What is fetched a whole task ahead has to wait in the cache, and pushes the present task out.
     prefetched = g.tiling.prefetch * np.maximum(1 - _PREFETCH_ROOM * task / g.cpu.caches[1], -0.5)
     for level, (capacity, rate) in enumerate(zip(g.cpu.caches, _BYTES_PER_CYCLE, strict=True)):
@@ -83,7 +84,7 @@ def memory_cycles(g: Geometry) -> Array:
             waiting *= _WITH_STREAMS ** (g.tiling.blocked == STREAMS).any(axis=1)
         cycles += waiting
         g.features[f"traffic {level}"] = 100 * waiting * g.lanes / g.extents.prod()
-    described = (0, 1, len(boxes) // 2 - 1, len(boxes) // 2)
+    described = (_MICRO, _ROW, _TILE, _TASK)
     g.features |= {f"footprint {n}": occupied[level] for n, level in enumerate(described)}
     return cycles
 
@@ -120,7 +121,7 @@ def lines_of(access: Access, window: Array, packed: Array | bool = False) -> Lin
 
 
 def _nested_boxes(g: Geometry) -> list[Array]:
-    """From a register tile to everything. The task is in the middle.
+    """From a register tile to everything.
 
     Between its sweep and the whole of a cache tile, and between a task and all tasks, is one more:
     with the innermost of the loops that are left.

@@ -11,7 +11,7 @@ from schedules.lower import passes, prefetches, tiles, transposes
 from schedules.lower.arguments import checked_arguments
 from schedules.lower.assemble import assemble
 from schedules.lower.build import map_children
-from schedules.lower.gpu import barriers, guards, shuffles, threads, vectors, virtual
+from schedules.lower.gpu import barriers, fetches, guards, shuffles, threads, vectors, virtual
 from schedules.lower.ir import Launch, Program, Stmt
 from schedules.schedule import Schedule, graph_of
 from schedules.state import BOUND
@@ -48,6 +48,7 @@ def gpu_pipeline() -> dict[str, Pass]:
         "narrow_loops": _each(passes.narrow_loops),
         "flatten_buffers": passes.flatten_buffers,
         "widen_accesses": _each(vectors.widen_accesses),
+        "mark_fetches": _each(fetches.mark_fetches),
     }
 
 

@@ -17,6 +17,7 @@ from schedules.lower.ir import (
     Buffer,
     Choose,
     For,
+    Fragment,
     Hint,
     Holds,
     If,
@@ -143,7 +144,7 @@ def rewrite(
         case AllReduce():
             totals = map(replace_leaf, stmt.totals)
             return replace(stmt, totals=tuple(x for x in totals if isinstance(x, Load)))
-        case Invoke():
+        case Invoke() | Fragment():
             return replace(stmt, arguments=tuple(map(replace_leaf, stmt.arguments)))
         case If(condition, then, otherwise):
             [condition] = rewrite_values([condition], replace_leaf)

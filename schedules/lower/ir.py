@@ -8,7 +8,7 @@
 A vectorized loop is still a loop, whose variable is the lane. A GPU's programs also have
 
     stmt  := Launch(stmt) | Together(buffers, stmt) | AllReduce(Load, ...) | Barrier
-           | Copy(Load = Load)
+           | Copy(Load = Load) | Fragment(value, ...)
     value := Shuffle(value)
 """
 
@@ -248,9 +248,24 @@ class Copy:
     target: Load
     source: Load
     size: int
+    is_fetch: bool = False  # it may go on until the next barrier
 
 
-Stmt = For | If | Block | Assign | Hint | Invoke | Launch | Together | AllReduce | Barrier | Copy
+@dataclass(frozen=True, eq=False)
+class Fragment:
+    """A warp takes an operand of tensor cores into its lanes' registers.
+
+    The arguments are the registers, the first element, the stride of rows, and the last row of a
+    left operand or column of a right one.
+    """
+
+    is_left: bool
+    is_transposed: bool
+    arguments: tuple[Value, ...]
+
+
+_GpuStmt = Launch | Together | AllReduce | Barrier | Copy | Fragment
+Stmt = For | If | Block | Assign | Hint | Invoke | _GpuStmt
 
 NOTHING = Block(())
 TRUE, FALSE = Literal(True, "bool"), Literal(False, "bool")
@@ -304,7 +319,7 @@ def own_values(stmt: Stmt) -> Sequence[Value]:
             return [*stmt.values, *stmt.targets]
         case Hint():
             return [stmt.element]
-        case Invoke():
+        case Invoke() | Fragment():
             return stmt.arguments
         case AllReduce():
             return stmt.totals

@@ -153,7 +153,7 @@ def unrolled_size(stmt: Stmt) -> int:
     """How many statements this will be."""
     if isinstance(stmt, For) and stmt.kind is LoopKind.UNROLLED:
         return (stmt.count or 0) * unrolled_size(stmt.body)
-    is_leaf = isinstance(stmt, Assign | ir.Hint | ir.Invoke)
+    is_leaf = isinstance(stmt, Assign | ir.Hint | ir.Invoke | ir.Fragment)
     return is_leaf + sum(map(unrolled_size, ir.children(stmt)))
 
 

@@ -101,9 +101,9 @@ class _Printer:
                     f"{', '.join(texts[: len(targets)])} = {', '.join(texts[len(targets) :])}"
                 )
             case ir.Invoke(_, callee, arguments):
-                codes = zip(arguments, self._values(arguments), strict=True)
-                listed = ", ".join("&" * isinstance(x, Load) + code.text for x, code in codes)
-                self._line(f"{self.names.of(callee, callee.name)}({listed})")
+                self._call(self.names.of(callee, callee.name), arguments)
+            case ir.Fragment(is_left, _, arguments):
+                self._call("load_left" if is_left else "load_right", arguments)
             case ir.Launch(name, body, indices, shared):
                 extents = (
                     f"{self.names.of(x, x.name)} in {kind.value}({self._index(stmt.extent(kind))})"
@@ -128,6 +128,11 @@ class _Printer:
                 self._line(f"copy(&{to.text}, &{origin.text}, bytes={size})")
             case Hint(element):
                 self._line(f"prefetch({self._values([element])[0].text})")
+
+    def _call(self, name: str, arguments: Sequence[Value]) -> None:
+        codes = zip(arguments, self._values(arguments), strict=True)
+        listed = ", ".join("&" * isinstance(x, Load) + code.text for x, code in codes)
+        self._line(f"{name}({listed})")
 
     def _values(self, roots: Sequence[Value]) -> list[Code]:
         def assign(code: Code) -> Code:

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from schedules.errors import ScheduleError
 from schedules.lower import ir
-from schedules.lower.gpu.fragments import HALVES, tensor_core
-from schedules.lower.gpu.vectors import WIDEST_ACCESS
+from schedules.lower.gpu.fragments import COLUMNS, HALVES, TRANSPOSED, tensor_core
+from schedules.lower.gpu.vectors import WIDEST_ACCESS, common_factor
 from schedules.state import THREADS, LoopKind
 from targets.cuda.expressions import STORED_TYPES, ExpressionWriter, variable_type
 from targets.cuda.gpu import MOST_LOCAL_BYTES, STATIC_SHARED_BYTES, Gpu
@@ -89,8 +89,8 @@ class _KernelWriter:
         self.lines: list[str] = []
         self.depth = 1
         self.local_bytes = 0
-        self.fetches = any(map(_is_fetch, ir.statements(launch)))
-        copies = (stmt for stmt in ir.statements(launch) if isinstance(stmt, ir.Copy))
+        copies = [stmt for stmt in ir.statements(launch) if isinstance(stmt, ir.Copy)]
+        self.fetches = any(copy.is_fetch for copy in copies)
         self.copied = {element.buffer for copy in copies for element in (copy.target, copy.source)}
         name = self.names.fresh(f"{launch.name}_kernel{number}")
         parameters, written = _parameters(launch), ir.written(launch) | {STATUS}
@@ -172,20 +172,23 @@ class _KernelWriter:
                 self._write(body)
             case ir.Assign():
                 self._assign(stmt)
-            case ir.Copy(target, source, size):
-                function = "fetch" if _is_fetch(stmt) else f"copy<{size}>"
-                self._line(f"tw::{function}(&{values.element(target)}, &{values.element(source)});")
+            case ir.Copy(target, source, size, is_fetch):
+                self._call(f"{'fetch' if is_fetch else 'copy'}<{size}>", [target, source])
             case ir.Barrier():
                 if self.fetches:
                     self._line("tw::finish_fetches();")
                 self._line("__syncthreads();")
+            case ir.Fragment(is_left, is_transposed, arguments):
+                flags = [_is_in_rows(stmt)] + ([] if is_left else [is_transposed])
+                name = f"load_{'left' if is_left else 'right'}<{', '.join(map(str, flags))}>"
+                self._call(name.lower(), arguments)
             case ir.Invoke(_, callee, arguments):
-                addresses = [f"&{values.element(x)}" for x in arguments if isinstance(x, ir.Load)]
-                strides = [
-                    values.index(x.index).text for x in arguments if isinstance(x, ir.Position)
-                ]
-                transposed = str(callee.name.endswith("_transposed")).lower()
-                self._line(f"tw::mma<{transposed}>({', '.join([*addresses, *strides])});")
+                self._call(callee.name.removesuffix(TRANSPOSED), arguments)
+
+    def _call(self, function: str, arguments: Sequence[ir.Value]) -> None:
+        texts = [f"&{self.values.element(x)}" for x in arguments if isinstance(x, ir.Load)]
+        texts += [self.values.index(x.index).text for x in arguments if isinstance(x, ir.Position)]
+        self._line(f"tw::{function}({', '.join(texts)});")
 
     def _declare_private(self, buffer: ir.Buffer) -> None:
         self.local_bytes += self._bytes(buffer)
@@ -222,15 +225,15 @@ class _KernelWriter:
                     self._line(f"{self.values.element(target)} = {text};")
 
 
-def _is_fetch(stmt: ir.Stmt) -> bool:
-    """Such a copy can go on while the thread does: nothing reads it before the next barrier."""
-    if not isinstance(stmt, ir.Copy):
-        return False
-    return (stmt.source.buffer.scope, stmt.target.buffer.scope, stmt.size) == (
-        "global",
-        "shared",
-        16,
-    )
+def _is_in_rows(fragment: ir.Fragment) -> bool:
+    """Whether one instruction can load it: that takes whole, aligned rows of shared memory."""
+    _, first, stride, last = fragment.arguments
+    assert isinstance(first, ir.Load)
+    assert isinstance(stride, ir.Position) and isinstance(last, ir.Position)
+    run = WIDEST_ACCESS // dtypes.size_of(first.dtype)
+    is_aligned = all(common_factor(x) % run == 0 for x in (first.indices[0], stride.index))
+    is_whole = fragment.is_left or fragment.is_transposed or last.index.low == COLUMNS - 1
+    return first.buffer.scope == "shared" and is_aligned and is_whole
 
 
 def _parameters(launch: ir.Launch) -> Sequence[ir.Buffer | Var]:

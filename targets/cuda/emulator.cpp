@@ -35,7 +35,7 @@ constexpr unsigned WITHOUT_ORDERING = 1;  // a switch that tells ThreadSanitizer
 
 enum State { READY, AT_BARRIER, AT_WARP, DONE };
 
-struct Fetch { void* to; const void* from; };
+struct Fetch { void* to; const void* from; int size; };
 
 struct Thread {
   ucontext_t context;
@@ -235,21 +235,37 @@ void mma(bool brain, float* c, const unsigned* a, const unsigned* b) {
   wait(AT_WARP);
 }
 
-// Until it is finished, a fetch leaves poison. The sanitizers watch memcpy wherever it is called.
+// The sanitizers watch memcpy wherever it is called.
 void* (*volatile watched_copy)(void*, const void*, size_t) = memcpy;
 
-void fetch(void* to, const void* from) {
+// From the description of ldmatrix in the PTX manual.
+void load_matrices(int count, bool transposed, unsigned* words, const void* row) {
+  const int lane = (current - threads) % WARP;
+  emulator::check_aligned(row, 16);
+  if (lane < 8 * count) watched_copy(current->words, row, 16);
+  wait(AT_WARP);
+  for (int n = 0; n < count; n++) {
+    const Thread* rows = own_warp() + 8 * n;
+    const auto at = [&](int k) { return rows[k].words[lane / 8] >> lane / 4 % 2 * 16 & 0xFFFF; };
+    words[n] = transposed ? at(lane % 4 * 2) | at(lane % 4 * 2 + 1) << 16
+                          : rows[lane / 4].words[lane % 4];
+  }
+  wait(AT_WARP);
+}
+
+// Until it is finished, a fetch leaves poison.
+void fetch(void* to, const void* from, int size) {
   static const long long ones[] = {-1, -1};
-  emulator::check_aligned(to, 16);
-  emulator::check_aligned(from, 16);
+  emulator::check_aligned(to, size);
+  emulator::check_aligned(from, size);
   if (current->fetch_count == MOST_FETCHES) finish_fetches();
-  watched_copy(to, ones, 16);
-  current->fetches[current->fetch_count++] = {to, from};
+  watched_copy(to, ones, size);
+  current->fetches[current->fetch_count++] = {to, from, size};
 }
 
 void finish_fetches() {
-  for (int n = 0; n < current->fetch_count; n++)
-    watched_copy(current->fetches[n].to, current->fetches[n].from, 16);
+  for (Fetch* x = current->fetches; x < current->fetches + current->fetch_count; x++)
+    watched_copy(x->to, x->from, x->size);
   current->fetch_count = 0;
 }
 

@@ -48,9 +48,17 @@ float from_float16(unsigned short bits);
 unsigned short to_float16(float x);
 unsigned shuffle(unsigned word, int distance);
 void mma(bool brain, float* c, const unsigned* a, const unsigned* b);
-void fetch(void* to, const void* from);
+void load_matrices(int count, bool transposed, unsigned* words, const void* row);
+void fetch(void* to, const void* from, int size);
 void finish_fetches();
 char* dynamic_shared();
+
+template <int count, bool transposed>
+inline void load_matrices(unsigned* words, const void* first, int row) {
+  load_matrices(count, transposed, words, (const short*)first + row);
+}
+
+template <int size> inline void fetch(void* to, const void* from) { fetch(to, from, size); }
 
 template <int size> inline void copy(void* to, const void* from) {
   emulator::check_aligned(to, size);

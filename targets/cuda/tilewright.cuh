@@ -47,6 +47,21 @@ TW_INLINE void mma(bool brain, float* c, const u32* a, const u32* b) {
 #endif
 }
 
+// 8×8 matrices of 16-bit elements from shared memory. Lane n names row n % 8 of matrix n / 8, and
+// gets a word of each: the pair n % 4 of row n / 4, or if `transposed` of that column.
+template <int count, bool transposed>
+TW_INLINE void load_matrices(u32* words, const void* first, int row) {
+  const u32 address = (u32)__cvta_generic_to_shared(first) + 2 * row;
+#define TW_LOAD(shape, operands, ...)                                      \
+  asm volatile("ldmatrix.sync.aligned.m8n8." shape ".shared.b16 " operands \
+               : __VA_ARGS__ : "r"(address) : "memory")
+  if (count == 4)
+    TW_LOAD("x4", "{%0, %1, %2, %3}, [%4];",
+            "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]));
+  else if (transposed) TW_LOAD("x2.trans", "{%0, %1}, [%2];", "=r"(words[0]), "=r"(words[1]));
+  else TW_LOAD("x2", "{%0, %1}, [%2];", "=r"(words[0]), "=r"(words[1]));
+}
+
 template <int size> struct Bytes;
 template <> struct Bytes<2> { typedef u16 Word; };
 template <> struct Bytes<4> { typedef u32 Word; };
@@ -58,14 +73,17 @@ template <int size> TW_INLINE void copy(void* to, const void* from) {
   *(Word*)to = *(const Word*)from;
 }
 
-// 16 bytes from global to shared memory, which have arrived after `finish_fetches`.
-TW_INLINE void fetch(void* to, const void* from) {
+// 4, 8 or 16 bytes from global to shared memory, which have arrived after `finish_fetches`.
+// Only the widest can go past the first cache.
+template <int size> TW_INLINE void fetch(void* to, const void* from) {
 #if __CUDA_ARCH__ >= 800
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;"
-               :: "r"((u32)__cvta_generic_to_shared(to)), "l"(__cvta_generic_to_global(from))
-               : "memory");
+#define TW_FETCH(cache)                                                                         \
+  asm volatile("cp.async." cache ".shared.global [%0], [%1], %2;"                               \
+               :: "r"((u32)__cvta_generic_to_shared(to)), "l"(__cvta_generic_to_global(from)), \
+                  "n"(size) : "memory")
+  if constexpr (size == 16) TW_FETCH("cg"); else TW_FETCH("ca");
 #else
-  copy<16>(to, from);
+  copy<size>(to, from);
 #endif
 }
 
@@ -147,6 +165,16 @@ template <class T> TW_INLINE bool is_nan(T x) { return x != x; }
 // NaN wins.
 template <class T> TW_INLINE T maximum(T a, T b) { return a > b || a != a ? a : b; }
 template <class T> TW_INLINE T minimum(T a, T b) { return a < b || a != a ? a : b; }
+#if __CUDA_ARCH__ >= 800  // one instruction in place of three
+template <> __device__ __forceinline__ float maximum(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+template <> __device__ __forceinline__ float minimum(float a, float b) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+#endif
 
 // From a float to an integer, saturating. NaN becomes 0.
 template <class To, class From> TW_INLINE To saturate(From x) {
@@ -202,23 +230,38 @@ template <class T> TW_INLINE T shuffle(T x, int distance) {
 template <class Half> TW_INLINE u32 pair(const Half* first, i64 step) {
   return first[0].bits | (u32)first[step].bits << 16;
 }
-TW_INLINE bool is_brain(const f16*) { return false; }
-TW_INLINE bool is_brain(const bf16*) { return true; }
 
-// c += a · b, for a of 16×16 and b of 16×8, or if `transposed` of 8×16. The whole warp calls it,
-// and each lane has 4 of the sums. What each lane supplies is as PTX's mma.m16n8k16 lays down.
-// Rows and columns beyond the last ones are not read, and their sums mean nothing.
-template <bool transposed, class Half>
-TW_INLINE void mma(const Half* a, const Half* b, float* c, i64 a_row, i64 b_row, int last_row,
-                   int last_column) {
-  const int group = threadIdx.x % 32 / 4, k = threadIdx.x % 4 * 2;
-  const i64 along_k = transposed ? 1 : b_row;
-  const Half* lower = a + minimum(group + 8, last_row) * a_row + k;
-  a += minimum(group, last_row) * a_row + k;
-  b += minimum(group, last_column) * (transposed ? b_row : 1) + k * along_k;
-  const u32 left[] = {pair(a, 1), pair(lower, 1), pair(a + 8, 1), pair(lower + 8, 1)};
-  const u32 right[] = {pair(b, along_k), pair(b + 8 * along_k, along_k)};
-  hardware::mma(is_brain(a), c, left, right);
+// The whole warp calls what follows. Each lane holds a few words of each operand and 4 of the
+// sums, as PTX's mma.m16n8k16 lays down. Rows and columns beyond the `last` are not read, and
+// their sums mean nothing. `in_rows` promises shared memory, in whole rows aligned to 16 bytes.
+
+// 16×16.
+template <bool in_rows, class Half>
+TW_INLINE void load_left(u32* words, const Half* a, i64 stride, int last) {
+  const int lane = threadIdx.x % 32;
+  if (in_rows)
+    return hardware::load_matrices<4, false>(
+        words, a, minimum(lane % 16, last) * (int)stride + lane / 16 * 8);
+  for (int n = 0; n < 4; n++)
+    words[n] = pair(a + minimum(lane / 4 + n % 2 * 8, last) * stride + lane % 4 * 2 + n / 2 * 8, 1);
+}
+
+// 16×8, or if `transposed` 8×16.
+template <bool in_rows, bool transposed, class Half>
+TW_INLINE void load_right(u32* words, const Half* b, i64 stride, int last) {
+  const int lane = threadIdx.x % 32;
+  const int row = transposed ? minimum(lane % 8, last) : lane % 16, first = transposed * (lane & 8);
+  if (in_rows) return hardware::load_matrices<2, !transposed>(words, b, row * (int)stride + first);
+  const i64 along_k = transposed ? 1 : stride;
+  b += minimum(lane / 4, last) * (transposed ? stride : 1) + lane % 4 * 2 * along_k;
+  for (int n = 0; n < 2; n++) words[n] = pair(b + n * 8 * along_k, along_k);
+}
+
+TW_INLINE void mma_float16(const u32* left, const u32* right, float* sums) {
+  hardware::mma(false, sums, left, right);
+}
+TW_INLINE void mma_bfloat16(const u32* left, const u32* right, float* sums) {
+  hardware::mma(true, sums, left, right);
 }
 
 // Records a failed bounds check for the host, and gives 0.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -9,11 +10,13 @@ import te
 from schedules.errors import ScheduleError
 from schedules.lower.build import all_of, block, holds, substitute, when
 from schedules.lower.gpu.bindings import TENSOR_CORE_PREFIX, WARP
+from schedules.lower.gpu.guards import variables_of
 from schedules.lower.ir import (
     REGISTER,
     Apply,
     Assign,
     Buffer,
+    Fragment,
     Invoke,
     Literal,
     Load,
@@ -21,7 +24,7 @@ from schedules.lower.ir import (
     Stmt,
     Value,
 )
-from schedules.lower.nests import Loop, wrap
+from schedules.lower.nests import Loop, necessary, wrap
 from schedules.lower.reductions import Reduction
 from schedules.lower.tensorize import matched_call
 from schedules.state import LoopKind, StageState
@@ -31,8 +34,9 @@ from te.intrinsic import TensorIntrin
 
 ROWS, COLUMNS, DEPTH = 16, 8, 16
 HALVES = ("float16", "bfloat16")
+TRANSPOSED = "_transposed"
 
-_HELD = ROWS * COLUMNS // WARP
+_LEFT_WORDS, _RIGHT_WORDS = 4, 2
 
 
 def tensor_core(dtype: str, transposed: bool) -> TensorIntrin:
@@ -45,7 +49,7 @@ def tensor_core(dtype: str, transposed: bool) -> TensorIntrin:
         right = b[j, k] if transposed else b[k, j]
         return te.sum(a[i, k].astype("float32") * right.astype("float32"), axis=k)
 
-    name = f"{TENSOR_CORE_PREFIX}{dtype}{'_transposed' * transposed}"
+    name = f"{TENSOR_CORE_PREFIX}{dtype}{TRANSPOSED * transposed}"
     return te.decl_tensor_intrin(te.compute((ROWS, COLUMNS), element, name="c"), name=name)
 
 
@@ -69,63 +73,91 @@ def in_fragments(
         )
     call = matched_call(stage, tile, Assign((whole,), tuple(r.combine([whole], terms))))
 
-    lane, held = (
-        _loop(own[0], "lane", WARP, LoopKind.THREAD_X),
-        _loop(own[1], "held", _HELD, LoopKind.UNROLLED),
-    )
-    sums = Buffer.dense(
-        f"{r.name}.sum", "float32", [*(x.extent for x in tiles), held.extent], REGISTER
-    )
-    total, first = (Load(sums, [*(x.index for x in tiles), at]) for at in (held.index, ZERO))
+    lane = _loop(own[0], "lane", WARP, LoopKind.THREAD_X)
+    held = [
+        _loop(own[0], "half", 2, LoopKind.UNROLLED),
+        _loop(own[1], "pair", 2, LoopKind.VECTORIZED),
+    ]
+    sums = Buffer.dense(f"{r.name}.sum", "float32", [x.extent for x in (*tiles, *held)], REGISTER)
+    total = Load(sums, [x.index for x in (*tiles, *held)])
+    first = Load(sums, [*(x.index for x in tiles), ZERO, ZERO])
     # Where PTX's mma.m16n8k16 keeps each sum.
     places = {
-        own[0].var: lane.index // 4 + held.index // 2 * 8,
-        own[1].var: lane.index % 4 * 2 + held.index % 2,
+        own[0].var: lane.index // 4 + held[0].index * 8,
+        own[1].var: lane.index % 4 * 2 + held[1].index,
     }
 
     def in_lanes(around: Sequence[Loop], tests: Sequence[Index], body: Stmt) -> Stmt:
         return wrap(
-            [*around, lane, held], [x.substitute(places) for x in tests], substitute(body, places)
+            [*around, lane, *held], [x.substitute(places) for x in tests], substitute(body, places)
         )
 
+    ours = [guard for guard in guards if guard.variables & {x.var for x in loops}]
+    inner = _side_by_side(stage, outer, ours)
     inside, reducing = {x.var for x in tile}, {x.var for x in loops if x.reduces}
-    edges = [guard for guard in guards if guard.variables & inside]
-    lasts, tests = _last_read(
-        own, [x for x in edges if not x.variables & reducing], terms[0].harmless
-    )
-    worst = [
-        lowest(guard, inside) for guard in (*tests, *(x for x in edges if x.variables & reducing))
-    ]
-    a, b, _, *strides, _ = call.arguments
-    whole_tile = Invoke(call.stage, call.callee, (a, b, first, *strides, *map(Position, lasts)))
+    within = inside | {x.var for x in inner}
+    edges = [guard for guard in ours if guard.variables & within]
+    # Sums past an edge are never stored, so they may come from any memory that can be read.
+    ends = [] if terms[0].harmless else [x for x in edges if not x.variables & reducing]
+    lasts, tests = _last_read(own, [x for x in ends if x.variables & inside])
+    worst = [lowest(x, within) for x in (*tests, *(x for x in edges if x.variables & reducing))]
+    present = [*lasts, *(x for x in ends if not x.variables & inside)]
     update = when(
         all_of(holds(Index.of(-1) if x is None else x) for x in worst),
-        wrap([lane], [], whole_tile),
-        in_lanes(depth, edges, Assign((total,), tuple(r.combine([total], terms)))),
+        wrap([lane], [], _multiplied(call, first, inner, lasts, present)),
+        in_lanes([*inner, *depth], edges, Assign((total,), tuple(r.combine([total], terms)))),
     )
-    update = when(all_of(map(holds, lasts)), update)
-    present = {x.var for x in loops}
-    ours = [guard for guard in guards if guard.variables & present]
     results = Assign(tuple(r.targets), tuple(r.finish([total]) if r.finish else [total]))
+    around = outer[: len(outer) - len(inner)]
     return block(
         [
-            wrap([*tiles, held], [], Assign((total,), tuple(r.identity))),
-            wrap(outer, [guard for guard in ours if guard not in edges], update, r.decorator),
+            wrap([*tiles, *held], [], Assign((total,), tuple(r.identity))),
+            wrap(around, [guard for guard in ours if guard not in edges], update, r.decorator),
             in_lanes(tiles, [guard for guard in ours if not guard.variables & reducing], results),
         ],
         [sums],
     )
 
 
-def _last_read(
-    own: Sequence[Loop], guards: Sequence[Index], is_in_memory: bool
-) -> tuple[list[Index], list[Index]]:
-    """A tile's last row and last column to read, and the guards that those do not stand for.
+def _side_by_side(stage: StageState, loops: Sequence[Loop], guards: Sequence[Index]) -> list[Loop]:
+    """The innermost loops over tiles. If any of their tiles is within the guards, the first is."""
 
-    Sums past an edge are never stored, so they may come from any memory that can be read.
-    """
+    def is_plain(loop: Loop) -> bool:
+        strides = [guard.stride(loop.var) for guard in guards]
+        only_ends = all(stride is not None and stride <= 0 for stride in strides)
+        is_host = any(axis is loop.axis for axis in stage.guests.values())
+        return loop.kind is LoopKind.UNROLLED and only_ends and not (loop.reduces or is_host)
+
+    return list(itertools.takewhile(is_plain, reversed(loops)))[::-1]
+
+
+def _multiplied(
+    call: Invoke, sums: Load, tiles: Sequence[Loop], lasts: Sequence[Index], guards: Sequence[Index]
+) -> Stmt:
+    """Each operand is loaded once, for all the tiles that share it."""
+    a, b, _, a_stride, b_stride, _ = call.arguments
+    is_transposed = call.callee.name.endswith(TRANSPOSED)
+    loads, fragments = [], []
+    for source, stride, last, is_left in (
+        (a, a_stride, lasts[0], True),
+        (b, b_stride, lasts[1], False),
+    ):
+        assert isinstance(source, Load)
+        loops = [x for x in tiles if x.var in variables_of(source) | last.variables]
+        shape = [*(x.extent for x in loops), Index.of(_LEFT_WORDS if is_left else _RIGHT_WORDS)]
+        words = Buffer.dense(f"{source.buffer.name}.words", "uint32", shape, REGISTER)
+        fragments.append(Load(words, [*(x.index for x in loops), ZERO]))
+        load = Fragment(is_left, is_transposed, (fragments[-1], source, stride, Position(last)))
+        firsts = {x.var: ZERO for x in tiles if x not in loops}
+        loads.append(wrap(loops, necessary(x.substitute(firsts) for x in guards), load))
+    multiply = wrap(tiles, [], replace(call, arguments=(*fragments, sums)))
+    return block([*loads, multiply], [x.buffer for x in fragments])
+
+
+def _last_read(own: Sequence[Loop], guards: Sequence[Index]) -> tuple[list[Index], list[Index]]:
+    """A tile's last row and last column to read, and the guards that those do not stand for."""
     lasts, others = {loop.var: loop.extent - 1 for loop in own}, []
-    for guard in [] if is_in_memory else guards:
+    for guard in guards:
         match [var for var in lasts if var in guard.variables]:
             case [var] if guard.stride(var) == -1:
                 lasts[var] = minimum(lasts[var], guard + var.index)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from schedules.lower import ir
@@ -12,7 +13,6 @@ from schedules.lower.build import (
     conjuncts,
     holds,
     map_children,
-    rewrite_values,
     substitute,
     when,
 )
@@ -96,7 +96,7 @@ def _through_registers(loop: For, assign: Assign) -> Stmt:
             source, loop
         ):
             return _copies(target, source, loop, min(_width(target, loop), _width(source, loop)))
-    # What is under a condition, or at an index from data, is read where it stands.
+    # What is under a lane's own condition, or at an index from data, is read where it stands.
     certain = postorder(
         assign.values, lambda value: value.operands if isinstance(value, Apply) else ()
     )
@@ -114,18 +114,39 @@ def _through_registers(loop: For, assign: Assign) -> Stmt:
     held: dict[Value, Load] = {
         x: register(x) for x in certain if isinstance(x, Load) and _width(x, loop)
     }
+    padded: dict[Value, Load] = {
+        x: register(inner) for x in certain if (inner := _padded_run(x, loop))
+    }
     kept = {target: register(target) for target in assign.targets if _width(target, loop)}
-    values = rewrite_values(assign.values, lambda leaf: held.get(leaf, leaf))
+    values = _replaced(certain, held | padded)
+    targets = tuple(kept.get(x, x) for x in assign.targets)
     return block(
         [
             *(_copies(held[x], x, loop, _width(x, loop)) for x in held if isinstance(x, Load)),
-            replace(
-                loop, body=Assign(tuple(kept.get(x, x) for x in assign.targets), tuple(values))
-            ),
+            *(_widened(replace(loop, body=Assign((padded[x],), (x,)))) for x in padded),
+            replace(loop, body=Assign(targets, tuple(values[x] for x in assign.values))),
             *(_copies(x, kept[x], loop, _width(x, loop)) for x in kept),
         ],
         buffers,
     )
+
+
+def _padded_run(value: Value, loop: For) -> Load | None:
+    """The read in `x[i] if inside else 0`, if all lanes are inside together and lie in a run."""
+    match value:
+        case Choose(operands=(condition, Load() as element, _)):
+            is_run = _is_same_in_all_lanes(condition, loop.var) and _width(element, loop)
+            return element if is_run else None
+    return None
+
+
+def _replaced(parts: Sequence[Value], registers: Mapping[Value, Load]) -> dict[Value, Value]:
+    """Each part, with what it has in registers taken from there. Operands come first."""
+    new: dict[Value, Value] = {}
+    for x in parts:
+        operands = (new[operand] for operand in x.operands)
+        new[x] = Apply(x.op, x.dtype, *operands) if isinstance(x, Apply) else registers.get(x, x)
+    return new
 
 
 def _width(element: Load, loop: For) -> int:
@@ -134,8 +155,13 @@ def _width(element: Load, loop: For) -> int:
     if element.buffer.scope not in ("global", "shared") or index.stride(loop.var) != 1:
         return 0
     first = index.substitute({loop.var: loop.start})
-    lanes = math.gcd(WIDEST_ACCESS // size, loop.count or 1, first.constant, *first.terms.values())
+    lanes = math.gcd(WIDEST_ACCESS // size, loop.count or 1, common_factor(first))
     return lanes * size if lanes > 1 else 0
+
+
+def common_factor(index: Index) -> int:
+    """It divides every value of the index."""
+    return math.gcd(index.constant, *index.terms.values())
 
 
 def _copies(target: Load, source: Load, loop: For, width: int) -> Stmt:

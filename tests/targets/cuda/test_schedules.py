@@ -52,8 +52,8 @@ def test_a_loop_that_refills_shared_memory_waits_for_its_readers(gpu):
     kernel, a = targets.build(*refilled_in_a_loop(), gpu), whole_numbers(5, 64)
     assert_same(kernel(a), a.sum(axis=0)[::-1])
     loop = kernel.source().partition("for (int r")[2]
-    steps = re.findall(r"__syncthreads|A_shared\[.*\] =|\+= A_shared", loop)
-    assert [step[0] for step in steps] == ["_", "A", "_", "+"]
+    steps = re.findall(r"__syncthreads|fetch<4>|\+= A_shared", loop)
+    assert [step[0] for step in steps] == ["_", "f", "_", "+"]
 
 
 @pytest.mark.parametrize(("length", "padded"), [(48, 64), (64 + 48, 64 + 48)])
@@ -209,6 +209,40 @@ def test_tensor_cores_multiply_whole_and_ragged_tiles(dtype, transposed, shape, 
     kernel, narrow = targets.build(s, args, gpu), dtypes.to_numpy(dtype)
     assert_same(kernel(a.astype(narrow), b.astype(narrow)), a @ (b.T if transposed else b))
     assert "mma.sync.aligned.m16n8k16" in kernel.source("ptx")
+
+
+@pytest.mark.parametrize("shape", [(64, 48, 32), (37, 21, 40)])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_tiles_side_by_side_load_each_operand_from_shared_memory_once(transposed, shape, gpu):
+    _, (A, B, C) = on_tensor_cores(*shape, "float16", transposed)
+    s = schedules.create_schedule(C)
+    windows = [s.cache_read(operand, "shared", [C]) for operand in (A, B)]
+    bx, by, i, j = s[C].tile(*C.op.axis, 32, 24)
+    rows, columns, i, j = s[C].tile(i, j, 16, 8)
+    ko, ki = s[C].split(C.op.reduce_axis[0], 16)
+    s[C].reorder(ko, rows, columns, i, j, ki)
+    bind(s[C], bx=bx, by=by)
+    s[C].tensorize(i, tensor_core("float16", transposed))
+    for window in windows:
+        s[window].compute_at(s[C], ko)
+        s[window].storage_align(window.op.axis[0], 16, 8)
+        fetch_together(s[window], 32)
+    kernel, (a, b) = targets.build(s, [A, B, C], gpu), (whole_numbers(*x.shape) for x in (A, B))
+    assert_same(kernel(a.astype("float16"), b.astype("float16")), a @ (b.T if transposed else b))
+    if shape[0] % 32 == 0:
+        ptx = kernel.source("ptx")
+        assert ptx.count("ldmatrix") * (2 * 3) == ptx.count("mma.sync") * (2 + 3) > 0
+
+
+def test_a_padded_read_is_16_bytes_wide_if_its_lanes_are_inside_together(gpu):
+    A = te.placeholder((9, 4), name="A")
+    B = te.compute((9, 4), lambda i, j: 1 + te.if_then_else(i > 0, A[i - 1, j], 0), name="B")
+    s = schedules.create_schedule(B)
+    bind(s[B], tx=B.op.axis[0])
+    s[B].vectorize(B.op.axis[1])
+    kernel, a = targets.build(s, [A, B], gpu), whole_numbers(9, 4)
+    assert_same(kernel(a), 1 + np.pad(a[:-1], [(1, 0), (0, 0)]))
+    assert all(".v4." in load for load in re.findall(r"ld\.global\S*", kernel.source("ptx")))
 
 
 def test_tensor_cores_need_sm_80():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -26,7 +27,7 @@ from tuner.space.gpu.sketch import (
 )
 from tuner.space.summary import Summary
 
-_UNROLLED_STEPS = 4
+_UNROLLED_STEPS, _LONGEST_IN_REGISTERS = 4, 32
 _SHAPES = {
     "lanes": [8, 32, 64, 128, 256, 512, 1024],
     "rows": [1, 2, 4, 8, 16],
@@ -158,8 +159,13 @@ def _bind_rows(stage: Stage, loops: Sequence[Axis], count: int, index: int) -> A
 
 
 def _share_terms(stage: Stage, loops: Sequence[Axis], choice: Choice) -> None:
+    """A short row is unrolled whole, so that a later pass over it finds it in registers."""
+    each = math.prod(loop.extent.high for loop in loops) / choice["lanes"]
+    count = (
+        math.ceil(each / choice["vector"]) if 0 < each <= _LONGEST_IN_REGISTERS else _UNROLLED_STEPS
+    )
     _, steps, lanes, vector = split(
-        stage, stage.fuse(*loops), _UNROLLED_STEPS, choice["lanes"], choice["vector"]
+        stage, stage.fuse(*loops), count, choice["lanes"], choice["vector"]
     )
     stage.unroll(steps)
     stage.bind(lanes, THREADS[0])

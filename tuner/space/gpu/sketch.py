@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -28,6 +29,7 @@ Choice = Mapping[str, Any]
 BLOCK = te.thread_axis("blockIdx.x")
 THREADS = [te.thread_axis(f"threadIdx.{axis}") for axis in "xyz"]
 SPARE_REGISTERS = 20
+MOST_UNROLLED_TERMS = 64
 
 
 class Read(NamedTuple):
@@ -89,6 +91,16 @@ class Sketch(ABC):
 
     def tiles(self, box: Array) -> Array:
         return np.asarray(np.ceil(self.extents / box)[:, self.is_spatial].prod(axis=1))
+
+    def window_options(self, deep: int) -> list[int]:
+        """Whether one chunk may take all of the reduce axes beside the deepest."""
+        terms = math.prod(self.core.axes[n].extent.high for n in self.reduced if n != deep)
+        return [0, 1] if 1 < terms <= MOST_UNROLLED_TERMS else [0]
+
+    def chunk(self, deep: int, choices: Choices) -> Array:
+        """The part of the reduction that is in shared memory at a time."""
+        whole = choices["whole window"][:, None] & ~self.is_spatial & (self.axes != deep)
+        return np.where(whole, self.extents, self.box((deep, choices["depth"])))
 
     def work(
         self, choices: Choices, kept: Collection[Feeder] = (), inlined: Collection[Feeder] = ()

@@ -24,6 +24,7 @@ from te.dtypes import Array
 from tuner.space.gpu.cost import LINE_BYTES, Cost
 from tuner.space.gpu.sketch import (
     BLOCK,
+    MOST_UNROLLED_TERMS,
     SPARE_REGISTERS,
     THREADS,
     Choice,
@@ -43,7 +44,7 @@ from tuner.space.groups import Feeder
 
 _VIRTUAL = te.thread_axis("vthread")
 _SECTOR_BYTES = 32
-_MOST_UNROLLED_TERMS, _FETCH_INSTRUCTIONS = 64, 8
+_FETCH_INSTRUCTIONS = 8
 
 
 class Staged(Sketch):
@@ -59,22 +60,20 @@ class Staged(Sketch):
         if not pairs or not self.core.has_plain_reducer:
             return {}
         self._deep = max(self.reduced, key=lambda n: self.extents[n])
-        window = [self.core.axes[n].extent for n in self.reduced if n != self._deep]
-        is_small = 1 < math.prod(extent.high for extent in window) <= _MOST_UNROLLED_TERMS
         return {
             "axes": pairs,
             "threads": [[x, y] for x in (8, 16, 32) for y in (4, 8, 16)],
             "columns": [[1, 1], [1, 2], [1, 4], [2, 4]],  # virtual threads, and elements in each
             "rows": [[1, 1], [1, 2], [1, 4], [2, 4]],
             "depth": [1, 2, 4, 8, 16, 32],
-            "whole window": [0, 1] if is_small else [0],
+            "whole window": self.window_options(self._deep),
             "double": [0, 1],
         }
 
     def cost(self, choices: Choices) -> Cost:
         (x, y), (across, down) = choices["axes"].T, choices["threads"].T
         own = self.box((x, choices["columns"].prod(axis=1)), (y, choices["rows"].prod(axis=1)))
-        chunk, tile = self._chunk(choices), self._tile(choices)
+        chunk, tile = self.chunk(self._deep, choices), self._tile(choices)
         work, threads = self.work(choices, kept=self._operands), across * down
         results, terms = own.prod(axis=1), chunk.prod(axis=1)
         chunks = np.ceil(self.extents / chunk)[:, self.reduced].prod(axis=1)
@@ -108,7 +107,7 @@ class Staged(Sketch):
             registers=SPARE_REGISTERS
             + results
             + 4 * loads * vector
-            + 1e3 * (terms > _MOST_UNROLLED_TERMS),
+            + 1e3 * (terms > MOST_UNROLLED_TERMS),
             lines=chunks * (terms * lines + 2 * fetched / LINE_BYTES / (threads / WARP)) + stores,
             cached_bytes=chunks * fetched + stores * threads,
             waits=chunks * np.where(choices["double"], 0.3, 1),
@@ -157,7 +156,7 @@ class Staged(Sketch):
             e.core.unroll(axis)
         one = {name: np.array([value]) for name, value in choice.items()}
         for feeder, stage, order in staged:
-            extents = feeder.use.extents(self._tile(one) * self._chunk(one))[0][order]
+            extents = feeder.use.extents(self._tile(one) * self.chunk(self._deep, one))[0][order]
             stage.compute_at(e.core, chunks)
             is_padded = bool(feeder.use.slopes[order[-1], self._deep])
             fetch(
@@ -173,10 +172,6 @@ class Staged(Sketch):
         return self.box(
             (x, across * choices["columns"].prod(axis=1)), (y, down * choices["rows"].prod(axis=1))
         )
-
-    def _chunk(self, choices: Choices) -> Array:
-        whole = choices["whole window"][:, None] & ~self.is_spatial & (self.axes != self._deep)
-        return np.where(whole, self.extents, self.box((self._deep, choices["depth"])))
 
     def _staged(self, e: Emitter, feeder: Feeder, x: int) -> tuple[Stage, list[int]]:
         """The stage that will be in shared memory, and the order of its dimensions."""
@@ -216,4 +211,8 @@ def _can_be_staged(feeder: Feeder) -> bool:
 def _fetched_together(feeder: Feeder, dimension: int, length: float) -> int:
     """As many elements as one access holds, if each row of the window starts on such a run."""
     use = feeder.use
+    if feeder.summary and feeder.summary.step.tested[dimension]:
+        return (
+            1  # padding shifts the rows, and only single elements can be fetched in the background
+        )
     return math.gcd(WIDEST_ACCESS // use.item_bytes, int(length), int(use.shape[dimension]))

@@ -82,6 +82,7 @@ class TensorCores(Sketch):
             return {}
         return {
             "axes": pairs,
+            "whole window": self.window_options(self._deep),
             "warps": [[x, y] for x in (1, 2, 4) for y in (1, 2, 4)],
             "columns": [16, 32, 64],
             "rows": [16, 32, 64],
@@ -92,7 +93,7 @@ class TensorCores(Sketch):
     def cost(self, choices: Choices) -> Cost:
         (x, y), (across, down) = choices["axes"].T, choices["warps"].T
         tile = self.box((x, across * choices["columns"]), (y, down * choices["rows"]))
-        chunk, warps = self.box((self._deep, choices["depth"])), across * down
+        chunk, warps = self.chunk(self._deep, choices), across * down
         columns, rows = (
             np.minimum(choices[name], self.extents[n]) for name, n in (("columns", x), ("rows", y))
         )
@@ -103,7 +104,7 @@ class TensorCores(Sketch):
         )
         mmas, loads, results = (
             steps * rows * columns / (ROWS * COLUMNS),
-            steps * (rows + columns) / 4,
+            steps * (rows + columns) / 4,  # lines of shared memory
             rows * columns / WARP,
         )
         fetches = chunks * size / WIDEST_ACCESS / (warps * WARP)
@@ -112,7 +113,7 @@ class TensorCores(Sketch):
         return Cost(
             blocks=self.tiles(tile),
             threads=warps * WARP,
-            instructions=mmas + 1.5 * loads + 10 * fetches + 6 * results,
+            instructions=mmas + loads / 2 + 10 * fetches + 6 * results,
             registers=2 * SPARE_REGISTERS + results + (rows + columns) / 2,
             lines=loads + 2 * chunks * size / LINE_BYTES / warps + results * scattered,
             cached_bytes=chunks * size + 2 * tile.prod(axis=1) * scattered,
@@ -141,6 +142,7 @@ class TensorCores(Sketch):
         )
         in_order(e.head, *(outer := [*e.others(x, y), *blocks]), *within)
         e.head.bind(block := e.head.fuse(*outer), BLOCK)
+        spatial = dict(enumerate(e.core_axes[: self.core.spatial]))
         if e.is_fused:
             spread_over_threads(
                 e.head,
@@ -148,22 +150,26 @@ class TensorCores(Sketch):
                 threads,
                 WIDEST_ACCESS // self.store.item_bytes if self.store.strides[x] == 1 else 1,
             )
+            # The head reads rows along x, which padding keeps in different banks.
+            order = sorted(spatial, key=lambda n: (n == x, n == y))
+            dimensions = {axis: d for d, axis in enumerate(core.leaf_iter_vars)}
+            permute(core, [dimensions[spatial[n]] for n in order])
+            spatial = dict(zip(order, core.leaf_iter_vars, strict=False))
+            core.storage_align(spatial[y], 2 * COLUMNS, COLUMNS)
             core.set_scope("shared")
             core.compute_at(e.head, block)
-            within = e.core_axes[y], e.core_axes[x]
+            within = spatial[y], spatial[x]
         warp_y, tiles_y, i = split(core, within[0], choice["rows"] // ROWS, ROWS)
         warp_x, tiles_x, j = split(core, within[1], choice["columns"] // COLUMNS, COLUMNS)
         chunks, steps, k = split(core, e.core_axes[self._deep], choice["depth"] // DEPTH, DEPTH)
         window = [e.core_axes[n] for n in self.reduced if n != self._deep]
-        units = [
-            axis
-            for n, axis in enumerate(e.core_axes[: self.core.spatial])
-            if e.is_fused and n not in (x, y)
-        ]
-        in_order(core, *units, warp_x, warp_y, *window, chunks, steps, tiles_y, tiles_x, i, j, k)
+        units = [axis for n, axis in spatial.items() if e.is_fused and n not in (x, y)]
+        terms = [chunks, *window, steps] if choice["whole window"] else [*window, chunks, steps]
+        in_order(core, *units, warp_x, warp_y, *terms, tiles_y, tiles_x, i, j, k)
         core.bind(warp_x, THREADS[2])
         core.bind(warp_y, THREADS[1])
-        core.unroll(steps)
+        for axis in terms[terms.index(chunks) + 1 :]:
+            core.unroll(axis)
         core.tensorize(i, tensor_core(a.source.outputs[0].dtype, is_transposed))
         for stage, operand, last in zip(staged, (a, b), lasts, strict=True):
             stage.compute_at(core, chunks)

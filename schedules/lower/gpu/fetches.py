@@ -1,0 +1,50 @@
+"""Copies to shared memory that a thread need not wait for."""
+
+from __future__ import annotations
+
+from collections.abc import Set
+from dataclasses import replace
+
+from schedules.lower import ir
+from schedules.lower.build import map_children, when
+from schedules.lower.ir import Assign, Buffer, Choose, Copy, Load, Stmt, Together
+from te import dtypes
+
+_NARROWEST_FETCH = 4
+
+
+def mark_fetches(stmt: Stmt) -> Stmt:
+    """A copy from global to shared memory goes on until the next barrier, if only then it is read.
+
+    That is so unless its own stage reads it, as a reduction does.
+    """
+    stmt = map_children(stmt, mark_fetches)
+    if not isinstance(stmt, Together):
+        return stmt
+    filled = {x for x in ir.written(stmt) - _read(stmt) if x.scope == "shared"}
+    return replace(stmt, body=_marked(stmt.body, filled))
+
+
+def _marked(stmt: Stmt, filled: Set[Buffer]) -> Stmt:
+    match stmt:
+        case Copy(target, source, size) if target.buffer in filled:
+            is_fetch = source.buffer.scope == "global" and size >= _NARROWEST_FETCH
+            return replace(stmt, is_fetch=is_fetch)
+        case Assign((target,), (Load() as source,)) if target.buffer in filled:
+            copy = _marked(Copy(target, source, dtypes.size_of(target.dtype)), filled)
+            return copy if isinstance(copy, Copy) and copy.is_fetch else stmt
+        case Assign((target,), (Choose(operands=(condition, Load() as source, other)),)):
+            taken = _marked(Assign((target,), (source,)), filled)
+            if isinstance(taken, Copy):
+                return when(condition, taken, Assign((target,), (other,)))
+    return map_children(stmt, lambda child: _marked(child, filled))
+
+
+def _read(body: Stmt) -> set[Buffer]:
+    def sources(stmt: Stmt) -> list[ir.Value]:
+        if isinstance(stmt, Copy):
+            return [stmt.source]
+        return list(stmt.values if isinstance(stmt, Assign) else ir.own_values(stmt))
+
+    values = ir.parts([value for stmt in ir.statements(body) for value in sources(stmt)])
+    return {value.buffer for value in values if isinstance(value, Load)}

@@ -6,8 +6,8 @@ import math
 from dataclasses import replace
 
 from schedules.lower import ir
-from schedules.lower.build import block, map_children, substitute
-from schedules.lower.ir import Apply, Block, For, Hint, Stmt
+from schedules.lower.build import block, map_children, substitute, when
+from schedules.lower.ir import Apply, Block, For, Hint, If, Stmt
 from schedules.state import LoopKind
 from te.arith import ZERO, Var, minimum, product, unravel
 from te.expr import TRANSCENDENTALS
@@ -52,13 +52,24 @@ def _spread(run: For, count: int, stmt: Stmt) -> Stmt:
         case Block(body, buffers) if count > _BURST and body:
             longest = max(body, key=_work)
             return block([_spread(run, count, x) if x is longest else x for x in body], buffers)
-        case For(kind=LoopKind.SERIAL, reduces=False) if count > _BURST and _trips(stmt) < math.inf:
+        case If(condition, then, ir.NOTHING) if count > _BURST and _has_loop(then):
+            return when(condition, _spread(run, count, then))
+        case For(kind=LoopKind.SERIAL) if count > _BURST and _trips(stmt) < math.inf:
             share = math.ceil(count / _trips(stmt))
             start = run.start + (stmt.var.index - stmt.var.first) * share
-            part = replace(run, start=start, stop=minimum(start + share, run.stop))
-            return replace(stmt, body=_spread(part, share, stmt.body))
+            # A reduction has no time for bounds, and a few lines too many do no harm.
+            if stmt.reduces and share <= _BURST:
+                hints = (substitute(run.body, {run.var: start + n}) for n in range(share))
+                return replace(stmt, body=block([*hints, stmt.body]))
+            if not stmt.reduces or _has_loop(stmt.body):
+                part = replace(run, start=start, stop=minimum(start + share, run.stop))
+                return replace(stmt, body=_spread(part, share, stmt.body))
     is_short = run.count is not None and run.count <= _BURST
     return block([replace(run, kind=LoopKind.UNROLLED) if is_short else run, stmt])
+
+
+def _has_loop(stmt: Stmt) -> bool:
+    return any(isinstance(x, For) and x.kind is LoopKind.SERIAL for x in ir.statements(stmt))
 
 
 def _trips(loop: For) -> float:

@@ -136,13 +136,3 @@ def test_a_quotient_stays_cancelled_when_its_remainder_is_split_unevenly():
     assert "x[io, 16 * iio + iii]" in str(schedules.lower(s, [x, y]))
     array = whole_numbers(4, 34)
     assert_same(targets.build(s, [x, y])(array), array.ravel())
-
-
-def test_a_strip_that_wraps_around_prefetches_its_own_elements_and_not_whole_rows():
-    x = te.placeholder((8, 1000, 16), name="x")
-    y = te.compute(x.shape, lambda i, j, c: x[i, j, c] + 1, name="y")
-    s = schedules.create_schedule(y)
-    strip, _ = s[y].split(s[y].fuse(*y.op.axis[:2]), 24)
-    s[y].prefetch(x, strip, 1)
-    before, _ = str(schedules.lower(s, [x, y])).split("prefetch(")
-    assert "range(24)" in before and "range(1000)" not in before

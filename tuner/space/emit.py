@@ -43,6 +43,9 @@ class _Loops:
     window: list[Axis] = field(default_factory=list)
     vector: list[Axis] = field(default_factory=list)
     unrolled: list[Axis] = field(default_factory=list)  # of the reduction and the window
+    along: dict[Axis, int] = field(
+        default_factory=dict
+    )  # the core's axis that a loop steps through
 
     def apply(self, stage: Stage) -> None:
         outer = self.tasks + self.blocks + self.middle + self.reduction
@@ -77,7 +80,7 @@ class _Emitter(Twins):
         self.sweep_axis = int(tiling.sweep_axis[0])
         self.order = knobs.orders[tiling.order[0]]
         self.apart, self.prefetch = bool(tiling.finish_apart[0]), int(tiling.prefetch[0])
-        self.parallel = bool(tiling.parallel[0])
+        self.parallel, self.looks_ahead = bool(tiling.parallel[0]), bool(tiling.looks_ahead[0])
         self.places = dict(zip(group.feeders, tiling.places[0], strict=True))
         self.blocked = dict(zip(group.feeders, tiling.blocked[0], strict=True))
 
@@ -98,6 +101,12 @@ class _Emitter(Twins):
                 stage.compute_at(host, loops.blocks[0])
             elif self.places[feeder] == TILE:
                 stage.compute_at(self.head, tasks[0])
+        if self.looks_ahead:
+            for feeder in (x for x in self.knobs.large_constants if x in stored):
+                moving = [(host, x) for x in loops.middle if feeder.use.depends[loops.along[x]]]
+                outer = [(self.head, tasks[0]), *((host, x) for x in loops.blocks), *moving]
+                stage, loop = outer[-1]
+                stage.prefetch(stored[feeder], loop, 1)
         if self.prefetch:
             copies = {x.use.tensor: stored[x] for x in stored if self.places[x] == ROOT}
             fastest = max(n for n in self.spatial if self.tile[n] < self.extents[n])
@@ -126,7 +135,7 @@ class _Emitter(Twins):
             self._tile_space(head, paired, loops, vector if self.apart else self.register)
         loops.apply(head)
         has_guests = self.core is not head or not {TILE, ROW}.isdisjoint(self.places.values())
-        if self.parallel or self.prefetch or has_guests:
+        if self.parallel or self.prefetch or self.looks_ahead or has_guests:
             # Only neighbours fuse, and a loop that was claimed by hand may lie between.
             at = [_positions(head)[axis] for axis in loops.tasks]
             loops.tasks = [head.fuse(*(x for n, x in enumerate(loops.tasks) if at[n] == at[0] + n))]
@@ -176,9 +185,11 @@ class _Emitter(Twins):
             for level, step in levels:
                 if step == 1:
                     level.append(axis)
+                    loops.along[axis] = n
                     break
                 part, axis = stage.split(axis, step)
                 level.append(part)
+                loops.along[part] = n
             else:
                 rest = loops.rows if register > 1 else loops.tasks  # there, it has one iteration
                 (loops.vector if n == self.vector_axis else rest).append(axis)

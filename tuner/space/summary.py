@@ -66,6 +66,11 @@ class Access:
         return dtypes.size_of(self.tensor.dtype)
 
     @property
+    def size_bytes(self) -> float:
+        """Of the whole tensor."""
+        return float(self.shape.prod() * self.item_bytes)
+
+    @property
     def depends(self) -> Array:
         """Per axis: whether it moves the access."""
         return np.asarray(self.slopes.any(axis=0))

@@ -26,7 +26,7 @@ from targets.llvm.cpu import Cpu
 from te.dtypes import Array
 from tuner.space.base import Knob, Knobs
 from tuner.space.groups import Feeder, Group, through
-from tuner.space.summary import NO_AXIS, Access
+from tuner.space.summary import NO_AXIS, Access, Summary
 
 # Where a feeder is computed, from the outside in. An inlined copy is no copy.
 ROOT, TILE, ROW, INLINE = range(4)
@@ -41,6 +41,7 @@ CROWDING_BYTES = 256
 
 _UNROLL_BUDGETS = (1, 2, 3, 4, 8, 9, 16, 27)
 _SHORTEST_BLOCK = 32
+_LEAST_REUSE = 8
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,7 @@ class Tiling:
     order: Array  # an index into `GroupKnobs.orders`
     finish_apart: Array  # whether the head waits for the core's whole cache tile
     prefetch: Array  # of the next task: 0 for nothing, 1 for its inputs, 2 for its output too
+    looks_ahead: Array  # whether large constants are prefetched, a panel before they are read
     parallel: Array
     places: Array  # a column for each feeder
     blocked: Array  # likewise: 0, PANELS or STREAMS
@@ -77,6 +79,7 @@ class GroupKnobs(Knobs):
         spatial = [n for n in range(core.spatial) if core.extents[n] > 1 and not self.is_uncut[n]]
         reduced = list(range(core.spatial, len(core.axes)))
         self.streamed = _streamed(group, cpu)
+        self.large_constants = [x for x in group.feeders if _is_worth_a_look_ahead(x, core, cpu)]
         # For each pair of axes, whether they move along one dimension of some read.
         moves = np.vstack([np.zeros(len(core.axes)), *(x.slopes for x in core.step.accesses)]) > 0
         self._overlaps = moves.T @ moves
@@ -106,6 +109,7 @@ class GroupKnobs(Knobs):
             "unroll": [n for n in _UNROLL_BUDGETS if n <= math.prod(core.extents[reduced])],
             "finish apart": [0, 1] if core is not group.head else [0],
             "prefetch": [0, *sorted({self.prefetch_level(access) for access in self.streamed})],
+            "look ahead": [0, 1] if self.large_constants else [0],
             "parallel": [0, 1] if can_parallelize else [0],
         }
         for n, feeder in enumerate(group.feeders):
@@ -162,6 +166,7 @@ class GroupKnobs(Knobs):
             order=order,
             finish_apart=apart,
             prefetch=chosen["prefetch"] * (has_tasks & moves.any(axis=1)),
+            looks_ahead=(chosen["look ahead"] > 0) & moves.any(axis=1),
             parallel=(chosen["parallel"] > 0) & has_tasks,
             places=places,
             blocked=blocked,
@@ -238,8 +243,15 @@ def _streamed(group: Group, cpu: Cpu) -> list[Access]:
     reads.append(group.from_head(group.head.store))
     inside = {feeder.use.source for feeder in group.feeders if feeder.summary}
     outside = [x for x in reads if x.source not in inside and not x.source.attachment]
-    large = [x for x in outside if x.shape.prod() * x.item_bytes > cpu.caches[1]]
+    large = [x for x in outside if x.size_bytes > cpu.caches[1]]
     return list({access.tensor: access for access in large}.values())
+
+
+def _is_worth_a_look_ahead(feeder: Feeder, core: Summary, cpu: Cpu) -> bool:
+    """Without reuse, there is no arithmetic to hide the wait behind."""
+    reuse = core.extents[: core.spatial][~feeder.use.depends[: core.spatial]].prod()
+    is_large = feeder.is_constant and feeder.use.size_bytes > cpu.caches[1] / 2
+    return bool(is_large and core.reduces and reuse >= _LEAST_REUSE)
 
 
 def _divisions(extent: float) -> list[int]:

@@ -47,8 +47,9 @@ def estimate(knobs: GroupKnobs, tiling: Tiling) -> Estimate:
     statements += np.where(tiling.finish_apart, 0, results * g.finishing_instructions / 8)
     cycles *= 1 + _LONG_CODE_SLOWDOWN * np.maximum(statements / _COMFORTABLE_STATEMENTS - 1, 0)
     cycles *= np.maximum(g.features["scratch"] * threads / max(knobs.workspace_limit, 1), 1) ** 2
-    # Where nothing speaks for these two, the default does without.
-    cycles *= 1 + _PREFETCH_SLOWDOWN * tiling.prefetch + _APART_SLOWDOWN * tiling.finish_apart
+    # Where nothing speaks for these, the default does without.
+    cycles *= 1 + _PREFETCH_SLOWDOWN * (tiling.prefetch + tiling.looks_ahead)
+    cycles *= 1 + _APART_SLOWDOWN * tiling.finish_apart
 
     g.features |= _choices(g) | {
         "cycles": cycles,
@@ -76,6 +77,7 @@ def _choices(g: Geometry) -> dict[str, Array]:
         "blocks": g.blocks,
         "finish apart": t.finish_apart,
         "prefetch": t.prefetch,
+        "looks ahead": t.looks_ahead,
         "order": t.order,
         "vector axis": len(g.extents) - t.vector_axis,
         "row axis": from_the_end(t.row_axis),

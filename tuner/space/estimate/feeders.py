@@ -42,8 +42,8 @@ def feeder_cycles(g: Geometry) -> tuple[Array, Array]:
         evaluations[feeder] = np.where(place == INLINE, reads, vectors)
         inside += np.select([place == INLINE, place != ROOT], [inlined, stored])
         # At the root, it has a pass through memory of its own, and then changes cores.
-        size = feeder.use.shape.prod() * feeder.use.item_bytes
-        passed = max([size, *(x.shape.prod() * x.item_bytes for x in feeder.sources)])
+        size = feeder.use.size_bytes
+        passed = max([size, *(x.size_bytes for x in feeder.sources)])
         stored = stored + size * _HANDOVER_CYCLES_PER_BYTE
         stored += passed * _ROOT_PASSES * cycles_per_byte(g, passed)
         if feeder.is_worth_threads:

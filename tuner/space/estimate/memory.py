@@ -22,7 +22,7 @@ _FIRST_MISSES, _ALL_MISSES = 0.72, 1.3
 _STORE_WEIGHT = 1.5
 # What is left of the wait for outer caches, with prefetches; and with several streams.
 _WITH_PREFETCH, _WITH_STREAMS = 0.8, 0.85
-_PREFETCH_ROOM, _PREFETCH_CYCLES = 4.0, 3.0
+_PREFETCH_ROOM, _PREFETCH_CYCLES, _PANEL_WAIT = 4.0, 3.0, 0.7
 _MICRO, _ROW, _TILE, _TASK = 0, 1, 3, 4  # among the nested boxes
 
 
@@ -95,10 +95,21 @@ def prefetch_cycles(g: Geometry, knobs: GroupKnobs) -> Array:
     for access in knobs.streamed:
         lines = lines_of(access, access.extents(g.task)).total / CACHE_LINE * g.trips(g.task)
         cycles += (g.tiling.prefetch >= knobs.prefetch_level(access)) * lines * _PREFETCH_CYCLES
-    return cycles
+    return cycles + sum(_panel_cycles(g, feeder.use) for feeder in knobs.large_constants)
 
 
-def cycles_per_byte(g: Geometry, size: Array) -> Array:
+def _panel_cycles(g: Geometry, constant: Access) -> Array:
+    """The first tile to read a panel waits for it, unless it was asked for and had room."""
+    panel = constant.extents(g.micro).prod(axis=1) * constant.item_bytes
+    is_there = g.tiling.looks_ahead & (_PREFETCH_ROOM * panel <= g.cpu.caches[1] / 2)
+    is_far = min(constant.size_bytes / g.cpu.threads / g.cpu.caches[1], 1)
+    waiting = is_far * ~is_there * _PANEL_WAIT / _BYTES_PER_CYCLE[1]
+    passes = g.product(np.ceil(g.extents / g.tile), g.is_spatial & ~constant.depends)
+    asking = g.tiling.looks_ahead * _PREFETCH_CYCLES / CACHE_LINE / 2
+    return np.asarray(passes * constant.size_bytes * (waiting + asking))
+
+
+def cycles_per_byte(g: Geometry, size: Array | float) -> Array:
     """For streaming through a buffer of this size."""
     beyond = [np.clip(2 * size / capacity - 1, 0, 1) for capacity in g.cpu.caches]
     return np.asarray(sum(x / rate for x, rate in zip(beyond, _BYTES_PER_CYCLE, strict=True)))

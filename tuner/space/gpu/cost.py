@@ -84,4 +84,4 @@ def _stored_bytes(group: Group) -> float:
     outside = {
         x.tensor: x for summary in stages for x in summary.accesses if x.source not in inside
     }
-    return float(sum(x.shape.prod() * x.item_bytes for x in (*outside.values(), group.head.store)))
+    return sum(x.size_bytes for x in (*outside.values(), group.head.store))

@@ -133,7 +133,7 @@ class Sketch(ABC):
             instructions = instructions + times * (
                 feeder.instructions + 2 * feeder.summary.step.tested.sum()
             )
-            size = feeder.use.shape.prod() * feeder.use.item_bytes
+            size = feeder.use.size_bytes
             moved, kernels = moved + (1 - inline) * size * (1 + feeder.terms), kernels + 1 - inline
         return Work(instructions, reads, moved, kernels)
 

@@ -1,0 +1,47 @@
+"""Which lines a schedule prefetches, and when."""
+
+import schedules
+import te
+from schedules.lower import ir
+
+LINE = 16  # float32s
+
+
+def bursts(s, args):
+    """The lines that are asked for between one store and the next."""
+    found = [[]]
+
+    def run(stmt, values):
+        if isinstance(stmt, ir.For):
+            for n in range(stmt.start.at(values), stmt.stop.at(values)):
+                run(stmt.body, values | {stmt.var: n})
+        elif isinstance(stmt, ir.Hint):
+            found[-1].append(stmt.element.indices[0].at(values) // LINE)
+        elif isinstance(stmt, ir.Assign) and found[-1]:
+            found.append([])
+        else:
+            for child in ir.children(stmt):
+                run(child, values)
+
+    run(schedules.lower(s, args, until="spread_prefetches").body, {})
+    return found
+
+
+def test_a_strip_that_wraps_around_prefetches_its_own_elements_and_not_whole_rows():
+    x = te.placeholder((3, 100, LINE), name="x")
+    y = te.compute(x.shape, lambda i, j, c: x[i, j, c] + 1, name="y")
+    s = schedules.create_schedule(y)
+    strip, _ = s[y].split(s[y].fuse(*y.op.axis[:2]), 30)
+    s[y].prefetch(x, strip, 1)
+    assert [line for burst in bursts(s, [x, y]) for line in burst] == list(range(30, 330))
+
+
+def test_the_next_panel_is_asked_for_evenly_over_the_steps_that_read_this_one():
+    a, b = te.placeholder((4, 40), name="a"), te.placeholder((3, 40, 4 * LINE), name="b")
+    k = te.reduce_axis((0, 40))
+    c = te.compute((3, 4, 4 * LINE), lambda p, i, j: te.sum(a[i, k] * b[p, k, j], axis=k))
+    s, (p, i, j) = schedules.create_schedule(c), c.op.axis
+    s[c].reorder(p, i, k, j)
+    s[c].vectorize(j)
+    s[c].prefetch(b, p, 1)
+    assert bursts(s, [a, b, c]) == [*([line] for line in range(160, 640)), []]

@@ -27,6 +27,7 @@ from te.tensor import Tensor
 from tuner.database import Database
 from tuner.errors import TuningError
 from tuner.kernels import schedule_text
+from tuner.limit import product_flops
 from tuner.lookup import Miss, Record, find_record, without_record
 from tuner.network.formats import Formats
 from tuner.plan import Plan
@@ -39,6 +40,8 @@ from tuner.workload import Workload
 _MOST_CHOICES = 4
 # An estimate must beat a measurement by this much.
 _FAVOUR = 1.15
+# Sums over many channels take longer than estimated, by this much for each side that is row-major.
+_ROW_MAJOR_SLOWDOWN, _MANY_CHANNELS = 1.15, 16
 
 
 @dataclass(frozen=True)
@@ -120,6 +123,7 @@ class Version:
         self._problem = Problem(declared.workload, self.request, profile)
         self._ranking = Ranking(self._problem, self._device)
         self.estimate = self._ranking.seconds(self._ranking.plans[0])
+        self.correction = _correction(declared.workload, formats)
         self.record: Record | None = None
         self._compiled: dict[str | None, Compiled] = {}
 
@@ -195,15 +199,29 @@ class Catalogue:
         """Measured where on record. Estimates are corrected by what the defaults on record took."""
         known = [x for x in self._versions[declared.key].values() if x and x.record]
         ratios = [
-            x.record.trials[0].seconds / x.estimate
+            x.record.trials[0].seconds / (x.estimate * x.correction)
             for x in known
             if x.record and x.record.trials[0].seconds and x.estimate
         ]
         scale = math.prod(ratios) ** (1 / len(ratios)) * _FAVOUR if ratios else 1
         versions = {formats: self.version(declared, formats) for formats in offered}
         return {
-            k: x.record.best.time if x.record else x.estimate * scale for k, x in versions.items()
+            formats: x.record.best.time if x.record else x.estimate * x.correction * scale
+            for formats, x in versions.items()
         }
+
+
+def _correction(workload: Workload, formats: Formats) -> float:
+    """The analytic model is fitted within one format, and is too kind to row-major images."""
+    results = sum(math.prod(workload.shape(tensor)) for tensor in workload.outputs)
+    if product_flops(workload) < 2 * _MANY_CHANNELS * results:
+        return 1
+    sides = {
+        tensor in workload.outputs
+        for tensor, name in zip(workload.args, formats, strict=True)
+        if name == LINEAR and tensor.ndim > 3 and workload.shape(tensor)[1] >= _MANY_CHANNELS
+    }
+    return _ROW_MAJOR_SLOWDOWN ** len(sides)
 
 
 def _choices(allowed: Sequence[Sequence[str]], input_count: int) -> list[Formats]:

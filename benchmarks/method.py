@@ -75,19 +75,19 @@ def watch_other_load() -> Callable[[], float]:
     return lambda: max(0, others_seconds() - before) / (time.perf_counter() - start)
 
 
-def race(calls: Mapping[Key, Call]) -> dict[Key, list[float]]:
+def race(calls: Mapping[Key, Call], seconds: float = ROUND_SECONDS) -> dict[Key, list[float]]:
     """Each call's median seconds in every round. Rounds interleave, so drift hits all alike."""
     medians: dict[Key, list[float]] = {key: [] for key in calls}
     for _ in range(ROUNDS):
         for key, call in calls.items():
             time.sleep(PAUSE_SECONDS)  # The previous contender's threads are still spinning.
-            medians[key].append(_median_seconds(call))
+            medians[key].append(_median_seconds(call, seconds))
     return medians
 
 
-def _median_seconds(call: Call) -> float:
+def _median_seconds(call: Call, seconds: float) -> float:
     times: list[float] = []
-    deadline = time.perf_counter() + ROUND_SECONDS
+    deadline = time.perf_counter() + seconds
     while (start := time.perf_counter()) < deadline or len(times) < MIN_CALLS:
         call()
         times.append(time.perf_counter() - start)

@@ -19,6 +19,7 @@ from benchmarks import libraries, method, models
 from benchmarks.report import QUIET_LOAD, milliseconds
 
 TOLERANCE = 1e-4  # of the largest output
+_ROUND_SECONDS = 1.0  # a kernel's round would hold only three runs of a large network
 
 
 def measure(name: str, seconds: float, folder: Path) -> dict[str, Any]:
@@ -46,7 +47,7 @@ def measure(name: str, seconds: float, folder: Path) -> dict[str, Any]:
     if wrong := {who: error for who, error in errors.items() if not error <= TOLERANCE}:
         raise AssertionError(f"on {name}, these differ from ONNX Runtime: {wrong}")
     other_load = method.watch_other_load()
-    times = {who: min(rounds) for who, rounds in method.race(calls).items()}
+    times = {who: min(rounds) for who, rounds in method.race(calls, _ROUND_SECONDS).items()}
     explained = {who: engine.explain(inputs) for who, engine in engines.items()}
     return result | {
         "seconds": times,

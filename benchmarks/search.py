@@ -21,6 +21,7 @@ from schedules import ScheduleError
 from targets.target import parse_target
 from tuner.measure.bench import Bench
 from tuner.measure.process import Failure
+from tuner.measure.shipping import Shipper
 from tuner.measure.worker import Candidate
 from tuner.model import CostModel
 from tuner.records import Entry
@@ -46,12 +47,25 @@ STRATEGIES = RANDOM, ANALYTIC, LEARNED, BORROWING = (
 SEEDS, BATCH, MOST_TRIALS = 3, 8, 96
 NEAR = 1.05
 # Whatever may be near the best is timed this many times, or a lucky sample would count.
-_REPEATS, _CONTENDING = 5, 1.15
+_REPEATS, _CONTENDING = 3, 1.15
+# The least of a thousand noisy times is too low, so the best keeps its place only after these.
+_REPEATS_OF_THE_BEST = 21
 
 
 class Trial(NamedTuple):
     point: Array
+    trace: str
     seconds: float
+
+
+class Outcome(NamedTuple):
+    """Of one search: the trials that it needed to come near the best, and how near it came."""
+
+    trials: float
+    ratio: float
+
+    def __str__(self) -> str:
+        return str(self.trials) if self.trials < math.inf else f"+{self.ratio - 1:.0%}"
 
 
 class _Analytic(CostModel):
@@ -66,8 +80,9 @@ class Arena:
         case = suite.find(name)
         workload = Workload.of(case.workload(**case.sizes).declared(), None)
         self.space = DerivedSpace(workload.outputs, workload.boundary, parse_target("llvm"), {})
-        self.bench = Bench(workload, "llvm", None, math.inf)
+        self.bench = Bench(Shipper(workload, "llvm").pack(), None, math.inf)
         self.times: dict[str, float] = {}
+        self._ratios: dict[str, tuple[Candidate, list[float]]] = {}
         self._default = Entry("", self.space.default(workload.args)[1])
 
     def __enter__(self) -> Arena:
@@ -107,12 +122,20 @@ class Arena:
             self._measure([x.trace for x in batch if x.trace not in self.times])
             for point, trace, _ in batch:
                 assert point is not None
-                trials.append(Trial(point, self.times[trace]))
-                search.observe(*trials[-1])
+                trials.append(Trial(point, trace, self.times[trace]))
+                search.observe(point, self.times[trace])
         return trials
 
+    def settled_best(self) -> float:
+        while True:
+            candidate, ratios = self._ratios[trace := min(self.times, key=self.times.__getitem__)]
+            if len(ratios) >= _REPEATS_OF_THE_BEST:
+                return self.best
+            ratios += [self.bench.measure(candidate, ratios[0]) for _ in range(_REPEATS)]
+            self.times[trace] = statistics.median(ratios) * self._unit
+
     def lesson(self, trials: Sequence[Trial]) -> tuple[Estimate, Array]:
-        points, seconds = map(np.array, zip(*trials, strict=True))
+        points, seconds = np.array([x.point for x in trials]), np.array([x.seconds for x in trials])
         return self.space.estimate(points), seconds
 
     def _samples(self, known: set[str], random: np.random.Generator) -> Iterator[Proposal]:
@@ -136,6 +159,7 @@ class Arena:
                 ratios = [self.bench.measure(candidate, best)]
                 while len(ratios) < _REPEATS and statistics.median(ratios) < _CONTENDING * best:
                     ratios.append(self.bench.measure(candidate, best))
+                self._ratios[trace] = candidate, ratios
             except Failure:
                 ratios = [math.inf]
             self.times[trace] = statistics.median(ratios) * self._unit
@@ -150,11 +174,11 @@ def _correlations(arena: Arena, runs: dict[str, list[list[Trial]]]) -> list[floa
     """The analytic model's and XGBoost's, on the trials of other searches that it has not seen."""
     figures = []
     for seed, own in enumerate(runs[LEARNED]):
-        model, seen = CostModel(seed), {trial.seconds for trial in own}
+        model, seen = CostModel(seed), {trial.trace for trial in own}
         model.fit(*arena.lesson(own))
-        others = {x.seconds: x for each in runs.values() for run in each for x in run}
+        others = {x.trace: x for each in runs.values() for run in each for x in run}
         estimate, seconds = arena.lesson(
-            [x for x in others.values() if x.seconds not in {*seen, math.inf}]
+            [x for x in others.values() if x.trace not in seen and x.seconds < math.inf]
         )
         figures.append(
             [rank_correlation(x, seconds) for x in (estimate.seconds, model.predict(estimate))]
@@ -170,7 +194,7 @@ def _scored_per_second(arena: Arena, trials: Sequence[Trial]) -> float:
     return len(points) / (time.perf_counter() - start)
 
 
-def _study(name: str, other: str) -> tuple[dict[str, list[float]], list[float], float]:
+def _study(name: str, other: str) -> tuple[dict[str, list[Outcome]], list[float], float]:
     """The trials that each strategy needed by seed, the correlations, and the scoring rate."""
     with Arena(other) as arena:
         lessons = [arena.lesson(arena.searched(LEARNED, 0))]
@@ -179,21 +203,18 @@ def _study(name: str, other: str) -> tuple[dict[str, list[float]], list[float], 
         runs[LEARNED] = [arena.searched(LEARNED, seed) for seed in range(SEEDS)]
         # A search that is near the best stops. If the best then improves, it runs again, further.
         goal = math.inf
-        while goal > (goal := NEAR * arena.best):
+        while goal > (goal := NEAR * arena.settled_best()):
             for strategy in (BORROWING, ANALYTIC, RANDOM):
                 borrowed = lessons if strategy == BORROWING else ()
                 runs[strategy] = [arena.searched(strategy, n, borrowed, goal) for n in range(SEEDS)]
-    needed = {
-        strategy: [
-            next((n for n, x in enumerate(run, 1) if x.seconds <= goal), math.inf) for run in each
-        ]
-        for strategy, each in runs.items()
-    }
+
+    def outcome(run: Sequence[Trial]) -> Outcome:
+        times = [arena.times[trial.trace] for trial in run]
+        near = (n for n, seconds in enumerate(times, 1) if seconds <= NEAR * arena.best)
+        return Outcome(next(near, math.inf), min(times) / arena.best)
+
+    needed = {strategy: list(map(outcome, each)) for strategy, each in runs.items()}
     return needed, _correlations(arena, runs), _scored_per_second(arena, runs[LEARNED][0])
-
-
-def _counts(needed: Sequence[float]) -> str:
-    return ", ".join(str(n) if n < math.inf else "–" for n in needed)
 
 
 def table() -> str:
@@ -205,12 +226,16 @@ def table() -> str:
     rates = []
     for name, other in WORKLOADS.items():
         needed, correlations, rate = _study(name, other)
-        cells = [name, *map(_counts, needed.values()), *(f"{x:.2f}" for x in correlations)]
+        cells = [
+            name,
+            *(", ".join(map(str, x)) for x in needed.values()),
+            *(f"{x:.2f}" for x in correlations),
+        ]
         lines.append(f"| {' | '.join(cells)} |")
         print(lines[-1], file=sys.stderr)
         rates.append(rate)
         for strategy in STRATEGIES:
-            everything[strategy] += needed[strategy]
+            everything[strategy] += [x.trials for x in needed[strategy]]
     medians = [statistics.median(x) for x in everything.values()]
     cells = [f"{x:g}" if x < math.inf else f"over {MOST_TRIALS}" for x in medians]
     return "\n".join(
@@ -218,7 +243,8 @@ def table() -> str:
             *lines,
             f"| Median | {' | '.join(cells)} | | |",
             "",
-            f"Trials to come within {NEAR - 1:.0%} of the best, by seed; – for over {MOST_TRIALS}.",
+            f"By seed, the trials to come within {NEAR - 1:.0%} of the best; or else the gap "
+            f"after {MOST_TRIALS}.",
             f"Candidates scored a second: {min(rates):,.0f} or more.",
         ]
     )

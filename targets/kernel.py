@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+import html
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import Any, NoReturn
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NoReturn, Self
 
 import numpy as np
 
 from schedules import Schedule
 from schedules.schedule import graph_of
+from targets.export.interface import Interface, Location, Scope
 from targets.parameter import Parameter, stored_extents
 from targets.timing import Timing
 from te import dtypes
 from te.arith import Index, Var
 from te.dtypes import Array
 from te.errors import ArgumentError
+from te.highlight import highlighted
 from te.indexing import from_index
 from te.profiles import Profile
 from te.protocol.report import Choice, Reformat
@@ -66,15 +70,16 @@ class Kernel(ABC):
         self.choices: tuple[Choice, ...] = ()
         self.reformats: tuple[Reformat, ...] = ()
         self._profile: Profile | None = None
-        self._versions: tuple[Kernel, ...] = ()
+        self._versions: tuple[Self, ...] = ()
         self._inputs = [x for x in self.parameters if not x.is_output]
         self._sizes = sizes
         self._workspace = workspace
         self._doubtful_extents = doubtful_extents(graph.declared)
+        self._illustration: Callable[[], str] = str  # HTML, for a notebook
         self._plans: dict[Shapes, Any] = {}
 
     @property
-    def versions(self) -> tuple[Kernel, ...]:
+    def versions(self) -> tuple[Self, ...]:
         """The kernel of each profile. The other members describe the first."""
         return self._versions or (self,)
 
@@ -109,12 +114,23 @@ class Kernel(ABC):
     def source(self, language: str | None = None) -> str:
         """The generated code, by default in the target's first language."""
 
+    @abstractmethod
+    def export(self, path: Location, name: str | None = None) -> list[Path]:
+        """Write a shared library, or for a GPU its source; and a C header beside it.
+
+        The function is called `name`, or else after the file. Returns the two paths.
+        """
+
     def __repr__(self) -> str:
         lines = [f"Kernel {self.name!r} for {self.target} ({self.origin})"]
         lines += [*map(repr, self.parameters), *map(str, self.choices)]
         lines += [f"reformats {reformat}" for reformat in self.reformats]
         lines += [f"serves {x._profile}" for x in self.versions if x._profile]
         return "\n  ".join(lines)
+
+    def _repr_html_(self) -> str:
+        schedule = f"<details><summary>Its schedule</summary>{highlighted(self.schedule)}</details>"
+        return f"<pre>{html.escape(repr(self))}</pre>{self._illustration()}{schedule}"
 
     def __deepcopy__(self, memo: object) -> Kernel:
         """Like a function, a kernel is its own copy: its code must be unloaded only once."""
@@ -126,6 +142,14 @@ class Kernel(ABC):
     @abstractmethod
     def _plan_at(self, sizes: Sizes, shapes: Shapes) -> Any:
         """How to call the code at these sizes, at which all the arguments have these shapes."""
+
+    @property
+    def _scope(self) -> Scope:
+        return Scope(self._profile, [extent for _, extent in self._doubtful_extents])
+
+    def _interface(self, path: Location, name: str | None) -> Interface:
+        sizes = [var for x in self.versions for var in (*x._sizes, *(x._profile or ()))]
+        return Interface(path, name, self.parameters, sizes)
 
     def _given(self, values: Sequence[Any]) -> Sequence[Parameter]:
         if len(values) not in (len(self._inputs), len(self.parameters)):

@@ -1,4 +1,4 @@
-"""The machine's arithmetic peak, as measured by a product that never leaves the first cache."""
+"""The machine's limits: a product that never leaves the first cache, and a copy that fits none."""
 
 from __future__ import annotations
 
@@ -15,11 +15,23 @@ from targets.llvm.cpu import Cpu
 from targets.target import parse_target
 
 _DEPTH, _REPEATS, _TASKS_PER_THREAD = 64, 64, 32
+_COPIED = 1 << 10, 1 << 16  # 256 MiB
 
 
 def peak_flops(target: str = "llvm", seconds: float = 0.2) -> float:
     """Float32 operations a second over all of the target's threads, counting an FMA as two."""
     return _gauge(target)(seconds)
+
+
+def peak_bandwidth(target: str = "llvm", seconds: float = 0.2) -> float:
+    """Bytes read and written in a second, over all of the target's threads."""
+    x = te.placeholder(_COPIED)
+    y = te.compute(x.shape, lambda i, j: x[i, j])
+    s = schedules.create_schedule(y)
+    s[y].parallel(y.op.axis[0])
+    s[y].vectorize(y.op.axis[1])
+    array = np.ones(x.shape, np.float32)
+    return 2 * array.nbytes / build(s, [x, y], target).benchmark(array, seconds=seconds).best
 
 
 @functools.cache

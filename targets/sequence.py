@@ -5,15 +5,16 @@ from __future__ import annotations
 import statistics
 from abc import abstractmethod
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import schedules
-from schedules.schedule import graph_of
 from targets.errors import TargetError
+from targets.export.interface import Location
 from targets.kernel import Kernel
 from targets.steps import Step
 from te.arith import Index
-from te.shapes import doubtful_extents, size_variables
+from te.shapes import size_variables
 from te.tensor import ExternOp, operations
 
 
@@ -25,10 +26,10 @@ class KernelSequence(Kernel):
         )
         super().__init__(schedule, interface.arguments, target, "engine", sizes, Index.of(arena))
         self._steps = steps
-        for step in steps:
-            ours = {var: size.index for var, size in step.sizes.items()}
-            doubts = doubtful_extents(graph_of(step.code.schedule).declared) if ours else ()
-            self._doubtful_extents += [(name, extent.substitute(ours)) for name, extent in doubts]
+        self._doubtful_extents += [x for step in steps for x in step.doubtful_extents()]
+
+    def export(self, path: Location, name: str | None = None) -> list[Path]:
+        raise TargetError("a sequence of kernels is exported by its engine")
 
     def source(self, language: str | None = None) -> str:
         raise TargetError("a sequence of kernels has no source of its own")

@@ -7,13 +7,16 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from schedules import Schedule
+from schedules.schedule import graph_of
 from targets.cuda.binary import Compilation
 from targets.llvm.cpu import Cpu
 from targets.llvm.executable import compile_schedule
+from targets.parameter import stored_constants
 from targets.target import Device
 from te.arith import Index, Var
 from te.dtypes import Array
 from te.profiles import Profile
+from te.shapes import doubtful_extents
 from te.tensor import Tensor
 
 
@@ -58,3 +61,12 @@ class Step(NamedTuple):
     places: Sequence[int | Offset]
     workspace: Offset
     sizes: dict[Var, Var]
+
+    def stored_constants(self) -> list[Array]:
+        return stored_constants(graph_of(self.code.schedule), self.constants)
+
+    def doubtful_extents(self) -> list[tuple[str, Index]]:
+        """Those of its tensors that some of the sequence's sizes would make negative."""
+        ours = {var: size.index for var, size in self.sizes.items()}
+        doubts = doubtful_extents(graph_of(self.code.schedule).declared) if ours else ()
+        return [(name, extent.substitute(ours)) for name, extent in doubts]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,12 +17,30 @@ from te.shapes import Sizes, as_array, check_array
 from te.tensor import ExternOp
 
 
+class _SymbolInfo(ctypes.Structure):
+    _fields_ = (
+        ("library", ctypes.c_char_p),
+        ("base", ctypes.c_void_p),
+        ("name", ctypes.c_char_p),
+        ("address", ctypes.c_void_p),
+    )
+
+
 def is_c_function(function: object) -> bool:
     return isinstance(function, ctypes._CFuncPtr)  # type: ignore[attr-defined]
 
 
 def address_of(function: Any) -> int:
     return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
+def exported_as(function: Any) -> tuple[str, str] | None:
+    """The path of the shared library that exports a C function, and its name there."""
+    info, address = _SymbolInfo(), address_of(function)
+    found = ctypes.CDLL(None).dladdr(ctypes.c_void_p(address), ctypes.byref(info))
+    if not found or info.address != address:
+        return None
+    return os.path.abspath(os.fsdecode(info.library)), info.name.decode()
 
 
 def extern_sizes(op: ExternOp) -> list[Var]:

@@ -87,6 +87,11 @@ class Tensor(_ShortOfIndices):
     def __repr__(self) -> str:
         return f"Tensor({self.name!r}, shape={self.shape}, dtype={self.dtype})"
 
+    def _repr_latex_(self) -> str:
+        from te.latex import definition  # it needs the classes of this module
+
+        return rf"$\displaystyle {definition(self)}$"
+
     def _checked_index(self, index: Any) -> Expr:
         if isinstance(index, slice) or index is None or index is Ellipsis:
             raise DeclarationError(

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Sequence
+from typing import Any
 
 from schedules import Schedule
 from targets import Kernel
 from targets.kernel import dispatching
 from te.tensor import Tensor
+from tuner import notebook
 from tuner.database import Database, Location
 from tuner.errors import TuningError, TuningWarning
 from tuner.lookup import Miss, from_record, without_record
@@ -38,6 +40,7 @@ def tune(
     fixed: Schedule | None = None,
     template: Template | None = None,
     name: str | None = None,
+    cluster: Any = None,
 ) -> Kernel:
     """Search for a fast schedule of the outputs among `args`, and return its checked kernel.
 
@@ -52,11 +55,16 @@ def tune(
     sizes their values. `start` is a hand schedule to try first and to beat. `fixed` is one whose
     steps every candidate begins with. `template` is a search space of your own: a function that
     defines knobs on a `Config`, and returns the schedule that its choices make.
+
+    `cluster` is the address of a Dask scheduler, or a client of one. Its workers compile and
+    measure, and the kernel and the record are for their device.
     """
     budget = Budget.of(seconds, trials)
     request = Request.of(args, formats, direct_io, profiles, algorithms, workspace_limit)
-    options = Options(target, db, seed, name, inputs, ByHand(start, fixed, template))
-    kernel, outcomes = search(args, request, budget, options)
+    with notebook.live_progress() as report:
+        hand = ByHand(start, fixed, template)
+        options = Options(target, db, seed, name, inputs, hand, report, cluster)
+        kernel, outcomes = search(args, request, budget, options)
     for outcome in outcomes:
         if outcome.progress.stopped_because:
             warnings.warn(outcome.kernel.origin, TuningWarning, stacklevel=2)
@@ -82,6 +90,17 @@ def build(
     device only, that is a `TuningWarning` too. With `require_record`, any miss is a `TuningError`.
     """
     request = Request.of(args, formats, direct_io, profiles, algorithms, workspace_limit)
+    return build_requested(args, target, db, request, fixed, require_record)
+
+
+def build_requested(
+    args: Sequence[Tensor],
+    target: str,
+    db: Location,
+    request: Request,
+    fixed: Schedule | None = None,
+    require_record: bool = False,
+) -> Kernel:
     hand, kernels = ByHand(fixed=fixed), []
     hand.check(args, request)
     workload = Workload.of(args, fixed)
@@ -96,7 +115,7 @@ def build(
             without_record(problem, args, target, found) if isinstance(found, Miss) else found
         )
         if isinstance(found, Miss) and found.is_near:
-            warnings.warn(kernel.origin, TuningWarning, stacklevel=2)
+            warnings.warn(kernel.origin, TuningWarning, stacklevel=3)
         kernels.append(kernel)
         request = settled(request, plan)
     return dispatching(kernels)

@@ -5,10 +5,13 @@ from __future__ import annotations
 import math
 
 from targets.llvm.cpu import Cpu
+from targets.peak import peak_flops
+from targets.target import parse_target
 from te import dtypes
 from te.expr import Call, Const, Op, nodes
 from te.protocol.graph import constant_tensors
 from te.tensor import ComputeOp
+from tuner.records import Task
 from tuner.workload import Workload
 
 # A kernel at this share of the peak has less to gain than timings can tell.
@@ -31,6 +34,15 @@ def product_flops(workload: Workload) -> int:
                 count = math.prod(x.extent.at(workload.sizes) for x in axes if x in used)
                 total += count * (4 if term.dtype == "float64" else 2)
     return total
+
+
+def is_from_here(task: Task) -> bool:
+    """Whether this machine's CPU timed it, so that its limits can be measured here."""
+    return task.target.split()[0] == "llvm" and task.ran_on(parse_target(task.target))
+
+
+def peak_of(task: Task) -> float | None:
+    return peak_flops(task.target) if is_from_here(task) else None
 
 
 def could_be_near_peak(flops: float, cpu: Cpu) -> bool:

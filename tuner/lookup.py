@@ -12,6 +12,7 @@ from targets.target import Device, parse_target
 from targets.timing import format_seconds
 from te import serialize
 from te.tensor import Tensor
+from tuner import notebook
 from tuner.database import Database
 from tuner.errors import TuningError
 from tuner.kernels import kernel_of
@@ -62,9 +63,11 @@ def from_record(
         return _explain(problem.workload, device, others, database)
     try:
         trace = found.best.trace
-        return found.plan, kernel_of(found.plan, trace, args, target, problem.profile, found.origin)
+        kernel = kernel_of(found.plan, trace, args, target, problem.profile, found.origin)
     except ScheduleError as error:
         return Miss(f"the schedule on record was refused: {error}", True)
+    notebook.illustrate(kernel, found.trials)
+    return found.plan, kernel
 
 
 def find_record(problem: Problem, device: Device, database: Database) -> Record | Miss | None:

@@ -8,6 +8,7 @@ import time
 from collections import Counter
 from dataclasses import dataclass, field
 
+from targets.timing import format_seconds
 from tuner.errors import TuningError
 
 DEFAULT_SECONDS = 30.0
@@ -62,3 +63,10 @@ class Progress:
     def fraction(self) -> float:
         spent = (self.elapsed, self.budget.seconds), (self.trials, self.budget.trials)
         return max(used / allowed if used < allowed else 1.0 for used, allowed in spent)
+
+    def __str__(self) -> str:
+        best, done = self.best or math.inf, self.fraction
+        return (
+            f"best {format_seconds(best)}, {self.operations / best / 1e9:.1f} GFLOP/s, "
+            f"{self.trials} trials, {self.elapsed * (1 - done) / done:.0f} s left"
+        )

@@ -6,7 +6,8 @@ import json
 import math
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -21,7 +22,9 @@ from tuner.contender import Contender, Lessons, lessons_of_others
 from tuner.database import Database
 from tuner.errors import TuningError
 from tuner.measure.bench import Bench, OutOfTime
+from tuner.measure.cluster import Cluster, ClusterBench, NoWorkers
 from tuner.measure.process import Failure
+from tuner.measure.shipping import Shipper
 from tuner.measure.worker import Candidate
 from tuner.model import load_xgboost
 from tuner.plan import Plan
@@ -54,6 +57,7 @@ class Job:
     inputs: Sequence[Array] | None = None
     seed: int | None = None
     searches: bool = True
+    cluster: Cluster | None = None
 
 
 def run(
@@ -65,11 +69,10 @@ def run(
     traces = [trial.trace for trial in database.trials(job.task)]
     text = "".join([job.problem.plans[0].fixed or "", *job.first, *traces])
     intrinsics = [name for name in FUNCTIONS if job.template or json.dumps(name) in text]
-    problem = job.problem
-    with Bench(
-        problem.workload, job.task.target, job.inputs, deadline, intrinsics, problem.profile
-    ) as bench:
-        return _Run(job, database, bench, progress, report).run()
+    shipper = Shipper(job.problem.workload, job.task.target, intrinsics, job.problem.profile)
+    arguments = shipper.pack(), job.inputs, deadline
+    with ClusterBench(job.cluster, *arguments) if job.cluster else Bench(*arguments) as bench:
+        return _Run(job, database, bench, shipper, progress, report).run()
 
 
 class _Run:
@@ -77,13 +80,15 @@ class _Run:
         self,
         job: Job,
         database: Database,
-        bench: Bench,
+        bench: Bench | ClusterBench,
+        shipper: Shipper,
         progress: Progress,
         report: Callable[[Progress], None],
     ) -> None:
         self.job = job
         self.database = database
         self.bench = bench
+        self.shipper = shipper
         self.progress = progress
         self.report = report
         self.random = np.random.default_rng(job.seed)
@@ -119,10 +124,13 @@ class _Run:
             pass
         except Failure as failure:
             progress.stopped_because = f"a new worker could not start: {failure}"
+        except NoWorkers as error:
+            progress.stopped_because = str(error)
+            return self._best()
         self.bench.deadline = deadline + _GRACE_SECONDS
         try:
             self._race(min(race_seconds, max(_SHORTEST_RACE, _RACE_SHARE * progress.elapsed)))
-        except (OutOfTime, Failure) as error:
+        except (OutOfTime, Failure, NoWorkers) as error:
             progress.stopped_because = (
                 f"the finalists could not be timed again: {str(error) or 'time ran out'}"
             )
@@ -144,7 +152,7 @@ class _Run:
                 if trial.variant == variant:
                     contender.note(trial)
             self.contenders[variant] = contender
-            self.bench.add(variant, plan.workload, plan.is_as_declared)
+            self.bench.add(variant, self.shipper.pack(plan.workload, plan.is_as_declared))
         return self.contenders[variant]
 
     def _calibrate(self) -> None:
@@ -180,7 +188,7 @@ class _Run:
     def _set_pace(self, compiled: Candidate | Failure) -> float:
         while True:
             try:
-                seconds = self.bench.set_pace(self._within_limit(compiled))
+                seconds = self.bench.set_pace(_unless_failed(self._within_limits(compiled)))
             except Failure as failure:
                 if not self.waiting:
                     raise
@@ -209,10 +217,8 @@ class _Run:
             count = int(min(each * max(self.bench.size, 2), *limits))
             batch, by_hand = by_hand or self._next_batch(count), []
             entries = [Entry(x.default.variant, proposal.trace) for x, proposal in batch]
-            for source, entry, candidate in zip(
-                batch, entries, self.bench.compile(entries), strict=True
-            ):
-                self._record(self._measure(entry, candidate), source)
+            for source, trial in zip(batch, self._tried(entries), strict=True):
+                self._record(trial, source)
                 if progress.stopped_because or time.monotonic() >= until:
                     return
             if not batch:
@@ -266,25 +272,32 @@ class _Run:
             entries |= {} if entry in self.trials else {entry: None}
         return list(map(self._default_of, entries))
 
-    def _within_limit(self, compiled: Candidate | Failure) -> Candidate:
-        candidate, most = _unless_failed(compiled), self.job.problem.request.workspace_limit
-        if candidate.most_workspace > most:
-            raise Failure(
-                "error",
-                f"it needs {candidate.most_workspace} bytes of workspace, and the limit is {most}",
+    def _within_limits(self, compiled: Candidate | Failure) -> Candidate | Failure:
+        most, default = self.job.problem.request.workspace_limit, self.compiled.get(self.default)
+        if isinstance(compiled, Failure):
+            return compiled
+        if (needed := compiled.most_workspace) > most:
+            return Failure(
+                "error", f"it needs {needed} bytes of workspace, and the limit is {most}"
             )
-        return candidate
+        if default and compiled.spill_bytes > default.spill_bytes:
+            return Failure("error", f"it spills {compiled.spill_bytes} bytes of registers")
+        return compiled
 
-    def _measure(self, entry: Entry, compiled: Candidate | Failure) -> Trial:
-        try:
-            candidate = self._within_limit(compiled)
-            if candidate.spill_bytes > self.compiled[self.default].spill_bytes:
-                raise Failure("error", f"it spills {candidate.spill_bytes} bytes of registers")
-            ratio = self.bench.measure(candidate, (self.progress.best or self.unit) / self.unit)
-        except Failure as failure:
-            return Trial(entry.trace, failure.status, error=str(failure))
-        self.compiled[entry] = candidate
-        return Trial(entry.trace, "ok", ratio * self.unit)
+    def _tried(self, entries: Sequence[Entry]) -> Iterator[Trial]:
+        compiled = list(map(self._within_limits, self.bench.compile(entries)))
+        ratios = self.bench.measure_all(
+            [x for x in compiled if isinstance(x, Candidate)],
+            lambda: (self.progress.best or self.unit) / self.unit,
+        )
+        with closing(ratios):
+            for entry, candidate in zip(entries, compiled, strict=True):
+                ratio = candidate if isinstance(candidate, Failure) else next(ratios)
+                if isinstance(ratio, Failure):
+                    yield Trial(entry.trace, ratio.status, error=str(ratio))
+                else:
+                    self.compiled[entry] = _unless_failed(candidate)
+                    yield Trial(entry.trace, "ok", ratio * self.unit)
 
     def _record(self, trial: Trial, source: tuple[Contender, Proposal]) -> None:
         progress, (contender, (point, _, predicted)) = self.progress, source

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import numbers
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
@@ -14,16 +15,18 @@ import numpy.typing as npt
 from schedules import Schedule, lower
 from targets import Kernel
 from targets.kernel import dispatching
-from targets.target import parse_target, spelled_out
+from targets.target import Device, parse_target, spelled_out
 from te import dtypes
 from te.dtypes import Array
 from te.errors import ArgumentError
 from te.profiles import Profile
 from te.shapes import Sizes, as_array, bind_sizes, check_array
 from te.tensor import Tensor
+from tuner import notebook
 from tuner.database import Database, Location
 from tuner.errors import TuningError
 from tuner.kernels import kernel_of
+from tuner.measure.cluster import Cluster
 from tuner.plan import Plan
 from tuner.problem import Problem
 from tuner.progress import Budget, Progress
@@ -85,6 +88,7 @@ class Options:
     inputs: Inputs | None = None
     by_hand: ByHand = ByHand()  # noqa: RUF009 (a tuple)
     report: Callable[[Progress], None] = lambda progress: None
+    cluster: Any = None
 
 
 def search(
@@ -98,31 +102,44 @@ def search(
     space = TemplateSpace(hand.template, args) if hand.template else None
     workload = space.workload if space else Workload.of(args, hand.fixed or hand.start)
     given = _checked_inputs(workload, options.inputs, request.profiles)
-    device, outcomes = parse_target(options.target), list[Outcome]()
-    device.check_runs_here()
-    name = one_line(options.name or workload.outputs[-1].name)
-    for n, profile in enumerate(request.profiles):
-        spent = time.monotonic() - started, sum(x.progress.trials for x in outcomes)
-        progress = Progress(budget.share(len(request.profiles) - n, *spent))
-        sizes = profile.opt if profile else given[0] if given else {}
-        problem = Problem(workload.at(sizes), request, profile, hand.prefix(workload))
-        task = Task.of(
-            problem.workload, name, spelled_out(options.target), device.identity, device.threads
-        )
-        progress.operations = problem.workload.operation_count
-        first = [hand.start.to_json()] if hand.start else []
-        arrays = given[1] if given and given[0] == sizes else None
-        unrecorded = problem.unrecordable and f"{problem.unrecordable} has no cache ID"
-        unrecorded = "times under emulation are not a GPU's" if device.is_emulated else unrecorded
-        with Database(options.db, create=True, in_memory=bool(unrecorded)) as database:
-            job = Job(problem, task, device, space, first, arrays, seed)
-            plan, trace = run(job, database, progress, options.report)
-        kernel = kernel_of(
-            plan, trace, args, options.target, profile, _origin(progress, unrecorded)
-        )
-        outcomes.append(Outcome(kernel, task, progress, unrecorded))
-        request = settled(request, plan)
+    outcomes: list[Outcome] = []
+    with _workers(options) as (device, target, cluster):
+        name = one_line(options.name or workload.outputs[-1].name)
+        for n, profile in enumerate(request.profiles):
+            spent = time.monotonic() - started, sum(x.progress.trials for x in outcomes)
+            progress = Progress(budget.share(len(request.profiles) - n, *spent))
+            sizes = profile.opt if profile else given[0] if given else {}
+            problem = Problem(workload.at(sizes), request, profile, hand.prefix(workload))
+            task = Task.of(
+                problem.workload, name, spelled_out(target), device.identity, device.threads
+            )
+            progress.operations = problem.workload.operation_count
+            first = [hand.start.to_json()] if hand.start else []
+            arrays = given[1] if given and given[0] == sizes else None
+            unrecorded = problem.unrecordable and f"{problem.unrecordable} has no cache ID"
+            unrecorded = (
+                "times under emulation are not a GPU's" if device.is_emulated else unrecorded
+            )
+            with Database(options.db, create=True, in_memory=bool(unrecorded)) as database:
+                job = Job(problem, task, device, space, first, arrays, seed, cluster=cluster)
+                plan, trace = run(job, database, progress, options.report)
+                trials = database.trials(task)
+            kernel = kernel_of(plan, trace, args, target, profile, _origin(progress, unrecorded))
+            notebook.illustrate(kernel, trials)
+            outcomes.append(Outcome(kernel, task, progress, unrecorded))
+            request = settled(request, plan)
     return dispatching([outcome.kernel for outcome in outcomes]), outcomes
+
+
+@contextmanager
+def _workers(options: Options) -> Iterator[tuple[Device, str, Cluster | None]]:
+    """The device that measures, a target that stands for it here, and the cluster that has it."""
+    if options.cluster is None:
+        (device := parse_target(options.target)).check_runs_here()
+        yield device, options.target, None
+        return
+    with Cluster(options.cluster, options.target) as cluster:
+        yield cluster.device, cluster.target, cluster
 
 
 def settled(request: Request, plan: Plan) -> Request:

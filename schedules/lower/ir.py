@@ -22,6 +22,7 @@ from schedules.state import LoopKind
 from te import dtypes
 from te.arith import ONE, Index, Var
 from te.expr import Op
+from te.highlight import highlighted
 from te.intrinsic import TensorIntrin
 from te.tensor import ExternOp, Tensor
 from te.walk import postorder
@@ -293,6 +294,10 @@ class Program:
         return format_program(self)
 
     __repr__ = __str__
+
+    def _repr_html_(self) -> str:
+        kinds = (kind.value.partition(".")[0] for kind in LoopKind if kind is not LoopKind.SERIAL)
+        return highlighted(str(self), {*kinds, "barrier", "prefetch"})
 
 
 def children(stmt: Stmt) -> Sequence[Stmt]:

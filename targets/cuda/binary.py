@@ -54,14 +54,14 @@ class Compilation:
             code, _, self.usage = nvrtc.compile_source(self.source, gpu.arch)
             for function in self.functions.values():
                 _check_registers(function, self.usage[function.name].registers)
-        self._body = _Host(self.program, self.program.body, self.functions)
-        prepare = _Host(self.program, self.program.prepare, self.functions).steps({})
+        self.body = Host(self.program, self.program.body, self.functions)
+        self.prepare = Host(self.program, self.program.prepare, self.functions)
         precomputed = tuple(int(_bytes(buffer)) for buffer in self.program.precomputed)
-        self.binary = Binary(code, precomputed, prepare, failures)
+        self.binary = Binary(code, precomputed, self.prepare.steps({}), failures)
 
     @property
     def workspace(self) -> Index:
-        return sum(self._body.scratch, ZERO)
+        return sum(self.body.scratch, ZERO)
 
     @property
     def spill_bytes(self) -> int:
@@ -73,7 +73,7 @@ class Compilation:
         return [_bytes(buffer).at(sizes) for buffer in self.program.arguments]
 
     def steps(self, sizes: Sizes) -> Steps:
-        return self._body.steps(sizes)
+        return self.body.steps(sizes)
 
 
 def checked_source(
@@ -118,23 +118,21 @@ def _bytes(buffer: ir.Buffer) -> Index:
     return maximum(buffer.size, ZERO) * dtypes.size_of(buffer.dtype)
 
 
-class _Host:
+class Host:
     """What is left outside the kernels: their order, a scan's steps, and intermediates' memory."""
 
     def __init__(
         self, program: ir.Program, body: ir.Stmt, functions: dict[ir.Launch, Function]
     ) -> None:
-        self._body = body
+        self.stmt = body
         self._functions = functions
         self._numbers = {launch: n for n, launch in enumerate(functions)}
-        self._slots = {buffer: Slot(n) for n, buffer in enumerate([*program.buffers, STATUS])}
+        self.slots = {buffer: Slot(n) for n, buffer in enumerate([*program.buffers, STATUS])}
         self.scratch: list[Index] = []
         self._place_scratch(body.body if isinstance(body, ir.Block) else [body])
 
     def steps(self, sizes: Sizes) -> Steps:
-        return Steps(
-            tuple(self._calls(self._body, sizes)), tuple(x.at(sizes) for x in self.scratch)
-        )
+        return Steps(tuple(self._calls(self.stmt, sizes)), tuple(x.at(sizes) for x in self.scratch))
 
     def _place_scratch(self, stages: Sequence[ir.Stmt]) -> None:
         """A buffer takes the memory of a dead one of equal size."""
@@ -146,23 +144,23 @@ class _Host:
                 x
                 for launch in own
                 for x in self._functions[launch].parameters
-                if isinstance(x, ir.Buffer) and x not in self._slots
+                if isinstance(x, ir.Buffer) and x not in self.slots
             ]
             for own in launches
         ]
         first_slot, last_uses = (
-            len(self._slots),
+            len(self.slots),
             {x: n for n, used in enumerate(uses) for x in used},
         )
         free: dict[Index, list[Slot]] = defaultdict(list)
         for n, used in enumerate(uses):
-            for buffer in (buffer for buffer in used if buffer not in self._slots):
+            for buffer in (buffer for buffer in used if buffer not in self.slots):
                 if not free[_bytes(buffer)]:
                     free[_bytes(buffer)].append(Slot(first_slot + len(self.scratch)))
                     self.scratch.append(_aligned(_bytes(buffer)))
-                self._slots[buffer] = free[_bytes(buffer)].pop()
+                self.slots[buffer] = free[_bytes(buffer)].pop()
             for buffer in (buffer for buffer in dict.fromkeys(used) if last_uses[buffer] == n):
-                free[_bytes(buffer)].append(self._slots[buffer])
+                free[_bytes(buffer)].append(self.slots[buffer])
 
     def _calls(self, stmt: ir.Stmt, values: Sizes) -> Iterator[Call]:
         if isinstance(stmt, ir.For):
@@ -180,7 +178,7 @@ class _Host:
                     )
             function = self._functions[stmt]
             arguments = tuple(
-                self._slots[x] if isinstance(x, ir.Buffer) else values[x]
+                self.slots[x] if isinstance(x, ir.Buffer) else values[x]
                 for x in function.parameters
             )
             yield Call(

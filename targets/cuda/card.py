@@ -33,6 +33,11 @@ def describe_card(ordinal: int) -> tuple[str, str]:
     return device.name(), f"sm_{major}{minor}"
 
 
+def bus_address(ordinal: int) -> str:
+    """Unlike its number, this is the same in every process."""
+    return str(_driver().Device(ordinal).pci_bus_id())
+
+
 @functools.cache
 def _driver() -> Any:
     """pycuda's, once it is clear that there is a card for it. Installing it takes a compiler."""

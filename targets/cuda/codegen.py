@@ -25,9 +25,10 @@ from te.expr import Op
 from te.intrinsic import TensorIntrin
 
 STATUS = ir.Buffer.dense("status", "int32", [Index.of(1)])
+LINKAGE = 'extern "C"'
 
 _ALIGNED = f"__align__({WIDEST_ACCESS}) "
-_PREAMBLE = f"""#include "{HEADER}"
+PREAMBLE = f"""#include "{HEADER}"
 
 using tw::i8, tw::i16, tw::i32, tw::i64, tw::u8, tw::u16, tw::u32, tw::u64, tw::f16, tw::bf16;
 """
@@ -55,7 +56,7 @@ class Generated(NamedTuple):
 
 def generate(program: ir.Program, gpu: Gpu) -> Generated:
     failures: dict[str, int] = {}
-    texts, functions = [_PREAMBLE], dict[ir.Launch, Function]()
+    texts, functions = [PREAMBLE], dict[ir.Launch, Function]()
     for stmt in (*ir.statements(program.prepare), *ir.statements(program.body)):
         if isinstance(stmt, ir.Invoke):
             _check_callee(stmt, gpu)
@@ -110,7 +111,7 @@ class _KernelWriter:
             self._line(f"const {variable_type(var)} {self.names.of(var, var.name)} = {kind.value};")
         self._write(launch.body)
         self.function = Function(name, tuple(parameters), tuple(types), threads, shared, dynamic)
-        head = f'extern "C" __global__ void __launch_bounds__({math.prod(threads)})\n{name}('
+        head = f"{LINKAGE} __global__ void __launch_bounds__({math.prod(threads)})\n{name}("
         self.text = "\n".join([head + ", ".join(declarations) + ") {", *self.lines, "}", ""])
 
     def _declare_shared(self) -> tuple[int, int]:

@@ -38,6 +38,7 @@ class Gpu:
     ordinal: int = 0
     is_emulated: bool = False
     sanitizer: str | None = None
+    card: str | None = None  # the name of one in another machine
 
     @property
     def shared_bytes(self) -> int:
@@ -60,9 +61,16 @@ class Gpu:
     @property
     def identity(self) -> str:
         """Times are comparable if this is equal."""
+        if self.card:
+            return f"{self.card} ({self.arch})"
         if self.is_emulated or not self.runs_here:
             return f"{'an emulated' if self.is_emulated else 'no card of'} {self.arch}"
         return f"{describe_card(self.ordinal)[0]} ({self.arch})"
+
+    @property
+    def nearest_target(self) -> str:
+        """One that gives the same code on any machine."""
+        return f"cuda -arch={self.arch}{' -emulate' * self.is_emulated}"
 
     @property
     def runs_here(self) -> bool:

@@ -8,6 +8,7 @@ import threading
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -24,6 +25,8 @@ from targets.cuda.executable import Executable, Run, check_all
 from targets.cuda.gpu import Gpu
 from targets.cuda.queue import Memory, Queue
 from targets.errors import TargetError
+from targets.export import launcher
+from targets.export.interface import Location
 from targets.kernel import Kernel, Shapes, host_argument, in_memory_order
 from targets.parameter import Parameter, stored_constants
 from targets.timing import SHORTEST_GPU_BATCH, Timing, time_calls
@@ -158,6 +161,10 @@ class CudaKernel(CudaCalls):
             raise TargetError(f"there is no {language!r} source; ask for 'cuda' or 'ptx'")
         text = self._compilation.source
         return nvrtc.compile_source(text, self._gpu.arch).ptx if language == "ptx" else text
+
+    def export(self, path: Location, name: str | None = None) -> list[Path]:
+        versions = [launcher.Version(x._compilation, x._constants, x._scope) for x in self.versions]
+        return launcher.write(self._interface(path, name), versions, self._gpu)
 
     @functools.cached_property
     def _executable(self) -> Executable:

@@ -7,7 +7,7 @@ from collections.abc import Hashable
 
 from te.printer import Names
 
-_KEYWORDS = """
+KEYWORDS = """
     alignas alignof and and_eq asm auto bitand bitor bool break case catch char char8_t char16_t
     char32_t class compl concept const consteval constexpr constinit const_cast continue co_await
     co_return co_yield decltype default delete do double dynamic_cast else enum explicit export
@@ -15,14 +15,14 @@ _KEYWORDS = """
     nullptr operator or or_eq private protected public register reinterpret_cast requires return
     short signed sizeof static static_assert static_cast struct switch template this thread_local
     throw true try typedef typeid typename typeof union unsigned using virtual void volatile wchar_t
-    while xor xor_eq
-"""
+    while xor xor_eq restrict errno stdin stdout stderr
+""".split()  # noqa: SIM905
 _OURS = "tw emulator status blockIdx threadIdx i8 i16 i32 i64 u8 u16 u32 u64 f16 bf16 linux unix"
 
 
 class Identifiers(Names):
     def __init__(self) -> None:
-        super().__init__([*_KEYWORDS.split(), *_OURS.split()])
+        super().__init__([*KEYWORDS, *_OURS.split()])
 
     def forget(self, thing: Hashable) -> None:
         """The thing is about to be declared again, perhaps in the same scope, by another name."""

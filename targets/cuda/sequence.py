@@ -7,13 +7,11 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-from schedules.schedule import graph_of
 from targets.cuda.binary import Steps
 from targets.cuda.executable import Executable, Run
 from targets.cuda.gpu import Gpu
 from targets.cuda.kernel import CudaCalls, Launcher
 from targets.cuda.queue import Memory
-from targets.parameter import stored_constants
 from targets.sequence import KernelSequence
 from targets.steps import Offset, Step
 from te.shapes import Sizes
@@ -27,8 +25,8 @@ class CudaSequence(KernelSequence, CudaCalls):
         super().__init__(interface, steps, arena, target)
         self._gpu = gpu
         self._executables: list[Executable] = []
-        for code, constants, *_ in steps:
-            stored = stored_constants(graph_of(code.schedule), constants)
+        for step in steps:
+            code, stored = step.code, step.stored_constants()
             before = self._executables[0].queue if self._executables else None
             self._executables.append(
                 Executable(code.binary.binary, stored, gpu, len(code.args), before)

@@ -41,13 +41,14 @@ _TYPICAL_CACHES = (32 << 10, 512 << 10, 8 << 20)
 
 @dataclass(frozen=True)
 class Cpu:
-    """`caches` holds the bytes of data cache at levels 1 to 3."""
+    """`caches` has the bytes of data cache at levels 1 to 3, and `model` the machine's name."""
 
     name: str
     machine: Machine
     features: frozenset[str]
     threads: int
     caches: tuple[int, ...]
+    model: str
     is_emulated: ClassVar[bool] = False
 
     @property
@@ -70,7 +71,17 @@ class Cpu:
     def identity(self) -> str:
         """This machine running code for this CPU: times are comparable if this is equal."""
         features = hashlib.sha256(" ".join(sorted(self.features)).encode()).hexdigest()[:6]
-        return f"{_host_model()} ({self.name}, features {features})"
+        return f"{self.model} ({self.name}, features {features})"
+
+    @property
+    def nearest_target(self) -> str:
+        """One that means the same on any machine, and whose code this CPU can run."""
+        known = " ".join(_CPUS[self.architecture]).split()
+        able = {
+            x: own for x in known if (own := _features_of(x, self.architecture)) <= self.features
+        }
+        name = self.name if self.name in able else max(able, key=lambda x: len(able[x]))
+        return f"llvm -mtriple={self.machine.triple} -mcpu={name} -threads={self.threads}"
 
     @property
     def runs_here(self) -> bool:
@@ -107,12 +118,12 @@ def describe_cpu(
         raise TargetError(f"{triple} is not supported; cross targets are for Linux")
     count = _thread_count(threads)
     if triple == host.triple and mcpu in (None, "native", host.cpu):
-        return Cpu(host.cpu, host, _host_features(), count, _host_caches())
+        return Cpu(host.cpu, host, _host_features(), count, _host_caches(), _host_model())
     name = mcpu or _BASELINES[architecture]
     features = _features_of(name, architecture)
     listed = ",".join(f"+{feature}" for feature in sorted(features))
     machine = Machine(triple, _BASELINES[architecture], listed)
-    return Cpu(name, machine, features, count, _TYPICAL_CACHES)
+    return Cpu(name, machine, features, count, _TYPICAL_CACHES, _host_model())
 
 
 def _architecture(triple: str) -> str:

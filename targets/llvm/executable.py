@@ -16,7 +16,6 @@ from schedules.state import Graph
 from targets.llvm import codegen, intrinsics, jit, runtime
 from targets.llvm.cpu import Cpu
 from targets.llvm.runtime import Argument
-from targets.parameter import stored_constants
 from te import dtypes
 from te.arith import Index
 from te.dtypes import Array
@@ -54,13 +53,9 @@ class Executable:
     """A binary that is loaded, and has done its work on the constants."""
 
     def __init__(
-        self,
-        binary: Binary,
-        graph: Graph,
-        argument_count: int,
-        constants: Sequence[Array] | None = None,
+        self, binary: Binary, constants: Sequence[Array], graph: Graph, argument_count: int
     ) -> None:
-        """`graph` has the constants, their layouts, and the functions that the code calls."""
+        """`constants` are in their layouts, and `graph` has the functions that the code calls."""
         self._binary = binary
         self._functions = intrinsics.imported_functions(graph)
         imports = runtime.imports() | {name: address_of(x) for name, x in self._functions.items()}
@@ -68,7 +63,7 @@ class Executable:
         exports = [codegen.KERNEL, *([] if early is None else [codegen.PREPARE])]
         self._library = jit.Library(binary.code, exports, imports)
         self._buffers = [
-            *stored_constants(graph, constants),
+            *constants,
             *(aligned_empty((size,), "uint8") for size in binary.precomputed),
         ]
         if early is not None:

@@ -7,6 +7,7 @@ import itertools
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,11 +15,14 @@ import numpy as np
 from schedules import Schedule
 from schedules.schedule import graph_of
 from targets.errors import TargetError
+from targets.export import library
+from targets.export.interface import Location
 from targets.kernel import Kernel, Shapes, host_argument, in_memory_order
 from targets.llvm import jit
 from targets.llvm.cpu import Cpu
 from targets.llvm.executable import Executable, aligned_empty, compile_schedule
 from targets.llvm.runtime import NOT_AS_PLANNED, Argument
+from targets.parameter import stored_constants
 from targets.timing import Timing, time_calls
 from te import dtypes
 from te.dtypes import Array
@@ -122,8 +126,10 @@ class CpuKernel(CpuCalls):
         self._cpu = cpu
         program, self._ir, self._binary = compile_schedule(schedule, args, cpu)
         super().__init__(schedule, args, target, name, program.sizes, self._binary.workspace)
+        self._graph = graph = graph_of(schedule)
+        self._constants = stored_constants(graph)
         if cpu.runs_here:
-            self._executable = Executable(self._binary, graph_of(schedule), len(args))
+            self._executable = Executable(self._binary, self._constants, graph, len(args))
             if not self._sizes:
                 self._static_plan = self._plan_for([], ())
 
@@ -134,6 +140,15 @@ class CpuKernel(CpuCalls):
         return (jit.assembly if language == "asm" else jit.optimized_ir)(
             self._ir, self._cpu.machine
         )
+
+    def export(self, path: Location, name: str | None = None) -> list[Path]:
+        versions = [version._for_export() for version in self.versions]
+        return library.write(self._interface(path, name), versions, self._cpu)
+
+    def _for_export(self) -> library.Version:
+        places = range(len(self.parameters))
+        call = library.Call(self._binary, self._graph, self._constants, places, 0, self._sizes)
+        return library.Version([call], self._workspace, self._scope)
 
     def _entry_point(self, arguments: Sequence[Argument], sizes: Sizes) -> Callable[..., int]:
         bound = [sizes[var] for var in self._sizes]

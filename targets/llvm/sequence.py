@@ -30,8 +30,10 @@ class CpuSequence(KernelSequence, CpuCalls):
         super().__init__(interface, steps, arena, target)
         self._cpu = cpu
         self._executables = [
-            Executable(code.binary, graph_of(code.schedule), len(code.args), constants)
-            for code, constants, *_ in steps
+            Executable(
+                x.code.binary, x.stored_constants(), graph_of(x.code.schedule), len(x.places)
+            )
+            for x in steps
         ]
         if not self._sizes:
             self._static_plan = self._plan_for([], ())

@@ -157,7 +157,8 @@ from tuner.measure.bench import Bench
 from tuner.records import Entry
 from tuner.workload import Workload
 workload = Workload.of(matmul())
-bench = Bench(workload, "llvm", None, float("inf")).__enter__()
+from tuner.measure.shipping import Shipper
+bench = Bench(Shipper(workload, "llvm").pack(), None, float("inf")).__enter__()
 [good] = bench.compile([Entry("", workload.boundary)])
 bench.calibrate(good)
 bench.set_pace(good)

@@ -12,7 +12,7 @@ from targets.cuda.binary import Compilation
 from targets.target import parse_target
 from tests.tuner.common import assert_multiplies, matmul, recorded, tune_command
 from tuner.database import Database
-from tuner.measure.bench import Bench
+from tuner.measure.bench import Bench, worker_count
 from tuner.measure.process import WorkerProcess
 from tuner.workload import Workload
 
@@ -75,7 +75,7 @@ def test_a_faulting_candidate_costs_one_worker_and_one_that_spills_is_not_run(
     assert_multiplies(tuner.tune(matmul(), gpu, trials=6, seed=0))
     assert [trial.status for trial in trials] == ["ok", "ok", "crash", "error", "ok", "ok"]
     assert "spills 1048576 bytes" in trials[3].error
-    assert len(started) == Bench(Workload.of(matmul()), gpu, None, 0).size + 1
+    assert len(started) == worker_count() + 1
 
 
 def test_tune_run_reports_the_launches(gpu):

@@ -7,7 +7,7 @@ import sys
 import typer
 
 from te.errors import TilewrightError
-from tuner.cli import db, formats, loading, models, records, run
+from tuner.cli import db, export, formats, loading, models, records, report, run
 
 app = typer.Typer(
     help="Tune tensor expressions for this machine, and manage what tuning has found.",
@@ -22,6 +22,8 @@ app.command("workloads")(loading.list_workloads)
 app.command("list")(records.list_tasks)
 app.command("show")(records.show)
 app.command("explain")(models.explain)
+app.command("report")(report.report)
+app.command("export")(export.export)
 app.add_typer(db.app, name="db")
 
 

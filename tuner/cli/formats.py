@@ -16,6 +16,7 @@ from te.declare import placeholder
 from te.formats import LINEAR
 from te.protocol.graph import copy_of
 from te.tensor import PlaceholderOp, Tensor
+from tuner.cli.asked import able_to_take
 from tuner.cli.builtin import BUILT_IN
 from tuner.cli.loading import load_workload
 from tuner.cli.options import (
@@ -29,7 +30,7 @@ from tuner.cli.options import (
     WorkloadArgument,
     print_table,
 )
-from tuner.cli.run import able_to_take, tuned
+from tuner.cli.run import tuned
 from tuner.progress import Budget
 from tuner.request import Request
 from tuner.tuning import Options

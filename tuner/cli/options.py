@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import sys
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
@@ -10,7 +13,7 @@ import typer
 
 from te.errors import TilewrightError
 from tuner.database import Database
-from tuner.records import Task
+from tuner.records import Task, Trial, Variant, ranked
 
 DatabaseOption = Annotated[
     Path | None,
@@ -36,6 +39,34 @@ TrialsOption = Annotated[int | None, typer.Option(help="Candidates to measure.")
 AlgorithmsOption = Annotated[
     str | None, typer.Option(metavar="NAME,...", help='Those allowed, such as "direct".')
 ]
+FormatsOption = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--format",
+        metavar="[TENSOR=]FORMAT,...",
+        help="Those allowed for one argument, or for all of a rank to have them. Repeatable.",
+    ),
+]
+DirectOption = Annotated[
+    bool, typer.Option("--direct-io", help="Fail rather than reformat an argument.")
+]
+ProfilesOption = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--profile",
+        metavar='"SIZE=MIN,OPT,MAX ..."',
+        help="A range for each symbolic size. Repeat it for several profiles.",
+    ),
+]
+WorkspaceOption = Annotated[int | None, typer.Option(metavar="BYTES", help="For intermediates.")]
+ShapesOption = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--shape",
+        metavar="NAME=N,...",
+        help="Of a model's input, or of one named dimension. Repeatable.",
+    ),
+]
 
 
 class UsageError(TilewrightError):
@@ -55,6 +86,20 @@ def find_task(database: Database, wanted: str) -> Task:
     if len(found) > 1:
         raise UsageError(f"{wanted!r} could be any of {', '.join(task.id for task in found)}")
     return found[0]
+
+
+def best_of(task: Task, database: Database) -> tuple[Variant, Trial]:
+    if not (trials := ranked(database.trials(task))):
+        raise UsageError(f"no trial of {task.id} succeeded")
+    return database.variant(task, trials[0].variant), trials[0]
+
+
+@contextmanager
+def warnings_on_stderr() -> Iterator[None]:
+    """As they come, and without a line of our source."""
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: print(f"tune: {message}", file=sys.stderr)
+        yield
 
 
 def print_table(rows: Sequence[Sequence[str]]) -> None:

@@ -10,21 +10,18 @@ import typer
 
 import schedules
 import targets
-from schedules.schedule import schedule_source
 from targets.timing import format_seconds
-from te.printer import Names, declaration_source
 from tuner.cli.options import (
     DatabaseOption,
     IdArgument,
     JsonOption,
-    UsageError,
+    best_of,
     find_task,
     print_table,
 )
 from tuner.database import Database
 from tuner.records import Task, one_line, ranked
-
-_IMPORTS = "import numpy as np\n\nimport schedules\nimport targets\nimport te"
+from tuner.report.source import rebuilding_source
 
 
 def list_tasks(db: DatabaseOption = None, as_json: JsonOption = False) -> None:
@@ -61,13 +58,9 @@ def show(
 ) -> None:
     """Print a record's best schedule, as Python that declares, schedules and builds the kernel."""
     with Database(db) as database:
-        task = find_task(database, wanted)
-        trials, variants = ranked(database.trials(task)), database.variants(task)
-    if not trials:
-        raise UsageError(f"no trial of {task.id} succeeded")
-    variant = variants[trials[0].variant]
+        variant, best = best_of(task := find_task(database, wanted), database)
     workload = variant.workload(task)
-    schedule = workload.replay(trials[0].trace)
+    schedule = workload.replay(best.trace)
     if loops:
         print(schedules.lower(schedule, workload.args, for_gpu=task.target.split()[0] == "cuda"))
     languages = [
@@ -79,17 +72,7 @@ def show(
         kernel = targets.build(schedule, workload.args, task.target)
         print(*map(kernel.source, languages), sep="\n")
     if not (loops or languages):
-        names = Names(reserved=["kernel"])
-        time = format_seconds(trials[0].time)
-        about = f"{task.name}: {time} on {task.device}, {task.threads} threads"
-        notes = [about, *map(str, variant.choices), *(f"reformats {x}" for x in variant.reformats)]
-        parts = [
-            "".join(f"# {one_line(note)}\n" for note in notes) + _IMPORTS,
-            declaration_source(workload.outputs, names),
-            schedule_source(schedule, names),
-        ]
-        args = ", ".join(names.of(tensor, tensor.name) for tensor in workload.args)
-        print(*parts, f"kernel = targets.build(s, [{args}], target={task.target!r})", sep="\n\n")
+        print(rebuilding_source(task, variant, best))
 
 
 def _row(task: Task, database: Database) -> dict[str, Any]:

@@ -16,25 +16,31 @@ from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
-import targets
 from targets.target import parse_target
 from targets.timing import format_seconds
-from te.formats import LINEAR, checked_format, formats_of_rank
+from te.formats import LINEAR
 from te.protocol.report import Choice, Reformat
 from te.tensor import Tensor
 from tuner.cli import models
-from tuner.cli.loading import load_workload, parsed_profile
+from tuner.cli.asked import Asked
 from tuner.cli.options import (
     AlgorithmsOption,
     DatabaseOption,
+    DirectOption,
+    FormatsOption,
     JsonOption,
+    ProfilesOption,
     SettingsArgument,
+    ShapesOption,
     TargetOption,
     TrialsOption,
     UsageError,
     WorkloadArgument,
+    WorkspaceOption,
+    warnings_on_stderr,
 )
 from tuner.database import Location, database_path
+from tuner.limit import peak_of
 from tuner.network.compiler import Job
 from tuner.progress import Budget, Progress
 from tuner.request import Request
@@ -53,35 +59,16 @@ def run(
     ] = None,
     trials: TrialsOption = None,
     seed: Annotated[int | None, typer.Option(help="Seed of the search.")] = None,
-    formats: Annotated[
-        list[str] | None,
-        typer.Option(
-            "--format",
-            metavar="[TENSOR=]FORMAT,...",
-            help="Those allowed for one argument, or for all of a rank to have them. Repeatable.",
-        ),
-    ] = None,
-    direct_io: Annotated[
-        bool, typer.Option("--direct-io", help="Fail rather than reformat an argument.")
-    ] = False,
-    profiles: Annotated[
-        list[str] | None,
-        typer.Option(
-            "--profile",
-            metavar='"SIZE=MIN,OPT,MAX ..."',
-            help="A range for each symbolic size. Repeat it for several profiles.",
-        ),
-    ] = None,
+    formats: FormatsOption = None,
+    direct_io: DirectOption = False,
+    profiles: ProfilesOption = None,
     algorithms: AlgorithmsOption = None,
-    workspace_limit: Annotated[
-        int | None, typer.Option(metavar="BYTES", help="For intermediates.")
-    ] = None,
-    shapes: Annotated[
-        list[str] | None,
+    workspace_limit: WorkspaceOption = None,
+    shapes: ShapesOption = None,
+    cluster: Annotated[
+        str | None,
         typer.Option(
-            "--shape",
-            metavar="NAME=N,...",
-            help="Of a model's input, or of one named dimension. Repeatable.",
+            metavar="ADDRESS", help="Compile and measure on this Dask scheduler's workers."
         ),
     ] = None,
     output: Annotated[
@@ -92,37 +79,20 @@ def run(
 ) -> None:
     """Search for a fast schedule, or those of a model's layers, and record what is found."""
     budget = Budget.of(seconds, trials)
-    ranges = list(map(parsed_profile, profiles)) if profiles else None
+    asked = Asked(settings, formats, direct_io, profiles, algorithms, workspace_limit, shapes)
     if models.is_model(workload):
-        others = {
-            "NAME=VALUE": settings or None,
-            "--trials": trials,
-            "--direct-io": direct_io or None,
-            "--workspace-limit": workspace_limit,
-        }
-        for option in (name for name, value in others.items() if value is not None):
-            raise UsageError(
-                f"{option} is for single workloads; a model takes --seconds and --shape"
-            )
+        if trials is not None:
+            raise UsageError("--trials is for single workloads; a model takes --seconds")
         parse_target(target).check_runs_here()
-        job = Job(
-            target, budget.seconds, db, tuple(algorithms.split(",")) if algorithms else None, seed
-        )
+        job = Job(target, budget.seconds, db, asked.allowed_algorithms, seed, cluster)
         with _interruptible(db):
-            models.run_model(workload, shapes or [], formats or [], ranges, job, output, as_json)
+            models.run_model(workload, asked, job, output, as_json)
         return
-    if shapes or output:
-        raise UsageError(f"--shape and --output are for ONNX models, and {workload} is none")
-    args, name = load_workload(workload, settings or []), " ".join([workload, *(settings or [])])
-    request = Request.of(
-        args,
-        _formats(formats or [], args),
-        direct_io,
-        ranges,
-        None if algorithms is None else algorithms.split(","),
-        workspace_limit,
-    )
-    outcomes = tuned(args, request, budget, Options(target, db, seed, name))
+    if output:
+        raise UsageError(f"--output is for ONNX models, and {workload} is none; see `tune export`")
+    args, request = asked.workload(workload)
+    name = " ".join([workload, *(settings or [])])
+    outcomes = tuned(args, request, budget, Options(target, db, seed, name, cluster=cluster))
     summaries = [_summary(x) | {"database": str(database_path(db))} for x in outcomes]
     if as_json:
         print(json.dumps(summaries if len(summaries) > 1 else summaries[0], indent=2))
@@ -134,7 +104,7 @@ def tuned(
     args: Sequence[Tensor], request: Request, budget: Budget, options: Options
 ) -> list[Outcome]:
     """Search, with progress and any warning on stderr."""
-    with _interruptible(options.db), _live_progress() as report:
+    with _interruptible(options.db), warnings_on_stderr(), _live_progress() as report:
         _, outcomes = search(args, request, budget, replace(options, report=report))
     for outcome in outcomes:
         if outcome.progress.stopped_because or outcome.progress.share_of_peak:
@@ -151,27 +121,6 @@ def _interruptible(db: Location) -> Iterator[None]:
         raise typer.Exit(130) from None
 
 
-def _formats(given: Sequence[str], args: Sequence[Tensor]) -> dict[Tensor, list[str]]:
-    formats: dict[Tensor, list[str]] = {}
-    for text in given:
-        name, _, listed = text.rpartition("=")
-        names = listed.split(",")
-        tensors = [x for x in args if x.name == name] if name else able_to_take(names, args)
-        if not tensors:
-            raise UsageError(
-                f"--format names {name!r}, but the arguments are {[x.name for x in args]}"
-            )
-        formats |= dict.fromkeys(tensors, names)
-    return formats
-
-
-def able_to_take(names: Sequence[str], args: Sequence[Tensor]) -> list[Tensor]:
-    """The arguments whose rank is high enough for some formats. At least one must be."""
-    for name in names:
-        checked_format(name, max(tensor.ndim for tensor in args))
-    return [tensor for tensor in args if set(names) <= set(formats_of_rank(tensor.ndim))]
-
-
 @contextmanager
 def _live_progress() -> Iterator[Callable[[Progress], None]]:
     console, last_logged = Console(stderr=True), -math.inf
@@ -180,7 +129,7 @@ def _live_progress() -> Iterator[Callable[[Progress], None]]:
         nonlocal last_logged
         if progress.elapsed >= last_logged + _LOG_INTERVAL:
             last_logged = progress.elapsed
-            print(_status(progress), file=sys.stderr)
+            print(progress, file=sys.stderr)
 
     if not console.is_terminal:
         yield log
@@ -191,21 +140,12 @@ def _live_progress() -> Iterator[Callable[[Progress], None]]:
     ) as live:
         live.refresh()
         yield lambda progress: live.update(
-            Text(f"{_bar(progress.fraction)} {_status(progress)}"), refresh=True
+            Text(f"{_bar(progress.fraction)} {progress}"), refresh=True
         )
 
 
 def _bar(fraction: float, width: int = 16) -> str:
     return ("━" * round(width * fraction)).ljust(width, "·")
-
-
-def _status(progress: Progress) -> str:
-    best, done = progress.best or math.inf, progress.fraction
-    left = progress.elapsed * (1 - done) / done
-    return (
-        f"best {format_seconds(best)}, {progress.operations / best / 1e9:.1f} GFLOP/s, "
-        f"{progress.trials} trials, {left:.0f} s left"
-    )
 
 
 def _summary(outcome: Outcome) -> dict[str, Any]:
@@ -214,7 +154,7 @@ def _summary(outcome: Outcome) -> dict[str, Any]:
     if parse_target(task.target).is_emulated:
         best = default = None
     flops = progress.operations / best if best else None
-    peak = targets.peak_flops(task.target) if flops and not kernel.launches else None
+    peak = peak_of(task) if flops else None
     return {
         "id": task.id if best and not unrecorded else None,
         "name": task.name,

@@ -6,17 +6,15 @@ import math
 import os
 import time
 from collections import deque
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Generator, Hashable, Sequence
 from multiprocessing.connection import wait
 from typing import Any
 
 from te.dtypes import Array
-from te.profiles import Profile
 from tuner.measure.process import Failure, WorkerProcess
-from tuner.measure.shipping import Shipment, pack_functions
+from tuner.measure.shipping import Cargo
 from tuner.measure.worker import Candidate
 from tuner.records import Entry
-from tuner.workload import Workload
 
 _MAX_WORKERS = 6
 _CALLS_PER_WORKER = 2000
@@ -32,32 +30,23 @@ class OutOfTime(Exception):
     """The budget ended during a call, which says nothing against its candidate."""
 
 
+def worker_count() -> int:
+    return min(len(os.sched_getaffinity(0)), _MAX_WORKERS)
+
+
 class Bench:
     """`deadline` is a time of `time.monotonic` that no call outlasts."""
 
-    def __init__(
-        self,
-        workload: Workload,
-        target: str,
-        inputs: Sequence[Array] | None,
-        deadline: float,
-        intrinsics: Sequence[str] = (),
-        profile: Profile | None = None,
-    ) -> None:
+    def __init__(self, declared: Cargo, inputs: Sequence[Array] | None, deadline: float) -> None:
         self.deadline = deadline
-        self.size = min(len(os.sched_getaffinity(0)), _MAX_WORKERS)
-        self._declared = workload
-        self._target = target
+        self.size = worker_count()
         self._inputs = inputs
-        self._intrinsics = intrinsics
-        self._profile = profile
-        self._variants: dict[str, tuple[Shipment, list[Array]]] = {}  # with its constants
+        self._variants = {"": declared}
         self._workers: dict[int, WorkerProcess] = {}
         self._reference: Candidate | None = None
         self._default: Candidate | None = None
         self._patience = math.inf
         self._calibration_seconds = 0.0
-        self.add("", workload, is_as_declared=True)
 
     def __enter__(self) -> Bench:
         # They import while the caller does its own preparations.
@@ -68,18 +57,9 @@ class Bench:
         for worker in self._workers.values():
             worker.kill()
 
-    def add(self, variant: str, workload: Workload, is_as_declared: bool) -> None:
-        """Make a plan's workload known. Its inputs are among the declared ones."""
-        profile = self._profile
-        shipment = Shipment(
-            workload.description,
-            self._target,
-            pack_functions(workload, self._intrinsics),
-            list(map(self._declared.inputs.index, workload.inputs)),
-            [profile[var] for var in workload.size_variables] if profile else None,
-            is_as_declared,
-        )
-        self._variants[variant] = shipment, workload.constant_values
+    def add(self, variant: str, cargo: Cargo) -> None:
+        """Make a plan's workload known."""
+        self._variants[variant] = cargo
 
     def compile(self, entries: Sequence[Entry]) -> list[Candidate | Failure]:
         results: dict[int, Candidate | Failure] = {}
@@ -134,6 +114,16 @@ class Bench:
         )
         return ratio
 
+    def measure_all(
+        self, candidates: Sequence[Candidate], best: Callable[[], float]
+    ) -> Generator[float | Failure]:
+        """Each is measured when its result is asked for."""
+        for candidate in candidates:
+            try:
+                yield self.measure(candidate, best())
+            except Failure as failure:
+                yield failure
+
     def share_of_peak(self, candidate: Candidate, flops: int) -> float:
         timer = self._timer(candidate)
         share: float = self._call(timer, self._patience, "share_of_peak", candidate, flops)
@@ -153,7 +143,7 @@ class Bench:
             self._workers[slot] = WorkerProcess()
         worker = self._workers[slot]
         for variant in variants:
-            self._once(worker, ("add", variant), "add", variant, self._variants[variant][0])
+            self._once(worker, ("add", variant), "add", variant, self._variants[variant].shipment)
         return worker
 
     def _timer(self, *candidates: Candidate) -> WorkerProcess:
@@ -162,7 +152,9 @@ class Bench:
         variants = dict.fromkeys(["", *(candidate.entry.variant for candidate in needed)])
         worker = self._worker(0, *variants)
         for variant in variants:
-            self._once(worker, ("supply", variant), "supply", variant, self._variants[variant][1])
+            self._once(
+                worker, ("supply", variant), "supply", variant, self._variants[variant].constants
+            )
         self._once(worker, "calibration", "calibrate", self._reference, self._inputs)
         if self._default:
             self._once(worker, "pace", "set_pace", self._default)

@@ -33,6 +33,9 @@ class Failure(Exception):
         super().__init__(cause)
         self.status = status
 
+    def __reduce__(self) -> tuple[type[Failure], tuple[str, str]]:
+        return Failure, (self.status, str(self))
+
 
 class WorkerProcess:
     def __init__(self) -> None:

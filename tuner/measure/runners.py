@@ -53,7 +53,8 @@ def load_on(
 ) -> Runner:
     if isinstance(device, Gpu):
         return _on_gpu(device, binary, schedule, len(workload.inputs), arrays)
-    executable = Executable(binary, graph_of(schedule), len(arrays))
+    graph = graph_of(schedule)
+    executable = Executable(binary, stored_constants(graph), graph, len(arrays))
     pairs = zip(workload.parameters, arrays, strict=True)
     arguments = [runtime.Argument(x.dtype, array.shape, x.is_output) for x, array in pairs]
     entry = executable.entry_point(arguments, workload.size_values, int(binary.workspace))

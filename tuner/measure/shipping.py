@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import io
-import os
 import pickle
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
@@ -13,10 +12,11 @@ from typing import Any, NamedTuple, NoReturn
 import cloudpickle
 
 from te import serialize
+from te.dtypes import Array
 from te.errors import OperatorError
-from te.foreign import address_of, is_c_function
+from te.foreign import exported_as, is_c_function
 from te.intrinsic import FUNCTIONS, checked_intrinsic
-from te.profiles import Range
+from te.profiles import Profile, Range
 from te.tensor import ExternOp
 from tuner.errors import TuningError
 from tuner.workload import Workload
@@ -35,13 +35,33 @@ class Shipment(NamedTuple):
     is_as_declared: bool
 
 
-class _SymbolInfo(ctypes.Structure):
-    _fields_ = (
-        ("library", ctypes.c_char_p),
-        ("base", ctypes.c_void_p),
-        ("name", ctypes.c_char_p),
-        ("address", ctypes.c_void_p),
-    )
+class Cargo(NamedTuple):
+    """Only a worker that runs kernels needs the constants."""
+
+    shipment: Shipment
+    constants: list[Array]
+
+
+class Shipper(NamedTuple):
+    """`intrinsics` names those of the user's that a candidate may call."""
+
+    declared: Workload
+    target: str
+    intrinsics: Sequence[str] = ()
+    profile: Profile | None = None
+
+    def pack(self, workload: Workload | None = None, is_as_declared: bool = True) -> Cargo:
+        """The declared workload, or a plan's, whose inputs are among the declared ones."""
+        workload, profile = workload or self.declared, self.profile
+        shipment = Shipment(
+            workload.description,
+            self.target,
+            pack_functions(workload, self.intrinsics),
+            list(map(self.declared.inputs.index, workload.inputs)),
+            [profile[var] for var in workload.size_variables] if profile else None,
+            is_as_declared,
+        )
+        return Cargo(shipment, workload.constant_values)
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -50,11 +70,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         if not is_c_function(value):
             return super().reducer_override(value)
-        info, address = _SymbolInfo(), address_of(value)
-        found = ctypes.CDLL(None).dladdr(ctypes.c_void_p(address), ctypes.byref(info))
-        if not found or info.address != address:
+        if not (place := exported_as(value)):
             raise pickle.PicklingError("a C function must be one that a shared library exports")
-        return _find, (os.path.abspath(os.fsdecode(info.library)), info.name.decode())
+        return _find, place
 
 
 def _find(library: str, name: str) -> Any:

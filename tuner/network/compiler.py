@@ -20,8 +20,10 @@ from te.graph.fusion import layers_of
 from te.graph.graph import Graph
 from te.graph.rewrites import rewrite
 from te.tensor import ExternOp
+from tuner import notebook
 from tuner.database import Database, Location
 from tuner.errors import TuningError, TuningWarning
+from tuner.measure.cluster import Cluster, kind_of
 from tuner.network import budget
 from tuner.network.engine import Engine
 from tuner.network.kernels import Setting, Version
@@ -44,17 +46,21 @@ def compile_model(
     algorithms: Algorithms | None = None,
     operators: Mapping[str, Callable[..., Any]] | None = None,
     seed: int | None = None,
+    cluster: Any = None,
 ) -> Engine:
     """An engine for an ONNX model, given as a path, bytes or a message; or for a list of tensors.
 
     Layers that are on record in `db` use their best schedules. `seconds` of tuning go where most
     time can be won. `shapes` fixes an input's shape or one named dimension, and `profiles` leave
-    dimensions symbolic. `operators` maps a custom node's type to a `te.Operator` class.
+    dimensions symbolic. `operators` maps a custom node's type to a `te.Operator` class. The
+    workers of a `cluster` must have this machine's device, since the engine is timed here.
     """
     wanted = None if algorithms is None else listed_names("algorithms", algorithms)
-    job = Job(target, Budget.of(seconds, None).seconds, db, wanted, seed)
+    seconds = Budget.of(seconds, None).seconds
     parse_target(target).check_runs_here()
-    return build_engine(read_model(model, shapes, formats, profiles, operators), job)
+    with notebook.live_progress() as report:
+        job = Job(target, seconds, db, wanted, seed, cluster, lambda name, x: report(x, name))
+        return build_engine(read_model(model, shapes, formats, profiles, operators), job)
 
 
 @dataclass(frozen=True)
@@ -66,10 +72,13 @@ class Job:
     db: Location = None
     algorithms: tuple[str, ...] | None = None
     seed: int | None = None
+    cluster: Any = None
     report: Callable[[str, Progress], None] = lambda name, progress: None
 
 
 def build_engine(model: Model, job: Job) -> Engine:
+    if job.cluster is not None:
+        _check_cluster(job)
     graph = Graph(model.outputs)
     rewrites = rewrite(graph)
     graph.separate_outputs()
@@ -89,6 +98,15 @@ def build_engine(model: Model, job: Job) -> Engine:
         # One engine has one format for each argument, so the first profile decides for the rest.
         allowed = [(name,) for _, name in planned.arguments]
     return Engine(_interface(model, planned), programs, rewrites, job.target)
+
+
+def _check_cluster(job: Job) -> None:
+    with Cluster(job.cluster, job.target) as cluster:
+        if not cluster.is_like_here:
+            raise TuningError(
+                f"a model is timed on this machine, but the cluster has {kind_of(cluster.device)}; "
+                "run this on one of its machines"
+            )
 
 
 def _interface(model: Model, planned: Planned) -> ExternOp:
@@ -116,7 +134,7 @@ def _tune(planned: Planned, draft: Engine, job: Job, seconds: float) -> None:
         del gains[version]
         name = f"{'+'.join(names[version].operators)} {names[version].name}"
         report = functools.partial(job.report, name)
-        options = Options(job.target, job.db, job.seed, name, report=report)
+        options = Options(job.target, job.db, job.seed, name, report=report, cluster=job.cluster)
         try:
             search(version.declared.workload.args, version.request, Budget.of(share, None), options)
         except TuningError as error:

@@ -4,14 +4,21 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from targets import Parameter, Timing
+from schedules.schedule import graph_of
+from targets import Parameter, TargetError, Timing
+from targets.export import library
+from targets.export.interface import Interface, Location, Scope
 from targets.kernel import dispatching
+from targets.llvm.cpu import Cpu
+from targets.target import parse_target
 from targets.timing import format_seconds
 from te import dtypes
+from te.arith import Index
 from te.dtypes import Array
 from te.errors import ArgumentError
 from te.graph.rewrites import Rewrite
@@ -84,6 +91,23 @@ class Engine:
         """Write one file. What was at `path` is replaced only once all has been written."""
         storage.write(self._contents, path)
 
+    def export(
+        self, path: Location, name: str | None = None, target: str | None = None
+    ) -> list[Path]:
+        """Write a shared library that holds the weights, and a C header beside it.
+
+        The function is called `name`, or else after the file. Another `target`, which need not run
+        here, gets the same schedules. Returns the two paths.
+        """
+        own, device = parse_target(self.target), parse_target(target or self.target)
+        if not (isinstance(own, Cpu) and isinstance(device, Cpu)):
+            raise TargetError("only an engine for a CPU can be exported, and only for a CPU")
+        parameters, programs = self._kernel.parameters, self._contents.programs
+        interface = Interface(path, name, parameters, list(programs[0].profile))
+        programs = programs if device == own else [x.compiled_for(device) for x in programs]
+        versions = [_for_export(program, len(parameters)) for program in programs]
+        return library.write(interface, versions, device)
+
     def __repr__(self) -> str:
         head = f"Engine of {len(self.layers)} layers for {self.target}"
         return "\n  ".join([head, *map(repr, (*self.inputs, *self.outputs))])
@@ -112,6 +136,23 @@ class Engine:
             )
 
         return [parameter.pack(made_up(parameter.tensor)) for parameter in self.inputs]
+
+
+def _for_export(program: Program, argument_count: int) -> library.Version:
+    steps, arena = program.steps(argument_count)
+    calls = [
+        library.Call(
+            x.code.binary,
+            graph_of(x.code.schedule),
+            x.stored_constants(),
+            x.places,
+            x.workspace.bytes,
+            [x.sizes[var] for var in x.code.sizes],
+        )
+        for x in steps
+    ]
+    extents = [extent for step in steps for _, extent in step.doubtful_extents()]
+    return library.Version(calls, Index.of(arena), Scope(program.profile, extents))
 
 
 def load_engine(path: str | os.PathLike[str], target: str | None = None) -> Engine:

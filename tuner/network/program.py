@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from targets.building import link
 from targets.kernel import restrict
 from targets.sequence import KernelSequence
 from targets.steps import Code, Offset, Step
+from targets.target import Device
 from te.arith import Var
 from te.dtypes import Array
 from te.profiles import Profile
@@ -51,7 +52,22 @@ class Program:
     profile: Profile
 
     def linked(self, interface: ExternOp, target: str) -> KernelSequence:
-        count = len(interface.arguments)
+        kernel = link(interface, *self.steps(len(interface.arguments)), target)
+        if self.profile:
+            restrict(kernel, self.profile)
+        return kernel
+
+    def compiled_for(self, device: Device) -> Program:
+        """With the same schedules."""
+        codes: dict[Code, Code] = {}
+        for _, code, _, _, sizes in self.calls:
+            if code not in codes:
+                own = Profile({var: self.profile[size] for var, size in sizes.items()})
+                codes[code] = Code.of(code.schedule, code.args, device, own)
+        return replace(self, calls=[call._replace(code=codes[call.code]) for call in self.calls])
+
+    def steps(self, count: int) -> tuple[list[Step], int]:
+        """For an engine of `count` arguments; and the bytes of their arena."""
         sizes: dict[Hashable, int] = dict(enumerate(self.buffer_bytes))
         sizes |= {("workspace", n): call.code.workspace for n, call in enumerate(self.calls)}
         uses: list[list[Hashable]] = [
@@ -69,7 +85,4 @@ class Program:
             )
             for n, call in enumerate(self.calls)
         ]
-        kernel = link(interface, steps, arena, target)
-        if self.profile:
-            restrict(kernel, self.profile)
-        return kernel
+        return steps, arena

@@ -1,0 +1,169 @@
+"""A shared library for a CPU: the kernels' own machine code, the thread pool, and the constants."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import BinaryIO, NamedTuple
+
+import numpy as np
+
+from schedules.state import Graph
+from targets.errors import TargetError
+from targets.export.interface import Interface, Scope, braced, fixed_source
+from targets.export.toolchain import Toolchain
+from targets.llvm import codegen, intrinsics, jit
+from targets.llvm.cpu import Cpu
+from targets.llvm.executable import Binary
+from targets.llvm.runtime import pool_source
+from targets.steps import Offset
+from te.arith import Index, Var
+from te.dtypes import Array
+from te.foreign import exported_as
+
+# Code reaches its data by 32-bit offsets.
+MOST_CONSTANT_BYTES = 2_000_000_000
+
+_CACHE_LINE = 64
+# The features that `__builtin_cpu_supports` knows by LLVM's names, and that code may use.
+_CHECKED = {"sse4.2", "avx", "avx2", "fma", "bmi2", "avx512vbmi", "avx512vnni"} | {
+    f"avx512{part}" for part in ("f", "bw", "dq", "vl")
+}
+_CONSTANTS = r"""__asm__(".pushsection .rodata\n.balign 64\n.globl tw_constants\ntw_constants:\n"
+        ".incbin \"constants.bin\"\n.popsection");"""
+
+
+class Call(NamedTuple):
+    """Constants are in their layouts. A place that is an int is one of the library's arguments."""
+
+    binary: Binary
+    graph: Graph
+    constants: Sequence[Array]
+    places: Sequence[int | Offset]
+    workspace: int
+    sizes: Sequence[Var]
+
+
+class Version(NamedTuple):
+    calls: Sequence[Call]
+    arena: Index
+    scope: Scope
+
+
+def write(interface: Interface, versions: Sequence[Version], cpu: Cpu) -> list[Path]:
+    if ".so" not in interface.path.suffixes:
+        raise TargetError(f"code for a CPU is exported as a library, FILE.so, not {interface.path}")
+    interface.add_status("OTHER_CPU", "this CPU lacks instructions that the code uses")
+    scopes, tools = [version.scope for version in versions], Toolchain(cpu)
+    notes = [
+        f"For {cpu.architecture} Linux, a CPU like {cpu.name}, and up to {cpu.threads} threads.",
+        "Arrays are contiguous. Any number of threads may call this at once.",
+    ]
+    with interface.writing() as (folder, written):
+        with (folder / "constants.bin").open("wb") as constants:
+            tables = _Tables(interface, folder, constants, tools)
+            text = tables.text(versions)
+        parts = [
+            interface.checks(scopes),
+            *_settings(interface, tables, versions, cpu),
+            fixed_source("library.c"),
+            _CONSTANTS,
+            text,
+            interface.definition(takes_stream=False),
+        ]
+        (folder / "library.c").write_text("\n".join(parts))
+        (folder / "pool.o").write_bytes(jit.object_code(pool_source(cpu.architecture), cpu.machine))
+        (folder / written[1].name).write_text(interface.header(notes, scopes, takes_stream=False))
+        exports = [interface.name, f"{interface.name}_error"]
+        tools.link(folder, written[0].name, exports, tables.libraries)
+    return written
+
+
+def _settings(
+    interface: Interface, tables: _Tables, versions: Sequence[Version], cpu: Cpu
+) -> list[str]:
+    tests = [f'__builtin_cpu_supports("{x}")' for x in sorted(_CHECKED & cpu.features)]
+    early = [int(x.binary.prepare_workspace or 0) for version in versions for x in version.calls]
+    return [
+        f"#define TW_CPU_IS_ABLE ({' && '.join(tests) or 1})",
+        f"#define TW_PREPARE_BYTES {max(early)}",
+        f"#define TW_PRECOMPUTED_BYTES {tables.precomputed_bytes}",
+        f"#define TW_ARENA_BYTES {braced(interface.index(x.arena) for x in versions)}",
+    ]
+
+
+class _Tables:
+    """What library.c reads. Code and constants that calls share are written once."""
+
+    def __init__(
+        self, interface: Interface, folder: Path, constants: BinaryIO, tools: Toolchain
+    ) -> None:
+        self.libraries: list[str] = []
+        self.precomputed_bytes = 0
+        self._interface = interface
+        self._folder = folder
+        self._constants = constants
+        self._tools = tools
+        self._codes: dict[int, tuple[str, int]] = {}
+        self._offsets: dict[int, int] = {}
+        self._declarations: list[str] = []
+
+    def text(self, versions: Sequence[Version]) -> str:
+        rows = [",\n  ".join([*map(self._row, version.calls), "{0}"]) for version in versions]
+        tables = [
+            f"static const tw_Call tw_version{n}[] = {{\n  {x}}};" for n, x in enumerate(rows)
+        ]
+        names = braced(f"tw_version{n}" for n in range(len(rows)))
+        return "\n".join(
+            [*self._declarations, *tables, f"const tw_Call *const tw_versions[] = {names};"]
+        )
+
+    def _row(self, call: Call) -> str:
+        functions, first_failure = self._code(call)
+        places = [
+            ("TW_ARENA", x.bytes) if isinstance(x, Offset) else ("TW_ARGUMENT", x)
+            for x in call.places
+        ]
+        places += [("TW_CONSTANT", self._constant(array)) for array in call.constants]
+        for size in call.binary.precomputed:
+            places.append(("TW_PRECOMPUTED", self.precomputed_bytes))
+            self.precomputed_bytes += size + -size % _CACHE_LINE
+        sizes = list(map(self._interface.sizes.index, call.sizes))
+        lists = f"(tw_Place[]){braced(map(braced, places))}", f"(int[]){braced([*sizes, 0])}"
+        return braced([functions, call.workspace, first_failure, len(places), len(sizes), *lists])
+
+    def _code(self, call: Call) -> tuple[str, int]:
+        """Its two functions, and what to add to their statuses."""
+        if id(binary := call.binary) not in self._codes:
+            run, prepare = (f"tw_{role}{len(self._codes)}" for role in ("run", "prepare"))
+            names = {codegen.KERNEL: run, codegen.PREPARE: prepare} | self._imports(call.graph)
+            (file := self._folder / f"{run}.o").write_bytes(binary.code)
+            self._tools.rename(file, names)
+            self._declarations.append(f"tw_Function {run}, {prepare};")
+            functions = f"{run}, {'NULL' if binary.prepare_workspace is None else prepare}"
+            self._codes[id(binary)] = functions, self._interface.add_failures(binary.failures)
+        return self._codes[id(binary)]
+
+    def _imports(self, graph: Graph) -> dict[str, str]:
+        """The real name of each of the user's functions."""
+        names, functions = {}, intrinsics.imported_functions(graph)
+        for stage in graph.stages:
+            if (function := functions.get(symbol := intrinsics.symbol(stage.position))) is None:
+                continue
+            if not (place := exported_as(function)):
+                raise TargetError(
+                    f"cannot export '{stage.name}': it calls Python. An export can only call a C "
+                    "function that a shared library exports"
+                )
+            self.libraries.append(place[0])
+            names[symbol] = place[1]
+        return names
+
+    def _constant(self, array: Array) -> int:
+        if id(array) not in self._offsets:
+            self._offsets[id(array)] = offset = self._constants.tell()
+            if offset + array.nbytes > MOST_CONSTANT_BYTES:
+                raise TargetError(f"a library can hold {MOST_CONSTANT_BYTES:,} bytes of constants")
+            self._constants.write(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+            self._constants.write(bytes(-array.nbytes % _CACHE_LINE))
+        return self._offsets[id(array)]

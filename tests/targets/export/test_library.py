@@ -1,0 +1,165 @@
+"""Kernels and engines as shared libraries, called from C."""
+
+import ctypes
+import platform
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import targets
+import te
+import tuner
+from tests.fuzz.aarch64 import GENERIC, missing_tools
+from tests.helpers import assert_same, build, matmul, whole_numbers
+from tests.targets.export.programs import Refused, call, on_aarch64, run
+from tests.targets.test_foreign import around, library  # noqa: F401 (a fixture)
+
+pytestmark = pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
+needs_aarch64 = pytest.mark.skipif(bool(missing_tools()), reason=missing_tools())
+
+W = whole_numbers(40, 70)
+
+
+def dense(rows=90):
+    """It has a constant that is repacked, scratch, and a parallel loop."""
+    X = te.placeholder((rows, 40), name="X")
+    return [X, te.ops.relu(te.ops.dense(X, W))]
+
+
+def network(batch):
+    X = te.placeholder((batch, 16, 9, 8), name="X")
+    Y = X
+    for n in range(3):  # the last two share their code, and not their weights
+        Y = te.ops.relu(te.ops.conv(Y, whole_numbers(16, 16, 3, 3) / (40 + n), padding=1))
+    return [X, te.ops.max_pool(Y, 2, strides=2), te.ops.softmax(Y)]
+
+
+def test_a_c_program_calls_a_kernel_that_needs_only_the_c_library(tmp_path):
+    (folder := tmp_path / "mes données, v2").mkdir()
+    written = tuner.build(dense(), "llvm -threads=3").export(folder / "libcouche é.so")
+    x = whole_numbers(90, 40)
+    _, y = call(written, "couche_e", x, np.zeros((90, 70), "float32"))
+    assert_same(y, np.maximum(x @ W, 0))
+    needed = run(["readelf", "--dynamic", written[0]]).stdout.decode().count("(NEEDED)")
+    symbols = run(["nm", "--dynamic", written[0]]).stdout.decode()
+    assert needed <= 2 and "pthread_create" in symbols and "tilewright" not in symbols
+    assert {x.name for x in folder.iterdir()} == {*(x.name for x in written), "main", "main.c"}
+
+
+@needs_aarch64
+def test_a_kernel_for_aarch64_runs_under_qemu(tmp_path):
+    written = tuner.build(dense(), f"{GENERIC} -threads=2").export(tmp_path / "layer.so")
+    x = whole_numbers(90, 40)
+    _, y = call(written, "layer", x, np.zeros((90, 70), "float32"), **on_aarch64())
+    assert_same(y, np.maximum(x @ W, 0))
+
+
+@pytest.fixture(scope="module")
+def engine(tmp_path_factory):
+    """As it is after loading, when nothing is left of its model."""
+    folder = tmp_path_factory.mktemp("engine")
+    profiles = [{"n": (1, 1, 2)}, {"n": (3, 4, 8)}]
+    tuner.compile_model(
+        network(te.var("n")), db=folder / "empty.db", profiles=profiles, algorithms="direct"
+    ).save(folder / "saved")
+    return tuner.load_engine(folder / "saved")
+
+
+@pytest.mark.parametrize("target", [None, pytest.param(GENERIC, marks=needs_aarch64)])
+def test_an_engine_gives_what_it_gives_in_python(target, engine, tmp_path):
+    written = engine.export(tmp_path / "net.so", "classify", target)
+    for batch in (2, 5):
+        want = engine.run([x := whole_numbers(batch, 16, 9, 8)])
+        options = on_aarch64() if target else {}
+        _, *got = call(written, "classify", x, *map(np.zeros_like, want), sizes=[batch], **options)
+        for ours, theirs in zip(got, want, strict=True):
+            np.testing.assert_allclose(ours, theirs, 1e-4, 1e-4) if target else assert_same(
+                ours, theirs
+            )
+
+
+def test_threads_call_two_libraries_at_once(tmp_path):
+    for name in "ab":
+        tuner.build(dense()).export(tmp_path / f"{name}.so")
+    functions = [getattr(ctypes.CDLL(tmp_path / f"{name}.so"), name) for name in "ab"]
+
+    def is_right(n):
+        x, y = whole_numbers(90, 40) + n, np.zeros((90, 70), "float32")
+        return not functions[n % 2](x.ctypes, y.ctypes) and np.array_equal(y, np.maximum(x @ W, 0))
+
+    with ThreadPoolExecutor(4) as threads:
+        assert all(threads.map(is_right, range(200)))
+
+
+def test_bad_arguments_give_a_status_that_can_be_put_in_words(tmp_path):
+    n = te.var("n")
+    A, I = te.placeholder((n,), name='A */ "??/'), te.placeholder((n,), "int32", name="int")
+    written = build([A, I], te.compute((n - 2,), lambda i: A[I[i]], "B")).export(
+        tmp_path / "take.so"
+    )
+    a, b = whole_numbers(4), np.zeros(2, "float32")
+    arrays = a, np.array([3, 0, 9, 9], "int32"), b
+    assert_same(call(written, "take", *arrays, sizes=[4])[2], a[[3, 0]])
+    for size in (1, -1):
+        with pytest.raises(Refused, match="-1: a size is negative, or outside"):
+            call(written, "take", *arrays, sizes=[size])
+    with pytest.raises(Refused, match="-2: an output overlaps"):
+        call(written, "take", *arrays, sizes=[4], order=[0, 1, 0])
+    with pytest.raises(Refused, match=r"1: .*'B'.*'A \*/ \"\?\?/'"):
+        call(written, "take", a, arrays[1] + 1, b, sizes=[4])
+
+
+def test_sizes_outside_every_profile_are_refused(engine, tmp_path):
+    arrays = [np.zeros(1, "float32")] * 3
+    with pytest.raises(Refused, match="-1: a size"):
+        call(engine.export(tmp_path / "net.so"), "net", *arrays, sizes=[9])
+
+
+@pytest.mark.skipif(
+    platform.machine() != "x86_64" or not shutil.which("qemu-x86_64"), reason="needs qemu-user"
+)
+def test_a_cpu_without_the_instructions_gets_a_status_and_no_signal(tmp_path):
+    written = tuner.build(list(matmul(8, 8, 8)), "llvm -mcpu=haswell").export(tmp_path / "wide.so")
+    old = [shutil.which("qemu-x86_64"), "-cpu", "Nehalem"]
+    with pytest.raises(Refused, match="-4: this CPU lacks"):
+        call(written, "wide", *[whole_numbers(8, 8)] * 3, emulator=old)
+
+
+def test_a_c_extern_is_linked_and_a_python_one_refused(library, tmp_path):  # noqa: F811
+    x, y = around(library.reverse, n := te.var("n"))
+    twice = te.extern((n,), [y], library.reverse)
+    written, a = build([x], twice).export(tmp_path / "both.so"), whole_numbers(6)
+    assert_same(call(written, "both", a, 0 * a, sizes=[6])[1], 2 * a + 1)
+    x, y = around(lambda ins, outs: ins[0])
+    with pytest.raises(targets.TargetError, match="cannot export 'called': it calls Python"):
+        build([x], y).export(tmp_path / "python.so")
+    assert not list(tmp_path.glob("python*"))
+
+
+@pytest.mark.parametrize(
+    ("path", "name", "message"),
+    [
+        ("k.cu", None, "exported as a library, FILE.so"),
+        ("exp.so", None, "the name 'exp' is taken"),
+        ("k.so", "while", "the name 'while' is taken"),
+        ("k.so", "f(); //", "cannot be the name of a C function"),
+        ("3x3.so", None, "'3x3' cannot be the name of a C function; give another"),
+        ("nowhere/k.so", None, "cannot write .*k.so: No such file"),
+        ("mine.so", None, "mine.h is not from an export, and would be overwritten"),
+    ],
+)
+def test_a_bad_path_or_name_is_refused_and_nothing_is_written(path, name, message, tmp_path):
+    (tmp_path / "mine.h").write_text("int mine(void);")
+    A, B, C = matmul(2, 2, 2)
+    with pytest.raises(targets.TargetError, match=message):
+        build([A, B], C).export(tmp_path / path, name)
+    assert [x.read_text() for x in tmp_path.iterdir()] == ["int mine(void);"]
+
+
+def test_a_missing_compiler_is_named(tmp_path, monkeypatch):
+    monkeypatch.setenv("CC", "no-such-cc -O2")
+    A, B, C = matmul(2, 2, 2)
+    with pytest.raises(targets.TargetError, match="needs the C compiler no-such-cc"):
+        build([A, B], C).export(tmp_path / "k.so")

@@ -1,0 +1,117 @@
+"""The options that say which kernel or engine is wanted, for `tune run` and `tune export`."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
+
+from te.formats import checked_format, formats_of_rank
+from te.tensor import Tensor
+from tuner.cli.loading import load_workload, parsed_profile
+from tuner.cli.options import UsageError
+from tuner.network.model import Model, read_model
+from tuner.request import Request
+
+
+class Asked(NamedTuple):
+    """As they were typed."""
+
+    settings: list[str] | None
+    formats: list[str] | None
+    direct_io: bool
+    profiles: list[str] | None
+    algorithms: str | None
+    workspace_limit: int | None
+    shapes: list[str] | None
+
+    @property
+    def is_anything(self) -> bool:
+        return any(self) or self.workspace_limit is not None
+
+    @property
+    def allowed_algorithms(self) -> tuple[str, ...] | None:
+        return None if self.algorithms is None else tuple(self.algorithms.split(","))
+
+    def workload(self, name: str) -> tuple[list[Tensor], Request]:
+        if self.shapes:
+            raise UsageError(f"--shape is for ONNX models, and {name} is none")
+        args = load_workload(name, self.settings or [])
+        formats = _formats(self.formats or [], args)
+        return args, Request.of(
+            args,
+            formats,
+            self.direct_io,
+            self._ranges,
+            self.allowed_algorithms,
+            self.workspace_limit,
+        )
+
+    def model(self, path: str) -> Model:
+        others = {
+            "NAME=VALUE": self.settings or None,
+            "--direct-io": self.direct_io or None,
+            "--workspace-limit": self.workspace_limit,
+        }
+        for option in (name for name, value in others.items() if value is not None):
+            raise UsageError(f"{option} is for single workloads; a model takes --shape")
+        parts = (text.rpartition("=") for text in self.formats or [])
+        named = {name: listed.split(",") for name, _, listed in parts}
+        for_all = named.pop("", None)
+        model = read_model(path, _shapes(self.shapes or []), named, self._ranges)
+        return _in_formats(model, for_all, named)
+
+    @property
+    def _ranges(self) -> list[dict[str, Any]] | None:
+        return list(map(parsed_profile, self.profiles)) if self.profiles else None
+
+
+def able_to_take(names: Sequence[str], args: Sequence[Tensor]) -> list[Tensor]:
+    """The arguments whose rank is high enough for some formats. At least one must be."""
+    for name in names:
+        checked_format(name, max(tensor.ndim for tensor in args))
+    return [tensor for tensor in args if set(names) <= set(formats_of_rank(tensor.ndim))]
+
+
+def _formats(given: Sequence[str], args: Sequence[Tensor]) -> dict[Tensor, list[str]]:
+    formats: dict[Tensor, list[str]] = {}
+    for text in given:
+        name, _, listed = text.rpartition("=")
+        names = listed.split(",")
+        tensors = [x for x in args if x.name == name] if name else able_to_take(names, args)
+        if not tensors:
+            raise UsageError(
+                f"--format names {name!r}, but the arguments are {[x.name for x in args]}"
+            )
+        formats |= dict.fromkeys(tensors, names)
+    return formats
+
+
+def _shapes(given: Sequence[str]) -> dict[str, Any]:
+    """One number is a dimension's, unless a comma follows it."""
+    shapes: dict[str, Any] = {}
+    for text in given:
+        name, _, listed = text.rpartition("=")
+        numbers = listed.strip("()[] ").replace("x", ",").removesuffix(",").split(",")
+        if not name or not all(number.strip().isdecimal() for number in numbers):
+            raise UsageError(
+                f"expected --shape NAME=1,3,224,224 or --shape DIMENSION=8, got {text!r}"
+            )
+        shapes[name] = tuple(map(int, numbers)) if numbers[1:] or "," in listed else int(numbers[0])
+    return shapes
+
+
+def _in_formats(model: Model, names: Sequence[str] | None, named: Collection[str]) -> Model:
+    """Formats that name no tensor are for every other argument whose rank can have them."""
+    if not names:
+        return model
+    arguments = [
+        *((x.name, x) for x in model.inputs),
+        *zip(model.output_names, model.outputs, strict=True),
+    ]
+    able = [
+        set(names) <= set(formats_of_rank(x.ndim)) and name not in named for name, x in arguments
+    ]
+    if not any(able):
+        raise UsageError(f"no input or output of the model can have the format {','.join(names)}")
+    pairs = zip(able, model.formats, strict=True)
+    return model._replace(formats=[tuple(names) if can else own for can, own in pairs])

@@ -1,0 +1,101 @@
+"""`tune export`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import targets
+from targets.kernel import restrict
+from te.profiles import Profile, Range
+from te.tensor import ExternOp
+from tuner.api import build_requested
+from tuner.cli.asked import Asked
+from tuner.cli.builtin import BUILT_IN
+from tuner.cli.options import (
+    AlgorithmsOption,
+    DatabaseOption,
+    DirectOption,
+    FormatsOption,
+    ProfilesOption,
+    SettingsArgument,
+    ShapesOption,
+    UsageError,
+    WorkspaceOption,
+    best_of,
+    find_task,
+    warnings_on_stderr,
+)
+from tuner.database import Database, Location
+from tuner.network.compiler import Job, build_engine
+from tuner.network.engine import Engine, load_engine
+from tuner.records import one_line
+
+
+def export(
+    source: Annotated[
+        str,
+        typer.Argument(
+            metavar="ID|WORKLOAD|ENGINE",
+            help="A record, anything that `tune run` takes, or a saved engine.",
+        ),
+    ],
+    output: Annotated[
+        Path, typer.Option("--output", "-o", metavar="FILE", help="FILE.so; for a GPU, FILE.cu.")
+    ],
+    settings: SettingsArgument = None,
+    name: Annotated[
+        str | None, typer.Option(help="Of the C function. Default: the file's.")
+    ] = None,
+    target: Annotated[
+        str | None, typer.Option(help="Default: the record's or the engine's, or else llvm.")
+    ] = None,
+    formats: FormatsOption = None,
+    direct_io: DirectOption = False,
+    profiles: ProfilesOption = None,
+    algorithms: AlgorithmsOption = None,
+    workspace_limit: WorkspaceOption = None,
+    shapes: ShapesOption = None,
+    db: DatabaseOption = None,
+) -> None:
+    """Write a library and a C header that need no Python, with the best schedules on record."""
+    asked = Asked(settings, formats, direct_io, profiles, algorithms, workspace_limit, shapes)
+    with warnings_on_stderr():
+        built = _built(source, asked, target, db)
+    written = (
+        built.export(output, name, target)
+        if isinstance(built, Engine)
+        else built.export(output, name)
+    )
+    print(*map(one_line, repr(built).splitlines()), *(f"wrote {x}" for x in written), sep="\n")
+
+
+def _built(source: str, asked: Asked, target: str | None, db: Location) -> targets.Kernel | Engine:
+    if source.lower().endswith(".onnx"):
+        return build_engine(asked.model(source), Job(db=db, algorithms=asked.allowed_algorithms))
+    if source in BUILT_IN or source.rpartition(":")[0].endswith(".py"):
+        args, request = asked.workload(source)
+        return build_requested(args, target or "llvm", db, request)
+    if asked.is_anything:
+        raise UsageError(f"{source!r} is no workload, so it takes only --target, --name and --db")
+    return load_engine(source) if Path(source).is_file() else _from_record(source, target, db)
+
+
+def _from_record(wanted: str, target: str | None, db: Location) -> targets.Kernel:
+    with Database(db) as database:
+        variant, trial = best_of(task := find_task(database, wanted), database)
+    workload = variant.workload(task)
+    if workload.constants or any(isinstance(op, ExternOp) for op in workload.operations):
+        raise UsageError(
+            f"a record holds no weights or externs, and {task.id} needs some; export it from its "
+            "source, as in `tune export file.py:function`"
+        )
+    kernel = targets.build(workload.replay(trial.trace), workload.args, target or task.target)
+    kernel.origin = f"tuned on {task.device}"
+    if ranges := task.workload().request.get("profile"):
+        restrict(
+            kernel, Profile(zip(workload.size_variables, (Range(*x) for x in ranges), strict=True))
+        )
+    return kernel

@@ -1,0 +1,270 @@
+"""A Dask cluster, and a bench that spreads its work over the workers of one kind."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib
+import itertools
+import math
+import threading
+import time
+import uuid
+import warnings
+from collections import Counter
+from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+from targets.errors import TargetError
+from targets.target import Device, parse_target
+from te.dtypes import Array
+from te.version import __version__
+from tuner.errors import TuningError, TuningWarning
+from tuner.measure import station
+from tuner.measure.bench import OutOfTime
+from tuner.measure.process import Failure
+from tuner.measure.shipping import Cargo
+from tuner.measure.station import Call, Description
+from tuner.measure.worker import Candidate
+from tuner.records import Entry
+
+_CONNECT_SECONDS = 5
+# For a first worker to join, or a lost one to be started again.
+_WAIT_SECONDS, _POLL_SECONDS = 15.0, 0.1
+# For an answer to travel.
+_GRACE_SECONDS = 2.0
+# What has been under way on this many workers as they were lost is taken to be the cause.
+_MOST_LOSSES = 3
+_MOST_CALLS_AT_ONCE = 256
+
+
+class NoWorkers(TuningError):
+    pass
+
+
+def kind_of(device: Device) -> str:
+    """Times are comparable if this is equal."""
+    return f"{device.identity} with {device.threads} threads"
+
+
+class Cluster:
+    """`device` is the commonest among the workers, and `target` stands for it on this machine."""
+
+    def __init__(self, given: Any, target: str) -> None:
+        self.asked_target = target
+        self._known: dict[str, Description | BaseException] = {}
+        self._is_ours = isinstance(given, str)
+        self.client = _connect(given)
+        try:
+            self.device = self._choose_device()
+        except BaseException:
+            self.__exit__()
+            raise
+        self.target = target if self.is_like_here else self.device.nearest_target
+
+    def __enter__(self) -> Cluster:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._is_ours:
+            self.client.close()
+
+    @property
+    def is_like_here(self) -> bool:
+        try:
+            return kind_of(parse_target(self.asked_target)) == kind_of(self.device)
+        except TargetError:  # this machine has no card
+            return False
+
+    def workers(self) -> dict[str, int]:
+        """By address, the processes of each that has the device now."""
+        return {
+            address: x.processes
+            for address, x in self._described().items()
+            if isinstance(x, Description) and kind_of(x.device) == kind_of(self.device)
+        }
+
+    def _choose_device(self) -> Device:
+        give_up = time.monotonic() + _WAIT_SECONDS
+        while not (workers := self._described()):
+            if time.monotonic() > give_up:
+                raise NoWorkers("the cluster has no workers; start one with `dask worker ADDRESS`")
+            time.sleep(_POLL_SECONDS)
+        devices = [x.device for x in workers.values() if isinstance(x, Description)]
+        if not devices:
+            raise NoWorkers(f"no worker of the cluster can tune: {next(iter(workers.values()))}")
+        counts = Counter(map(kind_of, devices))
+        device = min(devices, key=lambda x: (-counts[kind_of(x)], kind_of(x)))
+        for address, x in workers.items():
+            if not isinstance(x, Description) or kind_of(x.device) != kind_of(device):
+                why = f"it has {kind_of(x.device)}" if isinstance(x, Description) else x
+                message = f"tuning for {kind_of(device)} leaves out the worker {address}: {why}"
+                warnings.warn(message, TuningWarning, stacklevel=2)
+        return device
+
+    def _described(self) -> dict[str, Description | BaseException]:
+        try:
+            present = list(self.client.nthreads())
+            new = [address for address in present if address not in self._known]
+            answers = new and self.client.run(
+                station.describe, self.asked_target, workers=new, on_error="return"
+            )
+        except Exception as error:  # Dask raises a plain Exception once its client has closed
+            raise NoWorkers(f"the cluster's scheduler no longer answers: {error}") from None
+        for address, x in dict(answers).items():
+            is_other = isinstance(x, Description) and x.release != __version__
+            self._known[address] = TuningError(f"it has Tilewright {x.release}") if is_other else x
+        return {address: self._known[address] for address in present}
+
+
+def _connect(given: Any) -> Any:
+    try:
+        distributed = importlib.import_module("distributed")
+    except ImportError as error:
+        raise TuningError(
+            f"a cluster needs Dask, which cannot be loaded ({error}). Install Tilewright's extra "
+            "'cluster', as in: pip install '.[cluster]'"
+        ) from None
+    if isinstance(given, distributed.Client):
+        return given
+    if not (isinstance(given, str) and given.strip()):
+        raise TuningError(f"expected a Dask scheduler's address, or a Client, got {given!r}")
+    try:
+        return distributed.Client(given, timeout=_CONNECT_SECONDS, set_as_default=False)
+    except (OSError, ValueError, TypeError, RuntimeError) as error:
+        raise TuningError(f"cannot reach a Dask scheduler at {given}: {error}") from None
+
+
+class ClusterBench:
+    """Like `Bench`. Each worker times candidates against its own runs of the default."""
+
+    def __init__(
+        self, cluster: Cluster, declared: Cargo, inputs: Sequence[Array] | None, deadline: float
+    ) -> None:
+        self.deadline = deadline
+        self._cluster = cluster
+        self._run = uuid.uuid4().hex
+        # What a worker must have heard before it can take part, and how much of it each has.
+        self._setup: list[Call] = [("open", (declared, inputs))]
+        self._heard: dict[str, int] = {}
+        self._workers = cluster.workers()
+        self._busy: set[str] = set()
+        self._change = threading.Condition()
+        self._threads = ThreadPoolExecutor(_MOST_CALLS_AT_ONCE)
+
+    def __enter__(self) -> ClusterBench:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.deadline = -math.inf
+        self._threads.shutdown(wait=False, cancel_futures=True)
+        with contextlib.suppress(Exception):  # a station that is not told closes by itself
+            if used := [x for x in list(self._heard) if x in self._workers]:
+                self._cluster.client.run(station.close, self._run, workers=used, on_error="ignore")
+
+    @property
+    def size(self) -> int:
+        return max(sum(self._workers.values()), 1)
+
+    def add(self, variant: str, cargo: Cargo) -> None:
+        self._setup.append(("add", (variant, cargo)))
+
+    def compile(self, entries: Sequence[Entry]) -> list[Candidate | Failure]:
+        self._workers = self._cluster.workers()
+        step = max(math.ceil(len(entries) / max(len(self._workers), 1)), 1)
+        parts = [entries[n : n + step] for n in range(0, len(entries), step)]
+        futures = [self._threads.submit(self._call, "compile", part) for part in parts]
+        results = zip(parts, map(self._outcome, futures), strict=True)
+        lists = ([x] * len(part) if isinstance(x, Failure) else x for part, x in results)
+        return list(itertools.chain.from_iterable(lists))
+
+    def calibrate(self, reference: Candidate) -> None:
+        self._for_all("calibrate", reference)
+
+    def set_pace(self, default: Candidate) -> float:
+        return float(self._for_all("set_pace", default))
+
+    def measure_all(
+        self, candidates: Sequence[Candidate], best: Callable[[], float]
+    ) -> Generator[float | Failure]:
+        """As many are under way as there are workers, so that few are wasted if the run ends."""
+        futures: list[Future[Any]] = []
+        for n in range(len(candidates)):
+            for x in candidates[len(futures) : n + max(len(self._workers), 1)]:
+                futures.append(self._threads.submit(self._call, "measure", x, best()))
+            yield self._outcome(futures[n])
+
+    def share_of_peak(self, candidate: Candidate, flops: int) -> float:
+        return float(self._on_one("share_of_peak", candidate, flops))
+
+    def race(self, candidates: Sequence[Candidate], seconds: float) -> list[float | str]:
+        return list(self._on_one("race", candidates, seconds))
+
+    def _for_all(self, method: str, candidate: Candidate) -> Any:
+        result = self._on_one(method, candidate)
+        self._setup.append((method, (candidate,)))
+        return result
+
+    def _on_one(self, method: str, *arguments: Any) -> Any:
+        result = self._outcome(self._threads.submit(self._call, method, *arguments))
+        if isinstance(result, Failure):
+            raise result
+        return result
+
+    def _outcome(self, future: Future[Any]) -> Any:
+        """A result or a Failure. A worker that has stopped answering costs the rest of the time."""
+        seconds = min(self.deadline + _GRACE_SECONDS - time.monotonic(), threading.TIMEOUT_MAX)
+        try:
+            result = future.result(seconds)
+        except TimeoutError:
+            raise OutOfTime from None
+        if isinstance(result, Exception) and not isinstance(result, Failure):
+            raise result
+        return result
+
+    def _call(self, method: str, *arguments: Any) -> Any:
+        """On any idle worker, and on another if that one is lost."""
+        for _ in range(_MOST_LOSSES):
+            with self._idle_worker() as address:
+                try:
+                    return self._call_on(address, (method, arguments))
+                except Exception as error:  # a bench's own errors come back as results
+                    cause = error
+                    self._heard.pop(address, None)
+                    self._workers = {x: n for x, n in self._workers.items() if x != address}
+        return Failure("crash", f"{_MOST_LOSSES} workers were lost while they had it: {cause}")
+
+    def _call_on(self, address: str, call: Call) -> Any:
+        def ask(calls: Sequence[Call]) -> Any:
+            arguments = self._run, cluster.asked_target, calls, self.deadline - time.monotonic()
+            return cluster.client.run(station.serve, *arguments, workers=[address])[address]
+
+        cluster, heard = self._cluster, self._heard.setdefault(address, 0)
+        if news := self._setup[heard:]:
+            if isinstance(error := ask(news), OutOfTime):
+                return error
+            if isinstance(error, Exception):  # what another worker could do is this one's fault
+                raise error
+            self._heard[address] = heard + len(news)
+        return ask([call])
+
+    @contextlib.contextmanager
+    def _idle_worker(self) -> Iterator[str]:
+        give_up = time.monotonic() + _WAIT_SECONDS
+        with self._change:
+            while not (idle := [x for x in self._workers if x not in self._busy]):
+                if time.monotonic() >= self.deadline:
+                    raise OutOfTime
+                if self._workers:
+                    give_up = time.monotonic() + _WAIT_SECONDS
+                elif time.monotonic() > give_up:
+                    raise NoWorkers("the cluster has lost all its workers")
+                self._change.wait(_POLL_SECONDS)
+                self._workers = self._workers or self._cluster.workers()
+            self._busy.add(address := idle[0])
+        try:
+            yield address
+        finally:
+            with self._change:
+                self._busy.remove(address)
+                self._change.notify()

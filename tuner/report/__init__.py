@@ -1,0 +1,1 @@
+"""Pictures of what tuning has found, and the page that holds them."""

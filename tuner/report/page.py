@@ -1,0 +1,96 @@
+"""One page of HTML, which needs no other file, about records and engines."""
+
+from __future__ import annotations
+
+import functools
+import math
+import re
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from importlib.resources import files
+from typing import Any
+
+from targets.peak import peak_bandwidth, peak_flops
+from targets.timing import format_seconds
+from te import dtypes
+from te.errors import TilewrightError
+from te.highlight import highlighted
+from te.version import __version__
+from tuner.database import Database
+from tuner.limit import is_from_here
+from tuner.network.engine import Engine
+from tuner.records import Task, Trial, ranked
+from tuner.report import charts
+from tuner.report.source import rebuilding_source
+
+
+def render(database: Database, tasks: Sequence[Task], engines: Mapping[str, Engine]) -> str:
+    """Engines are timed now, and so are the limits of this machine if a record is from it."""
+    import jinja2
+
+    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
+    environment.filters["seconds"] = lambda x: format_seconds(x) if x else "–"
+    template = environment.from_string(files(__package__).joinpath("page.html").read_text("utf-8"))
+    return template.render(
+        release=__version__,
+        networks=[_network(name, engine) for name, engine in engines.items()],
+        workloads=[_workload(task, database) for task in tasks],
+    )
+
+
+def _network(name: str, engine: Engine) -> dict[str, Any]:
+    times = engine.layer_seconds()
+    layers = zip(engine.layers, times, strict=True)
+    return {"name": name, "engine": engine, "times": times, "layers": list(layers)}
+
+
+def _workload(task: Task, database: Database) -> dict[str, Any]:
+    trials, workload = database.trials(task), task.workload()
+    entry = {
+        "task": task,
+        "signature": workload.signature,
+        "trials": len(trials),
+        "failures": _failures(trials),
+        "best": None,
+    }
+    if not (best := next(iter(ranked(trials)), None)):
+        return entry
+    size = sum(
+        math.prod(workload.shape(x)) * dtypes.size_of(x.dtype)
+        for x in (*workload.args, *workload.constants)
+    )
+    work = charts.Work(workload.operation_count, size, best.time)
+    roofs = _roofs(task.target) if is_from_here(task) else None
+    variant, first = (
+        database.variant(task, best.variant),
+        next(x for x in trials if x.status == "ok"),
+    )
+    try:
+        source = rebuilding_source(task, variant, best)
+    except TilewrightError as error:
+        source = f"# This release refuses it: {error}"
+    return entry | {
+        "best": best.time,
+        # Times from one race can be compared, and so can those of single trials.
+        "gain": first.retimed / best.time
+        if first.retimed
+        else first.time / (best.seconds or best.time),
+        "work": work,
+        "roofs": roofs,
+        "tactics": [str(choice) for choice in variant.choices if choice.tactic],
+        "charts": charts.of_search(trials, work, roofs),
+        "source": highlighted(source),
+    }
+
+
+def _failures(trials: Sequence[Trial]) -> list[list[Trial]]:
+    """By cause, commonest first. Messages that differ only in their numbers are one cause."""
+    causes = defaultdict(list)
+    for trial in (trial for trial in trials if trial.status != "ok"):
+        causes[trial.status, re.sub(r"-?\d[\d,.e+-]*", "", trial.error or "")].append(trial)
+    return sorted(causes.values(), key=len, reverse=True)
+
+
+@functools.cache
+def _roofs(target: str) -> charts.Roofs:
+    return charts.Roofs(peak_flops(target), peak_bandwidth(target))

@@ -1,0 +1,24 @@
+"""A record as a program."""
+
+from __future__ import annotations
+
+from schedules.schedule import schedule_source
+from targets.timing import format_seconds
+from te.printer import Names, declaration_source
+from tuner.records import Task, Trial, Variant, one_line
+
+_IMPORTS = "import numpy as np\n\nimport schedules\nimport targets\nimport te"
+
+
+def rebuilding_source(task: Task, variant: Variant, trial: Trial) -> str:
+    """Python that declares, schedules and builds a trial's kernel."""
+    workload, names = variant.workload(task), Names(reserved=["kernel"])
+    about = f"{task.name}: {format_seconds(trial.time)} on {task.device}, {task.threads} threads"
+    notes = [about, *map(str, variant.choices), *(f"reformats {x}" for x in variant.reformats)]
+    parts = [
+        "".join(f"# {one_line(note)}\n" for note in notes) + _IMPORTS,
+        declaration_source(workload.outputs, names),
+        schedule_source(workload.replay(trial.trace), names),
+    ]
+    args = ", ".join(names.of(tensor, tensor.name) for tensor in workload.args)
+    return "\n\n".join([*parts, f"kernel = targets.build(s, [{args}], target={task.target!r})"])

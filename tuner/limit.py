@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+from targets.errors import TargetError
 from targets.llvm.cpu import Cpu
 from targets.peak import peak_flops
 from targets.target import parse_target
@@ -38,7 +39,10 @@ def product_flops(workload: Workload) -> int:
 
 def is_from_here(task: Task) -> bool:
     """Whether this machine's CPU timed it, so that its limits can be measured here."""
-    return task.target.split()[0] == "llvm" and task.ran_on(parse_target(task.target))
+    try:
+        return isinstance(cpu := parse_target(task.target), Cpu) and task.ran_on(cpu)
+    except TargetError:  # it names a card, or a CPU that only its own machine knows
+        return False
 
 
 def peak_of(task: Task) -> float | None:

@@ -66,7 +66,8 @@ class Progress:
 
     def __str__(self) -> str:
         best, done = self.best or math.inf, self.fraction
+        left = f", {self.elapsed * (1 - done) / done:.0f} s left" if done else ""
         return (
             f"best {format_seconds(best)}, {self.operations / best / 1e9:.1f} GFLOP/s, "
-            f"{self.trials} trials, {self.elapsed * (1 - done) / done:.0f} s left"
+            f"{self.trials} trials{left}"
         )

@@ -69,7 +69,8 @@ def run(
     traces = [trial.trace for trial in database.trials(job.task)]
     text = "".join([job.problem.plans[0].fixed or "", *job.first, *traces])
     intrinsics = [name for name in FUNCTIONS if job.template or json.dumps(name) in text]
-    shipper = Shipper(job.problem.workload, job.task.target, intrinsics, job.problem.profile)
+    target = job.cluster.asked_target if job.cluster else job.task.target
+    shipper = Shipper(job.problem.workload, target, intrinsics, job.problem.profile)
     arguments = shipper.pack(), job.inputs, deadline
     with ClusterBench(job.cluster, *arguments) if job.cluster else Bench(*arguments) as bench:
         return _Run(job, database, bench, shipper, progress, report).run()
@@ -114,6 +115,9 @@ class _Run:
             self._calibrate()
         except OutOfTime:
             progress.stopped_because = f"{progress.budget.seconds:g} s is too short for one trial"
+            return self._best()
+        except NoWorkers as error:
+            progress.stopped_because = str(error)
             return self._best()
         # The search stops between trials. Only what hangs is killed, since that costs a restart.
         # It leaves time for the race, and for the caller to compile the winner once more.

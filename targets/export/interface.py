@@ -29,7 +29,7 @@ STEP = "step"
 _OUR_PREFIXES = ("tw_", "tilewright_")
 
 _C_TYPES = {"float32": "float", "float64": "double", "bool": "uint8_t"} | dict.fromkeys(
-    ("float16", "bfloat16"), "uint16_t"
+    dtypes.HALVES, "uint16_t"
 )
 _FUNCTIONS = {Div: "tw_quotient", Mod: "tw_remainder", Min: "tw_min", Max: "tw_max"}
 _ESCAPES = {n: f"\\{n:03o}" for n in range(256) if not 32 <= n < 127 or chr(n) in '"\\?'}
@@ -59,6 +59,7 @@ class Interface:
     ) -> None:
         self.path = Path(path)
         self.name = _checked_name(_name_from(self.path) if name is None else name)
+        self.exports = self.name, f"{self.name}_error"
         self.parameters = parameters
         extents = (extent for x in parameters for extent in stored_extents(x))
         shown = (var for x in extents for var in sorted(x.variables, key=lambda var: var.name))

@@ -3,6 +3,15 @@
 #include <stdlib.h>
 #include <sys/mman.h>
 
+#ifdef __x86_64__
+#include <cpuid.h>
+static int tw_cpu_has(unsigned leaf, unsigned subleaf, int word, unsigned bits) {
+  unsigned words[4] = {0};
+  __get_cpuid_count(leaf, subleaf, words, words + 1, words + 2, words + 3);
+  return (words[word] & bits) == bits;
+}
+#endif
+
 typedef int tw_Function(void *const *buffers, const int64_t *sizes, void *workspace);
 
 /* `at` is the position of an argument, or else an offset in bytes. */

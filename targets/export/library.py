@@ -25,9 +25,19 @@ from te.foreign import exported_as
 MOST_CONSTANT_BYTES = 2_000_000_000
 
 _CACHE_LINE = 64
-# The features that `__builtin_cpu_supports` knows by LLVM's names, and that code may use.
-_CHECKED = {"sse4.2", "avx", "avx2", "fma", "bmi2", "avx512vbmi", "avx512vnni"} | {
-    f"avx512{part}" for part in ("f", "bw", "dq", "vl")
+# These need the kernel's support too.
+_WIDE_REGISTERS = "avx", "avx512f"
+# The other x86 features that LLVM may use unasked: by leaf, subleaf and register, each one's bit.
+_CPUID = {
+    "1, 0, 2": {"sse3": 0, "ssse3": 9, "fma": 12, "sse4.1": 19, "sse4.2": 20, "movbe": 22}
+    | {"popcnt": 23, "f16c": 29},
+    "7, 0, 1": {"bmi": 3, "avx2": 5, "bmi2": 8, "avx512dq": 17, "avx512ifma": 21, "avx512cd": 28}
+    | {"avx512bw": 30, "avx512vl": 31},
+    "7, 0, 2": {"avx512vbmi": 1, "avx512vbmi2": 6, "gfni": 8, "avx512vnni": 11}
+    | {"avx512bitalg": 12, "avx512vpopcntdq": 14},
+    "7, 0, 3": {"avx512fp16": 23},
+    "7, 1, 0": {"avxvnni": 4, "avx512bf16": 5},
+    "0x80000001, 0, 2": {"lzcnt": 5, "sse4a": 6},
 }
 _CONSTANTS = r"""__asm__(".pushsection .rodata\n.balign 64\n.globl tw_constants\ntw_constants:\n"
         ".incbin \"constants.bin\"\n.popsection");"""
@@ -74,15 +84,17 @@ def write(interface: Interface, versions: Sequence[Version], cpu: Cpu) -> list[P
         (folder / "library.c").write_text("\n".join(parts))
         (folder / "pool.o").write_bytes(jit.object_code(pool_source(cpu.architecture), cpu.machine))
         (folder / written[1].name).write_text(interface.header(notes, scopes, takes_stream=False))
-        exports = [interface.name, f"{interface.name}_error"]
-        tools.link(folder, written[0].name, exports, tables.libraries)
+        tools.link(folder, written[0].name, interface.exports, tables.libraries)
     return written
 
 
 def _settings(
     interface: Interface, tables: _Tables, versions: Sequence[Version], cpu: Cpu
 ) -> list[str]:
-    tests = [f'__builtin_cpu_supports("{x}")' for x in sorted(_CHECKED & cpu.features)]
+    tests = [f'__builtin_cpu_supports("{x}")' for x in _WIDE_REGISTERS if x in cpu.features]
+    for place, bits in _CPUID.items():
+        if mask := sum(1 << bit for name, bit in bits.items() if name in cpu.features):
+            tests.append(f"tw_cpu_has({place}, {mask:#x})")
     early = [int(x.binary.prepare_workspace or 0) for version in versions for x in version.calls]
     return [
         f"#define TW_CPU_IS_ABLE ({' && '.join(tests) or 1})",
@@ -155,6 +167,8 @@ class _Tables:
                     f"cannot export '{stage.name}': it calls Python. An export can only call a C "
                     "function that a shared library exports"
                 )
+            if place[1] in self._interface.exports:
+                raise TargetError(f"the export would call itself, as {place[1]}; give another name")
             self.libraries.append(place[0])
             names[symbol] = place[1]
         return names

@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -76,18 +77,19 @@ def workers(client, tmp_path):
 
 
 def test_a_worker_that_is_killed_loses_and_repeats_no_trial(client, workers, monkeypatch, db):
-    processes, call_on, measured, killed = workers([], []), ClusterBench._call_on, [], []
+    processes, ask, measured, killed = workers([], []), ClusterBench._ask, [], []
 
-    def killing_during_the_fifth(bench, address, call):
-        if call[0] == "measure" and len(measured) >= 4 and not killed:
-            killed.append(call[1][0].entry)
+    def killing_during_the_fifth(bench, address, calls):
+        method, arguments = calls[0]
+        if method == "measure" and len(measured) >= 4 and not killed:
+            killed.append(address)
             threading.Timer(0.02, processes[address].kill).start()
-        result = call_on(bench, address, call)
-        if call[0] == "measure":
-            measured.append((address, call[1][0].entry))
+        result = ask(bench, address, calls)
+        if method == "measure":
+            measured.append((address, arguments[0].entry))
         return result
 
-    monkeypatch.setattr(ClusterBench, "_call_on", killing_during_the_fifth)
+    monkeypatch.setattr(ClusterBench, "_ask", killing_during_the_fifth)
     assert_multiplies(tuner.tune(matmul(), trials=14, cluster=client.scheduler.address))
     trials = recorded(db)
     assert [trial.status for trial in trials] == ["ok"] * 14
@@ -130,6 +132,22 @@ def test_losing_every_worker_keeps_what_was_found(client, workers, monkeypatch, 
     assert [trial.status for trial in recorded(db)] == ["ok"] * 3
     with pytest.raises(tuner.TuningError, match="the cluster has no workers"):
         tuner.tune(matmul(), cluster=client)
+
+
+def test_a_frozen_worker_costs_the_budget_and_blames_no_candidate(client, workers, monkeypatch, db):
+    [process], measure_all = workers([]).values(), ClusterBench.measure_all
+
+    def freeze_first(bench, *arguments):
+        process.send_signal(signal.SIGSTOP)
+        bench.deadline = time.monotonic() + 0.1
+        return measure_all(bench, *arguments)
+
+    monkeypatch.setattr(ClusterBench, "measure_all", freeze_first)
+    monkeypatch.setattr(cluster_module, "_GRACE_SECONDS", 0.2)
+    monkeypatch.setattr("tuner.run._GRACE_SECONDS", -1000)
+    with pytest.warns(tuner.TuningWarning, match="time ran out"):
+        assert_multiplies(tuner.tune(matmul(), seconds=100, cluster=client))
+    assert [trial.status for trial in recorded(db)] == ["ok"]
 
 
 def test_one_timing_runs_at_a_time_on_a_machine():

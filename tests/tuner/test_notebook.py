@@ -7,6 +7,7 @@ from nbclient import NotebookClient
 import schedules
 import te
 from tests.helpers import matmul
+from tuner.progress import Budget, Progress
 
 
 def test_a_tensor_shows_its_formula():
@@ -49,6 +50,10 @@ def test_loops_are_highlighted():
     s[C].split(C.op.axis[1], 3)
     text = schedules.lower(s, [A, B, C])._repr_html_()
     assert 'bold">parallel</span>' in text and 'bold">for</span>' in text
+
+
+def test_progress_can_be_shown_before_any_trial_has_counted():
+    assert str(Progress(Budget.of(None, 3), 2000, best=1e-6)) == "best 1 µs, 2.0 GFLOP/s, 0 trials"
 
 
 def test_tuning_shows_its_progress_and_the_kernel_plots_its_trials():

@@ -9,6 +9,7 @@ import typer
 
 import targets
 from targets.kernel import restrict
+from targets.target import parse_target
 from te.profiles import Profile, Range
 from te.tensor import ExternOp
 from tuner.api import build_requested
@@ -39,7 +40,7 @@ def export(
         str,
         typer.Argument(
             metavar="ID|WORKLOAD|ENGINE",
-            help="A record, anything that `tune run` takes, or a saved engine.",
+            help="A record, a workload, model.onnx, or a saved engine.",
         ),
     ],
     output: Annotated[
@@ -74,7 +75,10 @@ def export(
 
 def _built(source: str, asked: Asked, target: str | None, db: Location) -> targets.Kernel | Engine:
     if source.lower().endswith(".onnx"):
-        return build_engine(asked.model(source), Job(db=db, algorithms=asked.allowed_algorithms))
+        # An engine is loaded as it is built, so another machine gets this one's schedules.
+        here = target if target and parse_target(target).runs_here else "llvm"
+        job = Job(here, db=db, algorithms=asked.allowed_algorithms)
+        return build_engine(asked.model(source), job)
     if source in BUILT_IN or source.rpartition(":")[0].endswith(".py"):
         args, request = asked.workload(source)
         return build_requested(args, target or "llvm", db, request)
@@ -94,8 +98,12 @@ def _from_record(wanted: str, target: str | None, db: Location) -> targets.Kerne
         )
     kernel = targets.build(workload.replay(trial.trace), workload.args, target or task.target)
     kernel.origin = f"tuned on {task.device}"
-    if ranges := task.workload().request.get("profile"):
-        restrict(
-            kernel, Profile(zip(workload.size_variables, (Range(*x) for x in ranges), strict=True))
-        )
+    declared = task.workload()
+    if ranges := declared.request.get("profile"):
+        # A tactic's formula may mention the sizes in another order.
+        names = [var.name for var in declared.size_variables]
+        if len(set(names)) < len(names):
+            raise UsageError(f"{task.id} has sizes of the same name; export it from its source")
+        named = {var: Range(*ranges[names.index(var.name)]) for var in workload.size_variables}
+        restrict(kernel, Profile(named))
     return kernel

@@ -13,6 +13,7 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 from targets.errors import TargetError
@@ -28,7 +29,7 @@ from tuner.measure.station import Call, Description
 from tuner.measure.worker import Candidate
 from tuner.records import Entry
 
-_CONNECT_SECONDS = 5
+_CONNECT_SECONDS, _ANSWER_SECONDS, _IMPORT_SECONDS = 5, 10, 60
 # For a first worker to join, or a lost one to be started again.
 _WAIT_SECONDS, _POLL_SECONDS = 15.0, 0.1
 # For an answer to travel.
@@ -53,6 +54,7 @@ class Cluster:
     def __init__(self, given: Any, target: str) -> None:
         self.asked_target = target
         self._known: dict[str, Description | BaseException] = {}
+        self.last_fault: Exception | None = None
         self._is_ours = isinstance(given, str)
         self.client = _connect(given)
         try:
@@ -67,7 +69,8 @@ class Cluster:
 
     def __exit__(self, *_: object) -> None:
         if self._is_ours:
-            self.client.close()
+            with contextlib.suppress(TimeoutError):
+                self.client.close(_ANSWER_SECONDS)
 
     @property
     def is_like_here(self) -> bool:
@@ -83,6 +86,14 @@ class Cluster:
             for address, x in self._described().items()
             if isinstance(x, Description) and kind_of(x.device) == kind_of(self.device)
         }
+
+    def leave_out(self, address: str, why: Exception) -> None:
+        """For good. A worker that is started again has a new address."""
+        self._known[address] = self.last_fault = why
+
+    def within(self, seconds: float, request: Callable[[], Any]) -> Any:
+        """A request of the client, which would otherwise wait for ever on a frozen machine."""
+        return self.client.sync(request, callback_timeout=seconds if seconds < math.inf else None)
 
     def _choose_device(self) -> Device:
         give_up = time.monotonic() + _WAIT_SECONDS
@@ -104,13 +115,12 @@ class Cluster:
 
     def _described(self) -> dict[str, Description | BaseException]:
         try:
-            present = list(self.client.nthreads())
+            present = list(self.within(_ANSWER_SECONDS, self.client.nthreads))
             new = [address for address in present if address not in self._known]
-            answers = new and self.client.run(
-                station.describe, self.asked_target, workers=new, on_error="return"
-            )
+            describe = partial(self.client.run, station.describe, self.asked_target, workers=new)
+            answers = new and self.within(_IMPORT_SECONDS, partial(describe, on_error="return"))
         except Exception as error:  # Dask raises a plain Exception once its client has closed
-            raise NoWorkers(f"the cluster's scheduler no longer answers: {error}") from None
+            raise NoWorkers(f"the cluster no longer answers: {error!r}") from None
         for address, x in dict(answers).items():
             is_other = isinstance(x, Description) and x.release != __version__
             self._known[address] = TuningError(f"it has Tilewright {x.release}") if is_other else x
@@ -147,7 +157,7 @@ class ClusterBench:
         # What a worker must have heard before it can take part, and how much of it each has.
         self._setup: list[Call] = [("open", (declared, inputs))]
         self._heard: dict[str, int] = {}
-        self._workers = cluster.workers()
+        self._workers: dict[str, int] = {}
         self._busy: set[str] = set()
         self._change = threading.Condition()
         self._threads = ThreadPoolExecutor(_MOST_CALLS_AT_ONCE)
@@ -160,7 +170,8 @@ class ClusterBench:
         self._threads.shutdown(wait=False, cancel_futures=True)
         with contextlib.suppress(Exception):  # a station that is not told closes by itself
             if used := [x for x in list(self._heard) if x in self._workers]:
-                self._cluster.client.run(station.close, self._run, workers=used, on_error="ignore")
+                close = partial(self._cluster.client.run, station.close, self._run, workers=used)
+                self._cluster.within(_GRACE_SECONDS, partial(close, on_error="ignore"))
 
     @property
     def size(self) -> int:
@@ -174,7 +185,7 @@ class ClusterBench:
         step = max(math.ceil(len(entries) / max(len(self._workers), 1)), 1)
         parts = [entries[n : n + step] for n in range(0, len(entries), step)]
         futures = [self._threads.submit(self._call, "compile", part) for part in parts]
-        results = zip(parts, map(self._outcome, futures), strict=True)
+        results = zip(parts, (future.result() for future in futures), strict=True)
         lists = ([x] * len(part) if isinstance(x, Failure) else x for part, x in results)
         return list(itertools.chain.from_iterable(lists))
 
@@ -192,7 +203,7 @@ class ClusterBench:
         for n in range(len(candidates)):
             for x in candidates[len(futures) : n + max(len(self._workers), 1)]:
                 futures.append(self._threads.submit(self._call, "measure", x, best()))
-            yield self._outcome(futures[n])
+            yield futures[n].result()
 
     def share_of_peak(self, candidate: Candidate, flops: int) -> float:
         return float(self._on_one("share_of_peak", candidate, flops))
@@ -206,47 +217,52 @@ class ClusterBench:
         return result
 
     def _on_one(self, method: str, *arguments: Any) -> Any:
-        result = self._outcome(self._threads.submit(self._call, method, *arguments))
+        result = self._call(method, *arguments)
         if isinstance(result, Failure):
             raise result
         return result
 
-    def _outcome(self, future: Future[Any]) -> Any:
-        """A result or a Failure. A worker that has stopped answering costs the rest of the time."""
-        seconds = min(self.deadline + _GRACE_SECONDS - time.monotonic(), threading.TIMEOUT_MAX)
-        try:
-            result = future.result(seconds)
-        except TimeoutError:
-            raise OutOfTime from None
-        if isinstance(result, Exception) and not isinstance(result, Failure):
-            raise result
-        return result
-
     def _call(self, method: str, *arguments: Any) -> Any:
-        """On any idle worker, and on another if that one is lost."""
-        for _ in range(_MOST_LOSSES):
+        """On any idle worker, and on another if that one is lost. A Failure is a result."""
+        losses = 0
+        while losses < _MOST_LOSSES:
             with self._idle_worker() as address:
+                is_ready = False
                 try:
-                    return self._call_on(address, (method, arguments))
+                    self._catch_up(address)
+                    is_ready = True
+                    result = self._ask(address, [(method, arguments)])
+                except OutOfTime:
+                    raise
                 except Exception as error:  # a bench's own errors come back as results
-                    cause = error
-                    self._heard.pop(address, None)
-                    self._workers = {x: n for x, n in self._workers.items() if x != address}
-        return Failure("crash", f"{_MOST_LOSSES} workers were lost while they had it: {cause}")
+                    self._cluster.leave_out(address, error)
+                    self._workers = self._cluster.workers()  # which raises if the scheduler is gone
+                    losses += is_ready
+                    continue
+            if isinstance(result, Exception) and not isinstance(result, Failure):
+                raise result
+            return result
+        return Failure("crash", f"{losses} workers were lost while they had it")
 
-    def _call_on(self, address: str, call: Call) -> Any:
-        def ask(calls: Sequence[Call]) -> Any:
-            arguments = self._run, cluster.asked_target, calls, self.deadline - time.monotonic()
-            return cluster.client.run(station.serve, *arguments, workers=[address])[address]
-
-        cluster, heard = self._cluster, self._heard.setdefault(address, 0)
+    def _catch_up(self, address: str) -> None:
+        """What another worker could do and this one cannot is this one's fault."""
+        heard = self._heard.setdefault(address, 0)
         if news := self._setup[heard:]:
-            if isinstance(error := ask(news), OutOfTime):
-                return error
-            if isinstance(error, Exception):  # what another worker could do is this one's fault
+            if isinstance(error := self._ask(address, news), Exception):
                 raise error
             self._heard[address] = heard + len(news)
-        return ask([call])
+
+    def _ask(self, address: str, calls: Sequence[Call]) -> Any:
+        """A worker that has frozen costs the rest of the time."""
+        cluster, seconds = self._cluster, max(self.deadline - time.monotonic(), 0)
+        arguments = self._run, cluster.asked_target, calls, seconds
+        request = partial(cluster.client.run, station.serve, *arguments, workers=[address])
+        try:
+            return cluster.within(seconds + _GRACE_SECONDS, request)[address]
+        except TimeoutError:
+            if time.monotonic() >= self.deadline:
+                raise OutOfTime from None
+            raise
 
     @contextlib.contextmanager
     def _idle_worker(self) -> Iterator[str]:
@@ -258,7 +274,9 @@ class ClusterBench:
                 if self._workers:
                     give_up = time.monotonic() + _WAIT_SECONDS
                 elif time.monotonic() > give_up:
-                    raise NoWorkers("the cluster has lost all its workers")
+                    raise NoWorkers(
+                        f"the cluster has lost all its workers: {self._cluster.last_fault!r}"
+                    )
                 self._change.wait(_POLL_SECONDS)
                 self._workers = self._workers or self._cluster.workers()
             self._busy.add(address := idle[0])

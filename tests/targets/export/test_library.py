@@ -120,11 +120,12 @@ def test_sizes_outside_every_profile_are_refused(engine, tmp_path):
 @pytest.mark.skipif(
     platform.machine() != "x86_64" or not shutil.which("qemu-x86_64"), reason="needs qemu-user"
 )
-def test_a_cpu_without_the_instructions_gets_a_status_and_no_signal(tmp_path):
-    written = tuner.build(list(matmul(8, 8, 8)), "llvm -mcpu=haswell").export(tmp_path / "wide.so")
-    old = [shutil.which("qemu-x86_64"), "-cpu", "Nehalem"]
+@pytest.mark.parametrize(("new", "old"), [("haswell", "Nehalem"), ("ivybridge", "SandyBridge")])
+def test_a_cpu_without_the_instructions_gets_a_status_and_no_signal(new, old, tmp_path):
+    written = tuner.build(list(matmul(8, 8, 8)), f"llvm -mcpu={new}").export(tmp_path / "wide.so")
+    emulator = [shutil.which("qemu-x86_64"), "-cpu", old]
     with pytest.raises(Refused, match="-4: this CPU lacks"):
-        call(written, "wide", *[whole_numbers(8, 8)] * 3, emulator=old)
+        call(written, "wide", *[whole_numbers(8, 8)] * 3, emulator=emulator)
 
 
 def test_a_c_extern_is_linked_and_a_python_one_refused(library, tmp_path):  # noqa: F811
@@ -132,6 +133,8 @@ def test_a_c_extern_is_linked_and_a_python_one_refused(library, tmp_path):  # no
     twice = te.extern((n,), [y], library.reverse)
     written, a = build([x], twice).export(tmp_path / "both.so"), whole_numbers(6)
     assert_same(call(written, "both", a, 0 * a, sizes=[6])[1], 2 * a + 1)
+    with pytest.raises(targets.TargetError, match="would call itself, as reverse"):
+        build([x], twice).export(tmp_path / "reverse.so")
     x, y = around(lambda ins, outs: ins[0])
     with pytest.raises(targets.TargetError, match="cannot export 'called': it calls Python"):
         build([x], y).export(tmp_path / "python.so")

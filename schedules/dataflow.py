@@ -10,7 +10,8 @@ from schedules.state import Fuse, Graph, Split, StageState, axis_offsets
 from te.arith import ZERO
 from te.expr import TRUE, Axis, Expr, Read, Reduce, Safety, rewrite, select
 from te.indexing import from_index
-from te.tensor import ComputeOp, Tensor, axes_of, spatial_axes
+from te.protocol.graph import copy_of, rewired
+from te.tensor import ComputeOp, Tensor, spatial_axes
 
 
 def cache_read(
@@ -22,18 +23,10 @@ def cache_read(
                 f"cannot cache '{tensor.name}' for '{reader.name}': that has no formula that reads "
                 f"it directly. It reads {[x.name for x in reader.op.input_tensors]}."
             )
-    axes = axes_of(tensor)
-    cache = graph.add(ComputeOp(f"{tensor.name}.{scope}", axes, [Read(tensor, axes)]))
+    cache = graph.add(copy_of(tensor, f"{tensor.name}.{scope}").op)
     cache.scope = scope
-
-    def redirect(node: Expr, indices: list[Expr]) -> Expr | None:
-        if isinstance(node, Read) and node.tensor is tensor:
-            return Read(cache.outputs[0], indices, node.safety)
-        return None
-
     for reader in readers:
-        op = reader.formula
-        graph.set_formula(reader, ComputeOp(op.name, op.axis, rewrite(op.body, redirect)))
+        graph.set_formula(reader, rewired(reader.op, {tensor: cache.outputs[0]}))
     return cache
 
 

@@ -10,3 +10,11 @@ MAX_INDEX_OPERATIONS = 1000
 
 class ScheduleError(TilewrightError, ValueError):
     """A schedule was refused. The call that raised it has changed nothing."""
+
+
+def check_repeated_operations(count: int) -> None:
+    if count > MAX_INLINED_OPERATIONS:
+        raise ScheduleError(
+            f"a formula repeats more than {MAX_INLINED_OPERATIONS:,} operations in the "
+            "branches of its conditions, which is the limit. Leave some stages at the root."
+        )

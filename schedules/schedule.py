@@ -81,7 +81,7 @@ class Schedule:
         return json.dumps(trace.dump(self._steps, self._graph), separators=(",", ":"))
 
     def to_python(self) -> str:
-        """Python that rebuilds this schedule as `s`, given `schedules` and the outputs by name."""
+        """Python that rebuilds this as `s`, given `schedules`, `te`, the outputs and any sizes."""
         return trace.python_source(self._steps, self._graph, Names())
 
     def __repr__(self) -> str:

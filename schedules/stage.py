@@ -19,6 +19,7 @@ from schedules.state import (
     Prefetch,
     Split,
     StageState,
+    position_of,
     split_extents,
 )
 from schedules.trace import AxisRef, IndexMap, Step
@@ -351,7 +352,7 @@ class Stage:
         return self._state.axes[-1]
 
     def _position(self, axis: Axis) -> int:
-        return next(n for n, loop in enumerate(self._state.loops) if loop is axis)
+        return position_of(axis, self._state.loops)
 
     def _mark(self, primitive: str, axis: Axis, kind: LoopKind) -> None:
         self._state.kinds[axis] = kind

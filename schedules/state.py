@@ -127,7 +127,7 @@ class StageState:
     def tensorized_loops(self) -> dict[Axis, None]:
         if not self.intrinsic:
             return {}
-        first = next(n for n, loop in enumerate(self.loops) if loop is self.intrinsic[0])
+        first = position_of(self.intrinsic[0], self.loops)
         return dict.fromkeys(self.loops[first:])
 
     def layout_of(self, tensor: Tensor) -> Layout | None:
@@ -291,3 +291,7 @@ def axis_offsets(
             digits = unravel(offsets[relation.fused], [extents[part] for part in relation.parts])
             offsets.update(zip(relation.parts, digits, strict=True))
     return offsets, guards
+
+
+def position_of(axis: Axis, axes: Sequence[Axis]) -> int:
+    return next(n for n, other in enumerate(axes) if other is axis)

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from schedules.errors import ScheduleError
-from schedules.state import Graph, StageState
+from schedules.state import Graph, StageState, position_of
 from te import serialize
 from te.expr import Axis, Call, Const, Expr, Op, Size, as_expr, call
 from te.indexing import from_index
@@ -82,7 +82,7 @@ def dump(steps: Sequence[Step], graph: Graph) -> dict[str, Any]:
     def encode(value: Any) -> Any:
         match value:
             case AxisRef(stage, axis):
-                return {"axis": [stage.position, _place(axis, stage.axes)]}
+                return {"axis": [stage.position, position_of(axis, stage.axes)]}
             case IndexMap(axes, indices):
                 return {"map": [encode_index(index, axes) for index in indices]}
             case StageState():
@@ -104,7 +104,7 @@ def dump(steps: Sequence[Step], graph: Graph) -> dict[str, Any]:
     def encode_index(expr: Expr, axes: Sequence[Axis]) -> Any:
         match expr:
             case Axis():
-                return ["axis", _place(expr, axes)]
+                return ["axis", position_of(expr, axes)]
             case Size():
                 return ["size", size_variables(graph.declared).index(expr.var)]
             case Call():
@@ -256,10 +256,6 @@ class _PythonWriter:
                 )
         assert isinstance(expr, Const)
         return format_number(expr.value, expr.dtype)
-
-
-def _place(axis: Axis, axes: Sequence[Axis]) -> int:
-    return next(n for n, other in enumerate(axes) if other is axis)
 
 
 def _list(items: Sequence[str]) -> str:

@@ -20,7 +20,7 @@ from te.arith import Index, Var
 from te.dtypes import Array
 from te.errors import ArgumentError
 from te.highlight import highlighted
-from te.indexing import from_index
+from te.indexing import int_or_expr
 from te.profiles import Profile
 from te.protocol.report import Choice, Reformat
 from te.shapes import (
@@ -96,7 +96,7 @@ class Kernel(ABC):
         size = self._workspace
         if self._profile:
             return self._profile.range_of(size).max
-        return from_index(size) if size.terms else size.constant
+        return int_or_expr(size)
 
     @property
     def launches(self) -> tuple[Any, ...]:

@@ -16,7 +16,7 @@ from te import dtypes
 from te.arith import Index
 from te.dtypes import Array
 from te.errors import ArgumentError
-from te.indexing import from_index
+from te.indexing import int_or_expr
 from te.shapes import Sizes, as_array, check_array, concrete_shape, solve_sizes
 from te.tensor import ConstantOp, PlaceholderOp, Tensor
 
@@ -33,7 +33,7 @@ class Parameter:
 
     @property
     def shape(self) -> tuple[Any, ...]:
-        return tuple(from_index(x) if x.terms else x.constant for x in stored_extents(self))
+        return tuple(int_or_expr(x) for x in stored_extents(self))
 
     @property
     def layout(self) -> str:

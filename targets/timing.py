@@ -40,7 +40,7 @@ def time_calls(
     clock: Callable[[Callable[[], object]], float] = wall_clock,
     shortest: float = _SHORTEST_BATCH,
 ) -> Timing:
-    """Time `call` for about `seconds`, and at least `samples` times. Warm it up first."""
+    """Time a `call` that is already warm, for about `seconds` and at least `samples` times."""
     times: list[float] = []
     batch, stop = 1, time.perf_counter() + seconds
 

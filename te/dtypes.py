@@ -10,7 +10,8 @@ from te.errors import DeclarationError
 
 Array = npt.NDArray[Any]
 
-FLOATS = ("float16", "bfloat16", "float32", "float64")
+HALVES = ("float16", "bfloat16")
+FLOATS = (*HALVES, "float32", "float64")
 SIGNED = ("int8", "int16", "int32", "int64")
 UNSIGNED = ("uint8", "uint16", "uint32", "uint64")
 INTEGERS = SIGNED + UNSIGNED
@@ -68,4 +69,4 @@ def extremes(dtype: str) -> tuple[float, float]:
 
 def accumulator(dtype: str) -> str:
     """The dtype in which a sum of `dtype` is accumulated."""
-    return "float32" if dtype in ("float16", "bfloat16") else dtype
+    return "float32" if dtype in HALVES else dtype

@@ -192,3 +192,7 @@ def _fits(index: Index, dtype: str) -> bool:
         )
     low, high = dtypes.integer_range(dtype)
     return low <= index.low and index.high <= min(high, 2**63 - 1)
+
+
+def int_or_expr(index: Index) -> Expr | int:
+    return from_index(index) if index.terms else index.constant

@@ -6,11 +6,10 @@ import re
 
 from te import dtypes
 from te.arith import Index
-from te.expr import TRUE, Axis, Call, Const, Expr, Op, Parameter, Pick, Read, Reduce, Size
+from te.expr import TRUE, Axis, Call, Const, Expr, Op, Parameter, Pick, Read, Reduce, Size, nodes
 from te.indexing import from_index
 from te.printer import ATOM, COMPARISON, PRODUCT, SUM, UNARY, Code, format_number
 from te.tensor import ComputeOp, Tensor
-from te.walk import postorder
 
 _INFIX = {
     Op.OR: (r"\lor", -1),
@@ -51,7 +50,7 @@ def definition(tensor: Tensor) -> str:
 
 def _formula(root: Expr) -> Code:
     codes: dict[int, Code] = {}
-    for node in postorder([root], lambda x: x.operands):
+    for node in nodes([root]):
         code = _node(node, [codes[id(operand)] for operand in node.operands])
         codes[id(node)] = code if len(code.text) <= _LONGEST else Code(r"\cdots")
     return codes[id(root)]
@@ -75,6 +74,8 @@ def _node(node: Expr, operands: list[Code]) -> Code:
     if node.op in _INFIX and not is_bitwise:
         symbol, level = _INFIX[node.op]
         left, right = _within(operands[0], level), _within(operands[1], level + 1)
+        if node.op is Op.ADD and isinstance(node.operands[1], Const) and right[0] == "-":
+            symbol, right = "-", right[1:]
         return Code(f"{left} {symbol} {right}", level)
     if node.op in _FORMS:
         needs = UNARY if node.op is Op.FLOORDIV else min(level for _, level in _INFIX.values())

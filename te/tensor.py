@@ -13,7 +13,7 @@ from te.dtypes import Array
 from te.errors import DeclarationError
 from te.expr import Axis, Call, Const, Expr, Op, Read, Reduce, Safety, as_expr, nodes
 from te.formats import LINEAR
-from te.indexing import from_index
+from te.indexing import int_or_expr
 from te.walk import postorder
 
 if TYPE_CHECKING:
@@ -59,7 +59,7 @@ class Tensor(_ShortOfIndices):
     @cached_property
     def shape(self) -> tuple[Any, ...]:
         """Each extent as an int, or as an expression if it is symbolic."""
-        return tuple(from_index(x) if x.terms else x.constant for x in self.extents)
+        return tuple(int_or_expr(x) for x in self.extents)
 
     @property
     def ndim(self) -> int:

@@ -73,7 +73,7 @@ def from_record(
 def find_record(problem: Problem, device: Device, database: Database) -> Record | Miss | None:
     """A miss if there cannot be one, or there is one that no longer fits."""
     if problem.unrecordable:
-        return Miss(f"{problem.unrecordable} has no cache ID", False)
+        return Miss(problem.unrecordable, False)
     workload = problem.workload
     matches = [
         x for x in database.tasks(workload.family) if x.key == workload.key and x.ran_on(device)

@@ -75,9 +75,10 @@ class Problem:
 
     @property
     def unrecordable(self) -> str | None:
-        """An operator whose external kernels compete, but which has no cache ID."""
+        """Why nothing is recorded, if external kernels compete and have no cache ID."""
         names = (node.operator.name for node, given in self._cache_ids.items() if given is None)
-        return next(names, None) if self._cache_ids and len(self.plans) > 1 else None
+        name = next(names, None) if self._cache_ids and len(self.plans) > 1 else None
+        return name and f"{name} has no cache ID"
 
     def merged(self, seconds: Mapping[Plan, float]) -> Plan:
         """The best of these plans, with whatever else has paid in other layers."""

@@ -70,13 +70,17 @@ def _checked_formats(formats: Formats, workload: Workload) -> dict[Tensor, tuple
                 f"formats= names {tensor!r}, which is not an output or an input that they read: "
                 f"{[x.name for x in workload.args]}"
             )
-        names = listed_names(f"the formats of '{tensor.name}'", given)
-        try:
-            checked[tensor] = tuple(checked_format(name, tensor.ndim) for name in names)
-        except DeclarationError as error:
-            raise TuningError(f"for '{tensor.name}': {error}") from None
+        checked[tensor] = allowed_formats(tensor.name, tensor.ndim, given)
     _check_sizes_show(checked, workload)
     return {tensor: names for tensor, names in checked.items() if names != (LINEAR,)}
+
+
+def allowed_formats(name: str, rank: int, given: Any) -> tuple[str, ...]:
+    names = listed_names(f"the formats of '{name}'", given)
+    try:
+        return tuple(checked_format(x, rank) for x in names)
+    except DeclarationError as error:
+        raise TuningError(f"for '{name}': {error}") from None
 
 
 def _check_sizes_show(formats: Mapping[Tensor, Sequence[str]], workload: Workload) -> None:

@@ -116,10 +116,8 @@ def search(
             progress.operations = problem.workload.operation_count
             first = [hand.start.to_json()] if hand.start else []
             arrays = given[1] if given and given[0] == sizes else None
-            unrecorded = problem.unrecordable and f"{problem.unrecordable} has no cache ID"
-            unrecorded = (
-                "times under emulation are not a GPU's" if device.is_emulated else unrecorded
-            )
+            emulated = "times under emulation are not a GPU's" if device.is_emulated else None
+            unrecorded = emulated or problem.unrecordable
             with Database(options.db, create=True, in_memory=bool(unrecorded)) as database:
                 job = Job(problem, task, device, space, first, arrays, seed, cluster=cluster)
                 plan, trace = run(job, database, progress, options.report)

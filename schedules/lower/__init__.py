@@ -37,11 +37,11 @@ def pipeline(vector_bytes: int) -> dict[str, Pass]:
 def gpu_pipeline() -> dict[str, Pass]:
     return {
         "bind_free_loops": _in_launches(threads.bind_free_loops),
-        "check_unrolling": _each(passes.check_unrolling),
         "sink_guards": _in_launches(guards.sink_guards),
         "drop_idle_guards": _in_launches(guards.drop_idle_guards),
         "map_threads": _in_launches(threads.map_threads),
         "inject_virtual_threads": _in_launches(virtual.inject_virtual_threads),
+        "check_unrolling": _each(passes.check_unrolling),
         "expand_all_reduces": _in_launches(shuffles.expand_all_reduces),
         "double_buffer": _in_launches(barriers.double_buffer),
         "insert_barriers": _in_launches(barriers.insert_barriers),

@@ -20,7 +20,7 @@ from dataclasses import dataclass, field
 
 from schedules.state import LoopKind
 from te import dtypes
-from te.arith import ONE, Index, Var
+from te.arith import ONE, ZERO, Index, Var, maximum
 from te.expr import Op
 from te.highlight import highlighted
 from te.intrinsic import TensorIntrin
@@ -50,6 +50,10 @@ class Buffer:
     @property
     def size(self) -> Index:
         return self.shape[0] * self.strides[0] if self.shape else ONE
+
+    @property
+    def size_bytes(self) -> Index:
+        return maximum(self.size, ZERO) * dtypes.size_of(self.dtype)
 
 
 class DataVar(Var):
@@ -100,6 +104,10 @@ class Load(Value):
         self.indices = tuple(indices)
         pairs = zip(indices, buffer.shape, strict=True)
         self.harmless = all(index.low >= 0 and index.high < extent.low for index, extent in pairs)
+
+    @property
+    def offset(self) -> Index:
+        return sum((x * k for x, k in zip(self.indices, self.buffer.strides, strict=True)), ZERO)
 
 
 class Apply(Value):

@@ -92,8 +92,7 @@ def flatten_buffers(program: Program) -> Program:
     def flatten_load(leaf: Value) -> Value:
         if not isinstance(leaf, Load):
             return leaf
-        terms = zip(leaf.indices, leaf.buffer.strides, strict=True)
-        return Load(flat(leaf.buffer), [sum((index * stride for index, stride in terms), ZERO)])
+        return Load(flat(leaf.buffer), [leaf.offset])
 
     def flatten(stmt: Stmt) -> Stmt:
         if isinstance(stmt, Block):
@@ -129,17 +128,24 @@ def split_vectors(stmt: Stmt, vector_bytes: int) -> Stmt:
         lanes = _OVERLAPPED_VECTORS * vector_bytes // (8 if "float64" in maths else 4)
     if not extent.terms and extent.constant <= lanes:
         return stmt
-    count = ceil_div(extent, lanes)
-    vector, lane = Var(stmt.var.name, 0, count - 1), Var("lane", 0, lanes - 1)
-    offset = vector.index * lanes + lane.index
-    body = when(holds(extent - 1 - offset), substitute(stmt.body, {stmt.var: stmt.start + offset}))
+    outer, _ = strip_mined(stmt, lanes)
+    count = outer.stop
     registers = [x for x in values if isinstance(x, Load) and x.buffer.scope == REGISTER]
     is_short = count.high <= (1 if maths else _MAX_UNROLLED_VECTORS)
     needs_constants = any(stmt.var in x.indices[0].variables for x in registers)
     unroll = not count.terms and (is_short or needs_constants)
-    inner = For(lane, ZERO, Index.of(lanes), LoopKind.VECTORIZED, body, stmt.reduces)
-    kind = LoopKind.UNROLLED if unroll else LoopKind.SERIAL
-    return For(vector, ZERO, count, kind, inner, stmt.reduces)
+    return replace(outer, kind=LoopKind.UNROLLED) if unroll else outer
+
+
+def strip_mined(loop: For, lanes: int) -> tuple[For, For]:
+    """A serial loop over vectors, and the loop over lanes that is its body."""
+    extent = loop.stop - loop.start
+    count = ceil_div(extent, lanes)
+    vector, lane = Var(loop.var.name, 0, count - 1), Var("lane", 0, lanes - 1)
+    offset = vector.index * lanes + lane.index
+    body = when(holds(extent - 1 - offset), substitute(loop.body, {loop.var: loop.start + offset}))
+    inner = For(lane, ZERO, Index.of(lanes), loop.kind, body, loop.reduces)
+    return For(vector, ZERO, count, LoopKind.SERIAL, inner, loop.reduces), inner
 
 
 def serialize_inner_parallel_loops(stmt: Stmt, inside: bool = False) -> Stmt:

@@ -123,9 +123,10 @@ class _Printer:
                 )
             case ir.Barrier():
                 self._line("barrier()")
-            case ir.Copy(target, source, size):
+            case ir.Copy(target, source, size, is_fetch):
                 to, origin = self._values([target, source])
-                self._line(f"copy(&{to.text}, &{origin.text}, bytes={size})")
+                verb = "fetch" if is_fetch else "copy"
+                self._line(f"{verb}(&{to.text}, &{origin.text}, bytes={size})")
             case Hint(element):
                 self._line(f"prefetch({self._values([element])[0].text})")
 

@@ -131,9 +131,7 @@ class _Matcher:
 
     def _bind(self, pattern: Load, actual: Load) -> Binding | None:
         """The strides and the origin for which the two are the same element in every iteration."""
-        offset = sum(
-            (x * step for x, step in zip(actual.indices, actual.buffer.strides, strict=True)), ZERO
-        )
+        offset = actual.offset
         strides, origin = [], offset
         for n, index in enumerate(pattern.indices):
             others = {

@@ -49,8 +49,6 @@ def specialize_tiles(stmt: Stmt) -> Stmt:
     """A tile that is wholly inside every bound runs without guards or masks."""
     loops = _loops(stmt)
     if any(_is_rolled(loop) and not loop.reduces for loop in loops) or isinstance(stmt, If):
-        if isinstance(stmt, For) and not _is_rolled(stmt):
-            return replace(stmt, body=specialize_tiles(stmt.body))
         return _peel(map_children(stmt, specialize_tiles))
     if unrolled_size(stmt) > _MAX_TILE_STATEMENTS:
         return stmt

@@ -17,8 +17,7 @@ from targets.cuda import codegen, emulation, nvrtc
 from targets.cuda.codegen import STATUS, Function, Generated
 from targets.cuda.gpu import GRID_LIMITS, MOST_THREADS, REGISTERS_PER_BLOCK, THREAD_LIMITS, Gpu
 from targets.cuda.queue import Call, Slot
-from te import dtypes
-from te.arith import ZERO, Index, ceil_div, maximum
+from te.arith import ZERO, Index, ceil_div
 from te.errors import ArgumentError
 from te.shapes import Sizes
 from te.tensor import Tensor
@@ -45,8 +44,7 @@ class Compilation:
     """A schedule's code for a GPU, which is checked against its limits."""
 
     def __init__(self, schedule: Schedule, args: Sequence[Tensor], gpu: Gpu) -> None:
-        self.program, self._generated = checked_source(schedule, args, gpu)
-        self.source, self.functions, failures = self._generated
+        self.program, (self.source, self.functions, failures) = checked_source(schedule, args, gpu)
         self.usage: dict[str, nvrtc.Usage] = {}
         if gpu.is_emulated:
             code = emulation.compile_source(self.source, self.functions.values(), gpu.sanitizer)
@@ -56,7 +54,7 @@ class Compilation:
                 _check_registers(function, self.usage[function.name].registers)
         self.body = Host(self.program, self.program.body, self.functions)
         self.prepare = Host(self.program, self.program.prepare, self.functions)
-        precomputed = tuple(int(_bytes(buffer)) for buffer in self.program.precomputed)
+        precomputed = tuple(int(buffer.size_bytes) for buffer in self.program.precomputed)
         self.binary = Binary(code, precomputed, self.prepare.steps({}), failures)
 
     @property
@@ -70,7 +68,7 @@ class Compilation:
         return sum(self.usage[self.functions[x].name].spill_bytes for x in launches if self.usage)
 
     def argument_bytes(self, sizes: Sizes) -> list[int]:
-        return [_bytes(buffer).at(sizes) for buffer in self.program.arguments]
+        return [buffer.size_bytes.at(sizes) for buffer in self.program.arguments]
 
     def steps(self, sizes: Sizes) -> Steps:
         return self.body.steps(sizes)
@@ -114,10 +112,6 @@ def _aligned(size: Index) -> Index:
     return ceil_div(size, WIDEST_ACCESS) * WIDEST_ACCESS
 
 
-def _bytes(buffer: ir.Buffer) -> Index:
-    return maximum(buffer.size, ZERO) * dtypes.size_of(buffer.dtype)
-
-
 class Host:
     """What is left outside the kernels: their order, a scan's steps, and intermediates' memory."""
 
@@ -155,12 +149,12 @@ class Host:
         free: dict[Index, list[Slot]] = defaultdict(list)
         for n, used in enumerate(uses):
             for buffer in (buffer for buffer in used if buffer not in self.slots):
-                if not free[_bytes(buffer)]:
-                    free[_bytes(buffer)].append(Slot(first_slot + len(self.scratch)))
-                    self.scratch.append(_aligned(_bytes(buffer)))
-                self.slots[buffer] = free[_bytes(buffer)].pop()
+                if not free[buffer.size_bytes]:
+                    free[buffer.size_bytes].append(Slot(first_slot + len(self.scratch)))
+                    self.scratch.append(_aligned(buffer.size_bytes))
+                self.slots[buffer] = free[buffer.size_bytes].pop()
             for buffer in (buffer for buffer in dict.fromkeys(used) if last_uses[buffer] == n):
-                free[_bytes(buffer)].append(self.slots[buffer])
+                free[buffer.size_bytes].append(self.slots[buffer])
 
     def _calls(self, stmt: ir.Stmt, values: Sizes) -> Iterator[Call]:
         if isinstance(stmt, ir.For):

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from schedules.errors import ScheduleError
 from schedules.lower import ir
-from schedules.lower.gpu.fragments import COLUMNS, HALVES, TRANSPOSED, tensor_core
+from schedules.lower.gpu.fragments import COLUMNS, TRANSPOSED, tensor_core
 from schedules.lower.gpu.vectors import WIDEST_ACCESS, common_factor
 from schedules.state import THREADS, LoopKind
 from targets.cuda.expressions import STORED_TYPES, ExpressionWriter, variable_type
@@ -21,6 +21,7 @@ from targets.errors import TargetError
 from targets.intrinsics import check_pattern
 from te import dtypes
 from te.arith import Index, Var
+from te.dtypes import HALVES
 from te.expr import Op
 from te.intrinsic import TensorIntrin
 

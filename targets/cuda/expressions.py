@@ -10,12 +10,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from schedules.errors import MAX_INLINED_OPERATIONS, ScheduleError
+from schedules.errors import check_repeated_operations
 from schedules.lower import ir
-from schedules.lower.gpu.fragments import HALVES
 from targets.cuda.names import Identifiers
 from te import dtypes
 from te.arith import Atom, Compound, Div, Index, Max, Min, Mod, Var
+from te.dtypes import HALVES
 from te.expr import Op
 from te.walk import Recursion, each, unwind
 
@@ -30,7 +30,7 @@ STORED_TYPES = {
 VALUE_TYPES = STORED_TYPES | {"bool": "bool"} | dict.fromkeys(HALVES, "float")
 
 # C++'s precedences, from the loosest.
-CHOICE, EITHER, BOTH, BITS, COMPARISON, SUM, PRODUCT, UNARY, ATOM = range(9)
+CHOICE, EITHER, BOTH, COMPARISON, SUM, PRODUCT, UNARY, ATOM = range(8)
 
 _COMPARISONS = {Op.LT: "<", Op.LE: "<=", Op.EQ: "==", Op.NE: "!="}
 _FLOAT_INFIX = {
@@ -145,11 +145,7 @@ class ExpressionWriter:
     def _value(self, node: ir.Value) -> Recursion[Code]:
         if node not in self._known:
             self._work += 1
-            if self._work > MAX_INLINED_OPERATIONS:
-                raise ScheduleError(
-                    f"a formula repeats more than {MAX_INLINED_OPERATIONS:,} operations in the "
-                    "branches of its conditions, which is the limit. Leave some stages at the root."
-                )
+            check_repeated_operations(self._work)
             code = yield from self._compute(node)
             # A shuffle stands alone, since every lane must make it, and in the same order.
             is_shared = self._uses[node] > 1 and not isinstance(node, ir.Literal)

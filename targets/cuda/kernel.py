@@ -33,7 +33,7 @@ from targets.timing import SHORTEST_GPU_BATCH, Timing, time_calls
 from te import dtypes
 from te.dtypes import Array
 from te.errors import ArgumentError
-from te.indexing import from_index
+from te.indexing import int_or_expr
 from te.shapes import Sizes, check_array
 from te.tensor import Tensor
 
@@ -148,7 +148,7 @@ class CudaKernel(CudaCalls):
     def launches(self) -> tuple[Launch, ...]:
         found = []
         for launch, function in self._compilation.functions.items():
-            grid = (from_index(x) if x.terms else x.constant for x in map(launch.extent, BLOCKS))
+            grid = (int_or_expr(x) for x in map(launch.extent, BLOCKS))
             usage = self._compilation.usage.get(function.name, (None, None))
             found.append(
                 Launch(function.name, tuple(grid), function.threads, function.shared_bytes, *usage)

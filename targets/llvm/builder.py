@@ -47,7 +47,7 @@ class Type(NamedTuple):
         return Type(element, self.lanes)
 
 
-VOID, I1, I8, I32, I64, PTR = map(Type, ("void", "i1", "i8", "i32", "i64", "ptr"))
+VOID, I1, I32, I64, PTR = map(Type, ("void", "i1", "i32", "i64", "ptr"))
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -125,14 +125,8 @@ class Value:
     def __truediv__(self, other: Operand) -> Value:
         return self.binary("fdiv", other)
 
-    __radd__ = __add__
-    __rmul__ = __mul__
-
     def __rsub__(self, other: float) -> Value:
         return self.like(other) - self
-
-    def __rtruediv__(self, other: float) -> Value:
-        return self.like(other) / self
 
     def __neg__(self) -> Value:
         return self.function.emit(self.type, f"fneg {self}") if self.type.is_float else 0 - self

@@ -22,8 +22,7 @@ from targets.llvm.cpu import Cpu
 from targets.llvm.operations import Operations
 from targets.llvm.values import Lanes, ValueWriter
 from targets.llvm.workspace import Workspace
-from te import dtypes
-from te.arith import ZERO, Index, Var, maximum
+from te.arith import Index, Var
 from te.expr import Op
 from te.foreign import is_c_function
 from te.intrinsic import TensorIntrin
@@ -275,7 +274,7 @@ class _StatementWriter:
 
     def _allocate(self, buffer: ir.Buffer) -> list[tuple[Index, Index]]:
         """Give a buffer its address. Returns the place that it took in the workspace, if any."""
-        size = maximum(buffer.size, ZERO) * dtypes.size_of(buffer.dtype)
+        size = buffer.size_bytes
         if not size.terms and size.constant <= self.stack_bytes:
             self.stack_bytes -= size.constant
             self.values.known[buffer] = self.function.allocate(size.constant)

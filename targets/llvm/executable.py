@@ -44,7 +44,7 @@ def compile_schedule(
     *_, last_pass = pipeline(cpu.vector_bytes)
     program = lower(schedule, args, until=last_pass, vector_bytes=cpu.vector_bytes, for_gpu=False)
     ir, workspace, prepare_workspace, failures = codegen.generate(program, cpu)
-    precomputed = tuple(int(x.size) * dtypes.size_of(x.dtype) for x in program.precomputed)
+    precomputed = tuple(int(x.size_bytes) for x in program.precomputed)
     code = jit.object_code(ir, cpu.machine)
     return program, ir, Binary(code, workspace, prepare_workspace, precomputed, failures)
 

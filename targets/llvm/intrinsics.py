@@ -16,6 +16,7 @@ from targets.errors import TargetError
 from targets.intrinsics import check_pattern
 from targets.llvm.builder import I64, PTR, VOID, Function, Module, Type
 from targets.llvm.operations import memory_type
+from targets.llvm.shuffles import joined
 from te import dtypes
 from te.foreign import call_extern, extern_sizes, is_c_function
 from te.formats import stored_shape
@@ -51,14 +52,8 @@ class _Dot(NamedTuple):
         row = Type(memory_type(self.b), self.depth)
         # With a constant stride, LLVM merges the loads of adjoining rows.
         parts = [f.load(row, f.offset(b_at, row.element, stride * n)) for n in range(self.rows)]
-        while len(parts) > 1:
-            parts = [
-                x.shuffle(range(2 * x.type.lanes), y)
-                for x, y in zip(parts[::2], parts[1::2], strict=True)
-            ]
-        products = a.convert("sext" if self.a in dtypes.SIGNED else "zext", "i32") * parts[
-            0
-        ].convert("sext", "i32")
+        b = joined(parts).convert("sext", "i32")
+        products = a.convert("sext" if self.a in dtypes.SIGNED else "zext", "i32") * b
         while products.type.lanes > self.rows:
             even, odd = (products.shuffle(range(n, products.type.lanes, 2)) for n in (0, 1))
             products = even + odd

@@ -16,8 +16,6 @@ from targets.llvm.builder import Type, Value
 from te import dtypes
 from te.expr import Op
 
-_HALVES = ("float16", "bfloat16")
-
 
 def register_type(dtype: str) -> str:
     if dtype in dtypes.FLOATS:
@@ -37,12 +35,12 @@ class Operations:
 
     def loaded(self, bits: Value, dtype: str) -> Value:
         """From memory's form to a register's."""
-        if dtype in _HALVES:
+        if dtype in dtypes.HALVES:
             return halves.widen(bits, dtype, self._native)
         return bits.compare("ne", 0) if dtype == "bool" else bits
 
     def storable(self, value: Value, dtype: str) -> Value:
-        if dtype in _HALVES:
+        if dtype in dtypes.HALVES:
             return halves.narrow(value, dtype, self._native)
         return value.convert("zext", "i8") if dtype == "bool" else value
 
@@ -58,7 +56,7 @@ class Operations:
         return value if op in (Op.NEG, Op.ABS, Op.MAX, Op.MIN) else self._rounded(value, result)
 
     def across_lanes(self, op: Op, dtype: str, terms: Value, mask: Value | None) -> Value:
-        """The sum, max or min of the lanes that `mask` keeps."""
+        """The sum, max, min, `and` or `or` of the lanes that `mask` keeps."""
         least, greatest = dtypes.extremes(dtype)
         neutral = {Op.MAX: least, Op.MIN: greatest, Op.AND: 1}.get(op, 0)
         if mask is not None:
@@ -71,7 +69,7 @@ class Operations:
         return self.apply(op, dtype, dtype, [terms.lane(0), terms.lane(1)])
 
     def _rounded(self, value: Value, dtype: str) -> Value:
-        return self.loaded(self.storable(value, dtype), dtype) if dtype in _HALVES else value
+        return self.loaded(self.storable(value, dtype), dtype) if dtype in dtypes.HALVES else value
 
     def _cast(self, x: Value, source: str, result: str) -> Value:
         element = register_type(result)
@@ -86,7 +84,7 @@ class Operations:
             x = x.convert("sitofp" if source in dtypes.SIGNED else "uitofp", element)
         return (
             self._rounded(x, result)
-            if result in _HALVES
+            if result in dtypes.HALVES
             else _resized(x, element, "fpext", "fptrunc")
         )
 

@@ -62,7 +62,7 @@ def quads(offsets: Iterable[int]) -> list[int]:
 
 def read_transposed(read: Read, offsets: Sequence[int]) -> list[Value]:
     """The vectors at `offsets`, at `offsets + 1`, and so on, to `QUAD` of them."""
-    return _transposed([_joined([read(x, QUAD) for x in offsets[n::QUAD]]) for n in range(QUAD)])
+    return _transposed([joined([read(x, QUAD) for x in offsets[n::QUAD]]) for n in range(QUAD)])
 
 
 def write_transposed(
@@ -92,7 +92,7 @@ def _transposed(vectors: Sequence[Value]) -> list[Value]:
     return [mixed(*pair, *picks) for pair in halves for picks in ((0, 1, 4, 5), (2, 3, 6, 7))]
 
 
-def _joined(parts: Sequence[Value]) -> Value:
+def joined(parts: Sequence[Value]) -> Value:
     while len(parts) > 1:
         pairs = zip(parts[::2], parts[1::2], strict=True)
         parts = [a.shuffle(range(2 * a.type.lanes), b) for a, b in pairs]

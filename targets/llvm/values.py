@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import NamedTuple
 
-from schedules.errors import MAX_INLINED_OPERATIONS, ScheduleError
+from schedules.errors import check_repeated_operations
 from schedules.lower import ir
 from targets.llvm import shuffles
 from targets.llvm.builder import I1, I64, VOID, Function, Type, Value
@@ -219,15 +219,18 @@ class ValueWriter:
         """If the lanes lie at constant offsets from one scalar index: that, and those."""
         assert self.lanes is not None
         lane, first, index = self.lanes.var, int(self.lanes.start), element.indices[0]
-        if any(var is not lane and self.known[var].type.lanes > 1 for var in index.variables):
+        if self._has_other_vectors(index, lane):
             return None
         return index.steps(lane, range(first, first + self.lanes.width))
+
+    def _has_other_vectors(self, index: Index, lane: Var) -> bool:
+        return any(self.known[var].type.lanes > 1 for var in index.variables - {lane})
 
     def _ramp(self, index: Index) -> tuple[int | None, Index]:
         """The step between lanes, if it is a constant, and then the index in the first lane."""
         assert self.lanes is not None
         lane = self.lanes.var
-        if any(var is not lane and self.known[var].type.lanes > 1 for var in index.variables):
+        if self._has_other_vectors(index, lane):
             return None, index
         stride = index.stride(lane)
         return stride, index.substitute({lane: self.lanes.start}) if stride else index
@@ -235,11 +238,7 @@ class ValueWriter:
     def _value(self, node: ir.Value) -> Recursion[Value]:
         if node not in self.known:
             self._work += 1
-            if self._work > MAX_INLINED_OPERATIONS:
-                raise ScheduleError(
-                    f"a formula repeats more than {MAX_INLINED_OPERATIONS:,} operations in the "
-                    "branches of its conditions, which is the limit. Leave some stages at the root."
-                )
+            check_repeated_operations(self._work)
             self.known[node] = yield from self._compute(node)
         return self.known[node]
 

@@ -1,6 +1,6 @@
 """The NumPy evaluator: the meaning of a formula, against which kernels are judged.
 
-It reads expressions exactly as they were written, and shares no code with lowering.
+It reads expressions exactly as they were written, and simplifies none of their indices.
 """
 
 from te.evaluator.walker import Reference, evaluate, formula_at

@@ -16,7 +16,7 @@ from te import dtypes
 from te.dtypes import Array
 from te.errors import ArgumentError, OutOfBoundsError
 from te.evaluator.arithmetic import Bounded, Exact, Sample
-from te.expr import Axis, Call, Const, Expr, Op, Pick, Read, Reduce, Reducer, Size
+from te.expr import Axis, Call, Const, Expr, Op, Pick, Read, Reduce, Reducer, Size, nodes
 from te.foreign import call_extern
 from te.formats import from_format, to_format
 from te.shapes import Sizes, as_array, bind_sizes, check_array, concrete_shape
@@ -215,7 +215,7 @@ class _Walker:
         return Sample(np.zeros(shape, dtype))
 
     def _chunk(self, op: ComputeOp) -> int:
-        return max(1 << 12, _CHUNK // len(postorder(op.body, lambda node: node.operands)) * 4)
+        return max(1 << 12, _CHUNK // len(nodes(op.body)) * 4)
 
     def _terms(self, reduction: Reduce | None) -> int:
         axes = reduction.axes if reduction is not None else ()
@@ -229,7 +229,7 @@ class _Walker:
         if op.reduction is not None:
             totals = yield self._reduce(op, op.reduction, scope, step)
             scope[op.reduction] = totals[0]
-            for node in postorder(op.body, lambda node: node.operands):
+            for node in nodes(op.body):
                 if isinstance(node, Pick):
                     scope[node] = totals[node.position]
         faults = yield self.run(op.body, scope)

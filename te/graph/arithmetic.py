@@ -52,7 +52,7 @@ def batch_norm_into_convolution(graph: Graph, node: Node) -> Tensor | None:
     conv = (
         graph.exclusive(node.inputs[0], *_FLOAT_CONVOLUTIONS) if node.is_a(ops.batch_norm) else None
     )
-    if not conv or _letters(conv) != _letters(node) or not _letters(conv).isupper():
+    if not conv or letters_of(conv) != letters_of(node) or not letters_of(conv).isupper():
         return None
     values = [x for x in map(value_of, [*node.inputs[1:], *conv.inputs[1:]]) if x is not None]
     if (
@@ -128,7 +128,7 @@ def _with_padding(graph: Graph, node: Node, filler: float, **changes: Any) -> Te
     pad, own = graph.exclusive(node.inputs[0], ops.pad), _own_padding(node)
     if not pad or own is None or pad["mode"] != "constant" or pad["value"] != filler:
         return None
-    letters = _letters(node)
+    letters = letters_of(node)
     if not letters.isupper() or node.inputs.count(node.inputs[0]) > 1:
         return None
     amounts = dict(
@@ -143,13 +143,13 @@ def _with_padding(graph: Graph, node: Node, filler: float, **changes: Any) -> Te
 
 def _own_padding(node: Node) -> list[tuple[int, int]] | None:
     """None if it follows from the input's size."""
-    padding, rank = node["padding"], sum(letter in "DHWL" for letter in _letters(node))
+    padding, rank = node["padding"], sum(letter in "DHWL" for letter in letters_of(node))
     if isinstance(padding, str):
         return [(0, 0)] * rank if padding.lower() == "valid" else None
     return both_ends("padding", padding, rank)
 
 
-def _letters(node: Node) -> str:
+def letters_of(node: Node) -> str:
     return str(node["layout"] or "NC" + "DHW"[5 - node.inputs[0].ndim :])
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from te import ops
+from te.graph.arithmetic import letters_of
 from te.graph.constants import holding, value_of
 from te.graph.graph import Graph, Node
 from te.ops.base import BuiltIn
@@ -112,7 +113,7 @@ def batch_to_space_into_depth_to_space(graph: Graph, node: Node) -> Tensor | Non
     x, conversions = node.inputs[0], list[Node]()
     while (step := graph.exclusive(x, *_CONVERSIONS)) and _is_per_tensor(step):
         x, conversions = step.inputs[0], [step, *conversions]
-    layout = node["layout"] or "NC" + "DHW"[5 - x.ndim :]
+    layout = letters_of(node)
     if not (permute := graph.producer(x, *PERMUTES)) or not layout.isupper():
         return None
     swap = [layout.index({"N": "C", "C": "N"}.get(letter, letter)) for letter in layout]

@@ -59,9 +59,9 @@ class Converter:
 CONVERTERS: dict[str, Converter] = {}
 
 
-def converts(*op_types: str) -> Callable[[Function], Function]:
+def converts(op_type: str) -> Callable[[Function], Function]:
     def register(function: Function) -> Function:
-        CONVERTERS.update(dict.fromkeys(op_types, Converter(function)))
+        CONVERTERS[op_type] = Converter(function)
         return function
 
     return register

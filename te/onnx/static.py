@@ -13,7 +13,7 @@ from te.errors import UnsupportedError
 from te.evaluator import evaluate, formula_at
 from te.expr import Call, Const, Expr, Op, Read, rewrite
 from te.graph.constants import value_of
-from te.indexing import difference, exact_index, from_index
+from te.indexing import difference, exact_index, int_or_expr
 from te.profiles import Profile
 from te.shapes import size_variables
 from te.tensor import ComputeOp, Tensor, input_placeholders, operations
@@ -71,7 +71,7 @@ def _symbolic(tensor: Tensor, profiles: Sequence[Profile]) -> Any:
         if isinstance(expr := element(tensor, at), Const):
             values.append(np.asarray(expr.value).item())
         elif index := exact_index(expr):
-            values.append(from_index(index) if index.terms else index.constant)
+            values.append(int_or_expr(index))
         else:
             raise refuse()
     return tuple(values) if tensor.ndim else values[0]

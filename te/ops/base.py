@@ -89,14 +89,12 @@ def built_in(
         def apply(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
             bound = signature.bind(*args, **kwargs)
             bound.apply_defaults()
-            settings = {name: _plain(value) for name, value in bound.arguments.items()}
             given = [
                 (x.name, bound.arguments[x.name])
                 for x in operands
                 if not _is_attribute(x, bound.arguments[x.name])
             ]
-            for role, _ in given:
-                del settings[role]
+            settings = {k: _plain(x) for k, x in bound.arguments.items() if k not in dict(given)}
             if takes_list and isinstance(given[0][1], list | tuple):
                 given = [(given[0][0], value) for value in given[0][1]]
             roles = tuple(role for role, _ in given)

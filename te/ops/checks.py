@@ -65,10 +65,8 @@ def real(name: str, value: Any) -> float:
     return float(value)
 
 
-def whole(name: str, value: Any, least: int = 1) -> int:
-    expect(
-        is_whole(value) and value >= least, name, repr(value), f"a whole number, {least} or more"
-    )
+def whole(name: str, value: Any) -> int:
+    expect(is_whole(value) and value >= 1, name, repr(value), "a whole number, 1 or more")
     return int(value)
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import te
 from te import dtypes
 from te.expr import Expr
-from te.indexing import as_extent, from_index
+from te.indexing import as_extent, from_index, int_or_expr
 from te.ops.checks import expect, same
 from te.tensor import Tensor
 
@@ -60,7 +60,7 @@ def clamped(index: Any, extent: Any) -> Any:
 def simplified(extent: Any) -> Any:
     """An extent in its shortest form, which is an int if it can be."""
     index = as_extent(extent, "an extent")
-    return from_index(index) if index.terms else index.constant
+    return int_or_expr(index)
 
 
 def ceil_div(extent: Any, divisor: int) -> Any:
@@ -120,3 +120,9 @@ def broadcast_indices(shape: Sequence[Any], indices: Sequence[Any]) -> tuple[Any
     """Where a tensor of this shape is read for an element of a broadcast result."""
     own = indices[len(indices) - len(shape) :]
     return tuple(0 if same(n, 1) else index for n, index in zip(shape, own, strict=True))
+
+
+def wrapped(index: Any, extent: Any) -> Any:
+    """A negative index counts from the end."""
+    index = index.astype("int64")
+    return te.if_then_else(index < 0, index + extent, index)

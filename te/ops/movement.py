@@ -9,6 +9,7 @@ from typing import Any
 
 import te
 from te import dtypes
+from te.declare import MAX_ELEMENTS
 from te.expr import Expr
 from te.ops.base import Operand, built_in
 from te.ops.checks import (
@@ -36,11 +37,12 @@ from te.ops.formulas import (
     smaller,
     tabulate,
     unflat,
+    wrapped,
 )
 from te.tensor import Tensor
 
 # No extent is larger, so a bound beyond this, as ONNX writes for "to the end", says no more.
-_FAR = 2**56
+_FAR = MAX_ELEMENTS
 
 
 @built_in()
@@ -187,8 +189,7 @@ def gather(x: Operand, indices: Operand, axis: int = 0) -> Tensor:
     def element(*i: Any) -> Any:
         index = indices[i[axis:end]]
         if indices.dtype in dtypes.SIGNED:
-            index = index.astype("int64")
-            index = te.if_then_else(index < 0, index + x.shape[axis], index)
+            index = wrapped(index, x.shape[axis])
         return x(*i[:axis], index, *i[end:])
 
     return tabulate([*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]], element, "gather")

@@ -25,7 +25,8 @@ QUANTIZED = ("uint8", "int8", "uint16", "int16")
 class Quantization:
     """One scale and zero point for a whole tensor, or one for each index along `axis`.
 
-    `symmetric` promises a zero point of 0. Unless it is given, int16 and per-axis int8 have it.
+    `symmetric` promises a zero point of 0. Unless it is given, `depthwise_conv` takes int16 and
+    per-axis int8 to have it.
     """
 
     scales: tuple[float, ...]

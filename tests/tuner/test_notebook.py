@@ -11,9 +11,9 @@ from tuner.progress import Budget, Progress
 
 
 def test_a_tensor_shows_its_formula():
-    A, _, C = matmul(te.var("m"), 3, 4)
-    assert A._repr_latex_() == r"$\displaystyle A \in \mathrm{float32}^{m \times 4}$"
-    assert r"C_{i,j} = \sum\limits_{r=0}^{3} A_{i, r} \cdot B_{r, j}," in C._repr_latex_()
+    A, _, C = matmul(4, 3, te.var("k"))
+    assert A._repr_latex_() == r"$\displaystyle A \in \mathrm{float32}^{4 \times k}$"
+    assert r"C_{i,j} = \sum\limits_{r=0}^{k - 1} A_{i, r} \cdot B_{r, j}," in C._repr_latex_()
 
 
 @pytest.mark.parametrize(

@@ -28,10 +28,10 @@ from tuner.cli.options import (
     TrialsOption,
     UsageError,
     WorkloadArgument,
-    print_table,
 )
 from tuner.cli.run import tuned
 from tuner.progress import Budget
+from tuner.records import table
 from tuner.request import Request
 from tuner.tuning import Options
 
@@ -91,7 +91,7 @@ def compare(
         print(json.dumps(rows, indent=2))
         return
     header = ["FORMAT", "TACTIC", "KERNEL", f"FROM {names[0]}", f"BACK TO {names[0]}", "TOTAL"]
-    print_table([header, *map(_cells, rows)])
+    print(table([header, *map(_cells, rows)]))
 
 
 def _channel_first(workload: str, settings: Sequence[str]) -> list[str]:

@@ -21,7 +21,7 @@ from tuner.records import one_line
 
 
 def is_model(workload: str) -> bool:
-    """Any file but a Python one is taken for a model, whatever its name."""
+    """A name that ends in .onnx; or a path, as in ./model, of any file but a Python one."""
     path = Path(workload)
     return path.suffix.lower() == ".onnx" or (
         path.suffix != ".py" and os.sep in workload and path.is_file()

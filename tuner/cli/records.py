@@ -17,10 +17,9 @@ from tuner.cli.options import (
     JsonOption,
     best_of,
     find_task,
-    print_table,
 )
 from tuner.database import Database
-from tuner.records import Task, one_line, ranked
+from tuner.records import Task, one_line, ranked, table
 from tuner.report.source import rebuilding_source
 
 
@@ -44,7 +43,7 @@ def list_tasks(db: DatabaseOption = None, as_json: JsonOption = False) -> None:
             "TACTIC",
             "TENSORS",
         ]
-        print_table([header, *map(_cells, rows)])
+        print(table([header, *map(_cells, rows)]))
 
 
 def show(

@@ -102,8 +102,9 @@ def _alone_on(device: Device, deadline: float) -> Iterator[None]:
 
     The lock is the name of an abstract socket, which leaves no file and goes with its process.
     """
-    is_card = isinstance(device, Gpu) and not device.is_emulated
-    name = bus_address(device.ordinal) if isinstance(device, Gpu) and is_card else "cpu"
+    name = "cpu"
+    if isinstance(device, Gpu) and not device.is_emulated:
+        name = bus_address(device.ordinal)
     with socket.socket(socket.AF_UNIX) as lock:
         while not _bound(lock, f"\0tilewright {name}"):
             if time.monotonic() >= deadline:

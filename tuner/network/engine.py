@@ -27,7 +27,7 @@ from te.shapes import concrete_shape
 from te.tensor import ExternOp, Tensor
 from tuner.network import storage
 from tuner.network.program import Layer, Program
-from tuner.records import one_line
+from tuner.records import one_line, table
 
 _TIMED_RUNS = 7
 
@@ -79,9 +79,7 @@ class Engine:
             origin, share = "tuned" if layer.is_tuned else "default", seconds / (sum(times) or 1)
             cells = layer.name, " ".join(layer.operators), layer.shape, formats, layer.tactic or "-"
             rows.append([*map(one_line, cells), origin, format_seconds(seconds), f"{share:.1%}"])
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-        lines.append(f"{len(times)} layers take {format_seconds(sum(times))}")
+        lines = [table(rows), f"{len(times)} layers take {format_seconds(sum(times))}"]
         for title, entries in (("Rewrites", self.rewrites), ("Reformats", self.reformats)):
             lines += ["", f"{title}:" if entries else f"{title}: none"]
             lines += [f"  {one_line(entry)}" for entry in entries]

@@ -146,8 +146,8 @@ class Version:
 
     @cached_property
     def default(self) -> Compiled:
-        if name := self._problem.unrecordable:
-            miss = Miss(f"{name} has no cache ID", False)
+        if reason := self._problem.unrecordable:
+            miss = Miss(reason, False)
             plan, kernel = without_record(
                 self._problem, self.declared.workload.args, self._target, miss
             )

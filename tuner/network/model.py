@@ -7,13 +7,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from te.dtypes import Array
-from te.errors import DeclarationError, ModelError
-from te.formats import LINEAR, checked_format
+from te.errors import ModelError
+from te.formats import LINEAR
 from te.profiles import Profile, profile_of
 from te.shapes import size_variables
 from te.tensor import ConstantOp, PlaceholderOp, Tensor, input_placeholders, whole_program
 from tuner.errors import TuningError
-from tuner.request import Profiles, listed_names
+from tuner.request import Profiles, allowed_formats
 
 # By a tensor or its name.
 NamedFormats = Mapping[Any, str | Sequence[str]]
@@ -97,9 +97,5 @@ def _formats(given: NamedFormats, arguments: Sequence[tuple[str, Tensor]]) -> li
             raise TuningError(f"formats= names {key!r}, but the inputs and outputs are {known}")
         for n in places:
             name, tensor = arguments[n]
-            try:
-                listed = listed_names(f"the formats of '{name}'", names)
-                allowed[n] = tuple(checked_format(x, tensor.ndim) for x in listed)
-            except DeclarationError as error:
-                raise TuningError(f"for '{name}': {error}") from None
+            allowed[n] = allowed_formats(name, tensor.ndim, names)
     return allowed

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple, cast
 
 from te import dtypes
@@ -119,16 +119,11 @@ class Planner:
                 steps.append(self._placed(owner, formats, owner.tensors))
         return Planned(steps, [(tensor, chosen[tensor]) for tensor in self._callers])
 
-    def program(
-        self, planned: Planned, versions: Mapping[Version, Compiled] | None = None
-    ) -> Program:
+    def program(self, planned: Planned) -> Program:
         numbers = {stored: n for n, stored in enumerate(planned.arguments)}
         calls = []
         for placed in planned.steps:
-            compiled, declared = (
-                (versions or {}).get(placed.version) or placed.version.compiled,
-                placed.declared,
-            )
+            compiled, declared = placed.version.compiled, placed.declared
             # A tactic need not read every input, or in the same order.
             plan, count = compiled.plan, len(declared.inputs)
             stored = [placed.buffers[plan.declared.inputs.index(x)] for x in plan.workload.inputs]

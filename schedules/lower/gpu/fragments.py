@@ -29,11 +29,11 @@ from schedules.lower.reductions import Reduction
 from schedules.lower.tensorize import matched_call
 from schedules.state import LoopKind, StageState
 from te.arith import ZERO, Index, Var, lowest, minimum
+from te.dtypes import HALVES
 from te.expr import Op
 from te.intrinsic import TensorIntrin
 
 ROWS, COLUMNS, DEPTH = 16, 8, 16
-HALVES = ("float16", "bfloat16")
 TRANSPOSED = "_transposed"
 
 _LEFT_WORDS, _RIGHT_WORDS = 4, 2

@@ -13,7 +13,6 @@ from schedules.lower.build import (
     conjuncts,
     holds,
     map_children,
-    substitute,
     when,
 )
 from schedules.lower.gpu.guards import variables_of
@@ -32,9 +31,10 @@ from schedules.lower.ir import (
     Stmt,
     Value,
 )
+from schedules.lower.passes import strip_mined
 from schedules.state import LoopKind
 from te import dtypes
-from te.arith import ZERO, Index, Var, ceil_div, lowest
+from te.arith import Index, Var, lowest
 from te.walk import postorder
 
 WIDEST_ACCESS = 16
@@ -47,13 +47,8 @@ def widen_accesses(stmt: Stmt) -> Stmt:
         return map_children(stmt, widen_accesses)
     if stmt.count is not None and stmt.count <= _MOST_LANES:
         return _widened(replace(stmt, kind=LoopKind.UNROLLED))
-    extent = stmt.stop - stmt.start
-    count = ceil_div(extent, _MOST_LANES)
-    vector, lane = Var(stmt.var.name, 0, count - 1), Var("lane", 0, _MOST_LANES - 1)
-    offset = vector.index * _MOST_LANES + lane.index
-    body = when(holds(extent - 1 - offset), substitute(stmt.body, {stmt.var: stmt.start + offset}))
-    inner = For(lane, ZERO, Index.of(_MOST_LANES), LoopKind.UNROLLED, body)
-    return For(vector, ZERO, count, LoopKind.SERIAL, _widened(inner))
+    outer, inner = strip_mined(stmt, _MOST_LANES)
+    return replace(outer, body=_widened(replace(inner, kind=LoopKind.UNROLLED)))
 
 
 def _widened(loop: For) -> Stmt:

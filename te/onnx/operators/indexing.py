@@ -11,13 +11,8 @@ from te.onnx.operators.movement import single
 from te.onnx.registry import Static, converts
 from te.ops.base import Operand, built_in
 from te.ops.checks import axis_of, expect, expect_rank, expect_shape
-from te.ops.formulas import replaced, tabulate
+from te.ops.formulas import replaced, tabulate, wrapped
 from te.tensor import Tensor
-
-
-def _wrapped(index: Any, extent: Any) -> Any:
-    index = index.astype("int64")
-    return te.if_then_else(index < 0, index + extent, index)
 
 
 @converts("Gather")
@@ -32,7 +27,7 @@ def gather_elements(x: Operand, indices: Operand, *, axis: int) -> Tensor:
     axis = axis_of(x, axis)
     return tabulate(
         indices.shape,
-        lambda *i: x[replaced(i, axis, _wrapped(indices[i], x.shape[axis]))],
+        lambda *i: x[replaced(i, axis, wrapped(indices[i], x.shape[axis]))],
         "gather_elements",
     )
 
@@ -46,7 +41,7 @@ def gather_nd(x: Operand, indices: Operand, *, batch_dims: int = 0) -> Tensor:
     expect(fits, f"the last extent of '{indices.name}'", depth, f"1 to {x.ndim - batch_dims}")
 
     def element(*i: Any) -> Any:
-        at = [_wrapped(indices(*i[: len(outer)], n), x.shape[batch_dims + n]) for n in range(depth)]
+        at = [wrapped(indices(*i[: len(outer)], n), x.shape[batch_dims + n]) for n in range(depth)]
         return x(*i[:batch_dims], *at, *i[len(outer) :])
 
     return tabulate([*outer, *x.shape[batch_dims + depth :]], element, "gather_nd")
@@ -66,7 +61,7 @@ def one_hot(indices: Operand, values: Operand, depth: Any, axis: int) -> Tensor:
     axis %= indices.ndim + 1
 
     def element(*i: Any) -> Any:
-        is_on = _wrapped(indices(*i[:axis], *i[axis + 1 :]), depth) == i[axis]
+        is_on = wrapped(indices(*i[:axis], *i[axis + 1 :]), depth) == i[axis]
         return te.if_then_else(is_on, values[1], values[0])
 
     return tabulate([*indices.shape[:axis], depth, *indices.shape[axis:]], element, "one_hot")

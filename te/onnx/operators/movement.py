@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 import te
 from te import ops
+from te.declare import MAX_ELEMENTS
 from te.errors import UnsupportedError
 from te.expr import Expr
 from te.onnx.registry import Context, Static, converts
@@ -26,7 +27,7 @@ from te.ops.movement import window
 from te.tensor import Tensor
 
 # No extent is larger, so a bound beyond this, as for "to the end", says no more.
-_FAR = 2**56
+_FAR = MAX_ELEMENTS
 
 
 def listed(value: Any) -> tuple[Any, ...]:

@@ -116,6 +116,15 @@ def test_a_block_has_at_most_1024_threads():
         targets.build(s, [A, B], "cuda -arch=sm_90")
 
 
+def test_virtual_threads_count_as_unrolled():
+    A = te.placeholder((100_000,), name="A")
+    B = te.compute(A.shape, lambda i: A[i] + 1, name="B")
+    s = schedules.create_schedule(B)
+    s[B].bind(B.op.axis[0], te.thread_axis("vthread"))
+    with pytest.raises(ScheduleError, match=r"8,?192"):
+        targets.build(s, [A, B], "cuda -arch=sm_90")
+
+
 def test_the_limit_of_local_memory_is_for_all_of_a_threads_buffers():
     A, B, C = matmul(4, 4, 10000)
     s = schedules.create_schedule(C)

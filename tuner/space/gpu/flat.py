@@ -40,9 +40,9 @@ class Flat(Sketch):
             "x": self.long[::-1] or [NO_AXIS],
             "y": self.long or [NO_AXIS],
             "vector": [n for n in (1, 2, 4, 8) if n <= longest],
-            "rows": [n for n in (1, 2, 4, 8) if n <= longest and len(self.long) > 1],
+            "rows": [n for n in (1, 2, 4, 8) if n <= (longest if self.long[1:] else 1)],
             "threads": [64, 128, 256, 512],
-        } | ({"rows": [1]} if len(self.long) < 2 else {})
+        }
 
     def cost(self, choices: Choices) -> Cost:
         x, y, threads, work = choices["x"], choices["y"], choices["threads"], self.work(choices)

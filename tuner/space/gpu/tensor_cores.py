@@ -18,9 +18,10 @@ import numpy as np
 
 from schedules import Stage
 from schedules.lower.gpu.bindings import WARP
-from schedules.lower.gpu.fragments import COLUMNS, DEPTH, HALVES, ROWS, tensor_core
+from schedules.lower.gpu.fragments import COLUMNS, DEPTH, ROWS, tensor_core
 from schedules.lower.gpu.vectors import WIDEST_ACCESS
 from schedules.state import Graph, StageState
+from te.dtypes import HALVES
 from te.expr import TRUE, Call, Expr, Op, Read
 from te.indexing import as_index
 from te.tensor import ComputeOp

@@ -7,6 +7,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from benchmarks import method
 from benchmarks.lazy import tuner
 from benchmarks.libraries import LIBRARIES
@@ -61,6 +63,15 @@ class Result:
     def speed(self, contender: str) -> float | None:
         ours, library = self.timing(contender), self.best_library
         return library.seconds / ours.seconds if ours and library else None
+
+    @property
+    def typical_speed(self) -> float | None:
+        """The median over the rounds, which one contender's lucky round cannot move."""
+        ours = [x.rounds for x in self.timings if x.contender == OURS]
+        theirs = [x.rounds for x in self.timings if x.contender not in (OURS, UNTUNED)]
+        if not (ours and theirs):
+            return None
+        return float(np.median(np.min(theirs, axis=0) / np.min(ours, axis=0)))
 
 
 def run(case: Case, workload: Workload, seconds: float | None) -> Result:

@@ -51,9 +51,9 @@ class Report:
 
     def to_markdown(self) -> str:
         lines = [
-            "| Workload | Fastest library | Untuned | Build | Tuned | Of peak | Speed | Target "
-            "| Met |",
-            "|---|---|--:|--:|--:|--:|--:|--:|---|",
+            "| Workload | Fastest library | Untuned | Build | Tuned | Of peak | Speed | Typical "
+            "| Target | Met |",
+            "|---|---|--:|--:|--:|--:|--:|--:|--:|---|",
             *(f"| {' | '.join(self._row(result))} |" for result in self.results),
             "",
         ]
@@ -96,6 +96,7 @@ class Report:
             ours and milliseconds(ours.seconds),
             rate and self.peak_flops and f"{rate / self.peak_flops:.0%}",
             speed and f"{speed:.2f}",
+            result.typical_speed and f"{result.typical_speed:.2f}",
             f"{result.target:.1f}",
             speed and ("yes" if speed >= result.target * (1 - MARGIN) else "no"),
         ]

@@ -47,7 +47,8 @@ class Parameter:
 
     def __repr__(self) -> str:
         role = "output" if self.is_output else "input"
-        return f"{role} {self.name!r}: {self.dtype}{list(self.shape)}, {self.layout}"
+        layout = (self._layout and self.format) or self.layout
+        return f"{role} {self.name!r}: {self.dtype}{list(self.shape)}, {layout}"
 
     def pack(self, array: npt.ArrayLike) -> Array:
         """An array of the tensor's logical shape, in this layout, with zeros in any padding."""

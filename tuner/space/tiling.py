@@ -193,7 +193,9 @@ class GroupKnobs(Knobs):
             places[:, n] = np.where(wanted == INLINE, INLINE, deepest[feeder])
             splits = ((register > 1) & feeder.use.is_exact & self.is_spatial).any(axis=1)
             lines = along_vector * feeder.use.item_bytes / CACHE_LINE
-            most = np.where((lines > 1) & (lines % 1 == 0), STREAMS, PANELS)
+            # A panel in one piece is prefetched with no divisions.
+            is_whole = (chosen["look ahead"] > 0) & (feeder in self.large_constants)
+            most = np.where((lines > 1) & (lines % 1 == 0) & ~is_whole, STREAMS, PANELS)
             blocked[:, n] = np.minimum(chosen[f"blocks in {n}"], most) * splits * (wanted != INLINE)
         return places, blocked
 

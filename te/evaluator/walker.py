@@ -33,7 +33,7 @@ from te.tensor import (
 from te.walk import Recursion, each, postorder, unwind
 
 # Array elements alive at once while one formula is evaluated.
-_CHUNK = 1 << 21
+_CHUNK = 1 << 18
 
 Scope = dict[Expr, Sample]
 # For each tensor that a value reads out of bounds, the points at which it does.

@@ -170,6 +170,14 @@ def test_an_unreachable_scheduler_gives_one_message(db):
     assert f"cannot reach a Dask scheduler at {address}" in result.stderr
 
 
+def test_a_port_that_stays_silent_is_given_up(monkeypatch):
+    monkeypatch.setattr(cluster_module, "_CONNECT_SECONDS", 0.2)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        address = "{}:{}".format(*silent.getsockname())
+        with pytest.raises(tuner.TuningError, match=r"no answer in 0\.2 s"):
+            tuner.tune(matmul(), cluster=address)
+
+
 def test_only_a_cluster_needs_dask(monkeypatch):
     monkeypatch.setitem(sys.modules, "distributed", None)
     monkeypatch.setitem(sys.modules, "dask", None)

@@ -77,3 +77,18 @@ def test_random_indices_are_valid_and_other_inputs_signed():
     inputs = random_inputs(Workload.of([table, rows, picked]))
     assert set(inputs[rows]) == set(range(5))
     assert inputs[table].min() < 0 < inputs[table].max()
+
+
+def test_a_float64_result_of_float32_sums_is_held_to_float32():
+    """A step of k-means, whose counts are float64 and whose choices leave no useful bound."""
+    X, C = te.placeholder((6000, 4), name="X"), te.placeholder((2, 4), name="C")
+    r, p = te.reduce_axis((0, 4)), te.reduce_axis((0, 6000))
+    L = te.ops.argmin(te.compute((6000, 2), lambda i, j: te.sum((X[i, r] - C[j, r]) ** 2, axis=r)))
+    S = te.compute((2, 4), lambda j, f: te.sum(X[p, f], axis=p, where=L[p] == j))
+    N = te.compute((2,), lambda j: te.sum(1.0, axis=p, where=L[p] == j))
+    workload = Workload.of([X, C, means := te.compute((2, 4), lambda j, f: S[j, f] / N[j])])
+    judge = Judge(workload, inputs := random_inputs(workload))
+    judge.trust([right := te.evaluate(means, inputs)])
+    judge.check([right * (1 + 1e-5)])
+    with pytest.raises(WrongAnswer):
+        judge.check([right * 1.1])

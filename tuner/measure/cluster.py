@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import importlib
 import itertools
@@ -139,10 +140,24 @@ def _connect(given: Any) -> Any:
         return given
     if not (isinstance(given, str) and given.strip()):
         raise TuningError(f"expected a Dask scheduler's address, or a Client, got {given!r}")
+
+    async def greet() -> None:
+        security = distributed.Security().get_connection_args("client")
+        async with distributed.rpc(given, connection_args=security) as scheduler:
+            await asyncio.wait_for(scheduler.identity(), _CONNECT_SECONDS)
+
     try:
+        # A client would wait for ever on a port that accepts and stays silent. A notebook's thread
+        # has an event loop already.
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(asyncio.run, greet()).result()
         return distributed.Client(given, timeout=_CONNECT_SECONDS, set_as_default=False)
     except (OSError, ValueError, TypeError, RuntimeError) as error:
-        raise TuningError(f"cannot reach a Dask scheduler at {given}: {error}") from None
+        why = (
+            str(error)
+            or f"no answer in {_CONNECT_SECONDS} s. Check the address, and any certificates"
+        )
+        raise TuningError(f"cannot reach a Dask scheduler at {given}: {why}") from None
 
 
 class ClusterBench:

@@ -19,7 +19,7 @@ from te import dtypes
 from te.dtypes import Array
 from te.evaluator import Reference
 from te.evaluator.arithmetic import distance
-from te.tensor import Tensor
+from te.tensor import Tensor, operations
 from tuner.workload import Workload
 
 _POINTS, _FEWEST_POINTS, _MOST_TERMS = 2048, 64, 1 << 23
@@ -119,7 +119,9 @@ class Judge:
         finite = np.isfinite(values)
         if tensor.dtype not in dtypes.FLOATS or not finite.any():
             return
-        precision = np.finfo(dtypes.accumulator(tensor.dtype)).eps
+        # A float64 result is no better than the float32 sums behind it.
+        used = {x.dtype for op in operations([tensor.op]) for x in op.outputs} & {*dtypes.FLOATS}
+        precision = max(np.finfo(dtypes.accumulator(dtype)).eps for dtype in used)
         ceiling = _LEEWAY * math.sqrt(precision) * float(np.abs(values[finite]).mean())
         if (typical := float(np.median(bounds[finite]))) > ceiling:
             declared = Reference(self._workload.outputs, self._inputs, as_declared=True)

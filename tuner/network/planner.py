@@ -22,6 +22,8 @@ _CHANNELS_LAST = {4: "HWC", 5: "DHWC"}
 # An estimate must differ by this much for a tensor to leave row-major order.
 _DOUBT = 1.01
 _SECOND_LOOKS = 2
+# Beside other layers, a reformat takes from 1.2 to 3 times as long as it is estimated to.
+_REFORMAT_SLOWDOWN = 2
 
 Stored = tuple[Tensor, str]
 
@@ -103,7 +105,9 @@ class Planner:
         @functools.cache
         def copy_seconds(copy: Copy) -> float:
             declared = self._reformat(copy.tensor)
-            return self._seconds(declared, [[copy.source], [copy.target]], database)[copy[1:]]
+            seconds = self._seconds(declared, [[copy.source], [copy.target]], database)[copy[1:]]
+            is_measured = self._catalogue.version(declared, copy[1:]).record
+            return seconds if is_measured else seconds * _REFORMAT_SLOWDOWN
 
         steps, chosen = [], {}
         for owner, (copies, formats) in zip(

@@ -68,9 +68,9 @@ def _convergence(axes: Any, trials: Sequence[Trial]) -> None:
             transform=top,
             label="failed",
         )
-    axes.set(title="Convergence", xlabel="trial", yscale="log")
+    axes.set(title="Convergence", xlabel="trial", xlim=(0, len(trials) + 1), yscale="log")
     axes.locator_params("x", integer=True)
-    _in_seconds(axes.yaxis)
+    _round_ticks(axes.yaxis)
     axes.legend(fontsize=8)
 
 
@@ -80,8 +80,8 @@ def _predictions(axes: Any, trials: Sequence[Trial]) -> None:
     axes.loglog(ends, ends, color=_GUIDE, linewidth=0.8)
     axes.scatter(predicted, measured, 12, np.linspace(0.4, 1, len(trials)), cmap="Blues", vmin=0)
     axes.set(title="Cost model (later is darker)", xlabel="predicted", ylabel="measured")
-    _in_seconds(axes.xaxis)
-    _in_seconds(axes.yaxis)
+    _round_ticks(axes.xaxis)
+    _round_ticks(axes.yaxis)
 
 
 def _roofline(axes: Any, work: Work, roofs: Roofs | None) -> None:
@@ -95,10 +95,12 @@ def _roofline(axes: Any, work: Work, roofs: Roofs | None) -> None:
     axes.loglog(intensity, speed / 1e9, "o", color=_BEST, label=f"{speed / 1e9:.3g} GFLOP/s")
     axes.set(title="Roofline", xlabel="operations for each byte", ylabel="GFLOP/s")
     axes.set_xlim(across[0], across[-1])
+    for axis in (axes.xaxis, axes.yaxis):
+        _round_ticks(axis, "{:g}".format)
     axes.legend(fontsize=8, loc="lower right")
 
 
-def _in_seconds(axis: Any) -> None:
+def _round_ticks(axis: Any, text: Callable[[float], str] = format_seconds) -> None:
     """A few round ticks on a logarithmic axis, however little it spans."""
     from matplotlib import ticker
 
@@ -108,4 +110,4 @@ def _in_seconds(axis: Any) -> None:
         ticker.LogLocator(subs=steps) if high > 10 * low else ticker.MaxNLocator(4)
     )
     axis.set_minor_locator(ticker.NullLocator())
-    axis.set_major_formatter(lambda seconds, _: format_seconds(seconds))
+    axis.set_major_formatter(lambda value, _: text(value))

@@ -7,6 +7,9 @@ from collections.abc import Sequence, Set
 from typing import NamedTuple
 
 from te.arith.index import ZERO, Atom, Div, Index, Max, Min, Mod, Product, Var, maximum, product
+from te.arith.prove import prove
+
+_NEAR = 8
 
 
 class Span(NamedTuple):
@@ -43,12 +46,26 @@ def union(spans: Sequence[Span | None]) -> Span | None:
     for other in spans[1:]:
         if other is None:
             return None
-        offset = span(other.first - origin, (other.first - origin).loop_variables)
+        distance = other.first - origin
+        offset = _proved_span(distance) or span(distance, distance.loop_variables)
         if offset is None:
             return None
         before = maximum(before, -offset.first)
         after = maximum(after, offset.first + offset.width + other.width)
     return Span(origin - before, before + after)
+
+
+def _proved_span(distance: Index) -> Span | None:
+    """Clamped neighbours, as `max(i - 1, 0)` and `min(i, n)`, are nearer than their ranges say."""
+    if not distance.loop_variables or not any(isinstance(x, Min | Max) for x in distance.terms):
+        return None
+    below, above = (
+        next((n for n in range(_NEAR + 1) if prove(x + n)), None) if prove(x + _NEAR) else None
+        for x in (distance, -distance)
+    )
+    if below is None or above is None or below + above >= distance.high - distance.low:
+        return None
+    return Span(Index.of(-below), Index.of(below + above))
 
 
 def _numeric_span(atom: Atom) -> Span | None:

@@ -136,3 +136,15 @@ def test_a_quotient_stays_cancelled_when_its_remainder_is_split_unevenly():
     assert "x[io, 16 * iio + iii]" in str(schedules.lower(s, [x, y]))
     array = whole_numbers(4, 34)
     assert_same(targets.build(s, [x, y])(array), array.ravel())
+
+
+def test_the_window_of_two_clamped_neighbours_is_not_the_whole_axis():
+    x = te.placeholder((40,), name="x")
+    p = te.compute((40,), lambda i: 2 * x[i], name="p")
+    y = te.compute((80,), lambda i: p[te.max((i + 1) // 2 - 1, 0)] - p[te.min((i + 1) // 2, 39)])
+    s = schedules.create_schedule(y)
+    s[p].compute_at(s[y], s[y].split(y.op.axis[0], 5)[0])
+    assert "p = global_buffer(float32[4])" in str(schedules.lower(s, [x, y]))
+    array, half = whole_numbers(40), np.arange(1, 81) // 2
+    want = 2 * (array[np.maximum(half - 1, 0)] - array[np.minimum(half, 39)])
+    assert_same(targets.build(s, [x, y])(array), want)

@@ -38,8 +38,8 @@ from tuner.workload import Workload
 
 # With more choices than this, a layer's inputs share a format, and so do its outputs.
 _MOST_CHOICES = 4
-# An estimate must beat a measurement by this much.
-_FAVOUR = 1.15
+# An estimate must beat a measurement by this much: more than estimates differ by chance.
+_FAVOUR = 1.4
 # Sums over many channels take longer than estimated, by this much for each side that is row-major.
 _ROW_MAJOR_SLOWDOWN, _MANY_CHANNELS = 1.15, 16
 

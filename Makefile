@@ -2,13 +2,15 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint fuzz bench gpu-check
+.PHONY: demo test lint fuzz tutorials bench gpu-check
 
 demo: .venv/.base
 	$(BIN)/tune run matmul --seconds 20 --db .venv/demo.db
 	$(BIN)/tune show matmul --db .venv/demo.db
 
+# Tests start hundreds of interpreters, which would each compile the source if none may cache it.
 test: .venv/.test
+	$(BIN)/python -m compileall -q te schedules targets tuner
 	$(BIN)/python -m pytest -n auto --maxprocesses 4 $(ARGS)
 
 lint: .venv/.lint
@@ -19,6 +21,10 @@ lint: .venv/.lint
 
 fuzz: .venv/.test
 	$(BIN)/python -m tests.fuzz $(ARGS)
+
+# ARGS=--inplace saves their outputs.
+tutorials: .venv/.tutorials
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/jupyter-execute --timeout=180 $(ARGS) tutorials/*.ipynb
 
 bench: .venv/.bench
 	$(BIN)/python -m benchmarks $(ARGS)
@@ -34,7 +40,7 @@ $(BIN)/python:
 	$(BIN)/python -m pip install --quiet --editable .
 	@touch $@
 
-.venv/.test .venv/.lint .venv/.bench: .venv/.%: pyproject.toml | $(BIN)/python
+.venv/.test .venv/.lint .venv/.tutorials .venv/.bench: .venv/.%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".[$*,cuda]"
 	$(if $(filter bench,$*),$(BIN)/python -m pip uninstall --quiet --yes openvino-telemetry)
 	@touch $@

@@ -62,7 +62,7 @@ OTHER_SHAPES = [
     "depthwise:h=75,w=75,c=96",
     "depthwise-u8:h=38,w=38,c=192",
     "max-pool3d:c=48,d=12,h=70,w=90",
-    "trilinear:c=16,d=20,h=40,w=48",
+    "trilinear:c=24,d=18,h=36,w=56",
     "depth-to-space:h=360,w=640,c=32,block=2",
     "softmax:m=2000,n=300",
     "layer-norm:m=300,n=1280",

@@ -165,6 +165,6 @@ def test_saturating_functions_never_exceed_one(name, dtype, machine):
 @pytest.mark.parametrize("lanes", [1, 7])
 def test_nothing_calls_libm(dtype, target, lanes):
     def every_function(x):
-        return sum(getattr(maths, name)(x) for name in REFERENCES)
+        return sum((getattr(maths, name)(x) for name in REFERENCES), x)
 
     assert not calls(every_function, dtype, TARGETS[target], lanes)

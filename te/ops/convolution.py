@@ -27,7 +27,7 @@ from te.ops.windows import Padding, PerAxis, Slide, counts, padded, positions, s
 from te.protocol.operator import Descriptors, Tactic
 from te.tensor import Tensor
 
-_WINOGRAD_TILES = {2: 4, 3: 2}  # by tactic
+_WINOGRAD_POINTS = {2: 6, 3: 4}  # by tactic
 
 
 class Convolution(NamedTuple):
@@ -143,29 +143,31 @@ def _convolve(
 
 
 def _winograd_tactics(operator: BuiltIn, inputs: Descriptors) -> Sequence[Tactic]:
-    """They need 3 taps, a constant extent, and no stride or dilation on the last two axes."""
+    """The last two axes need constant extents, one window and stride, and no dilation."""
     settings = operator.attributes
-    lengths = _spatial(inputs[0].shape, settings["layout"])
-    taps = _spatial(inputs[1].shape, settings["weight_layout"])
-    steps = [per_axis(name, settings[name], len(taps)) for name in ("strides", "dilations")]
-    axes = list(zip(lengths, taps, *steps, strict=True))[-2:]
-    if settings["groups"] != 1 or any(n <= 0 or rest != [3, 1, 1] for n, *rest in axes):
+    lengths = _spatial(inputs[0].shape, settings["layout"])[-2:]
+    window = _spatial(inputs[1].shape, settings["weight_layout"])
+    steps = [per_axis(name, settings[name], len(window)) for name in ("strides", "dilations")]
+    (taps, stride, dilation), *unlike = set(list(zip(window, *steps, strict=True))[-2:])
+    if settings["groups"] != 1 or min(lengths) <= 0 or unlike or dilation != 1:
         return []
 
-    def formula(tile: int, *tensors: Tensor) -> Any:
+    def formula(filtering: winograd.Filtering, *tensors: Tensor) -> Any:
         def algorithm(checked: Convolution) -> Tensor:
-            return winograd.sums(widened(checked.x), widened(checked.weights), checked.window, tile)
+            x, weights = widened(checked.x), widened(checked.weights)
+            return winograd.sums(x, weights, checked.window, filtering)
 
         return operator.through(functools.partial(_convolve, algorithm), *tensors)
 
     return [
         Tactic(
             n,
-            f"winograd F({tile}, 3)",
-            formula=functools.partial(formula, tile),
+            f"winograd F({x.tile}, {x.taps})",
+            formula=functools.partial(formula, x),
             algorithm="winograd",
         )
-        for n, tile in _WINOGRAD_TILES.items()
+        for n, points in _WINOGRAD_POINTS.items()
+        if (x := winograd.Filtering.of(points, taps, stride))
     ]
 
 

@@ -1,13 +1,15 @@
-"""Winograd's minimal filtering, F(m, 3), on the last two axes of a convolution, or its only one.
+"""Winograd's minimal filtering, F(m, r), on the last two axes of a convolution, or its only one.
 
     tile of outputs = A · Σ over channels of ((G · weights) ⊙ (B · tile of inputs))
 
-A tile of m × m outputs then takes (m + 2)² products for each channel, in place of 9m².
+A tile of m × m outputs then takes (m + r − 1)² products for each channel, in place of m²r².
+With a stride, each phase of the input becomes a channel, whose window is that many times shorter.
 """
 
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -19,56 +21,90 @@ from te.tensor import Tensor
 
 Transform = Callable[..., Sequence[Any]]
 
+# A longer tile rounds too coarsely. A smaller saving on each axis does not pay for the transforms.
+_LONGEST_TILE, _LEAST_SAVING = 4, 1.5
+
 
 class _Transforms(NamedTuple):
-    """Those of the data are written out, so that they skip zeros and share their partial sums."""
+    """Those of the data are written out, so that they skip zeros and share their partial sums.
+
+    `outputs` has what the finite points give to each output of the longest tile, and `weights`
+    each finite point with its scale. The point at infinity goes to the last output and tap.
+    """
 
     inputs: Transform
-    weights: Sequence[Sequence[float]]
+    weights: dict[int, float]
     outputs: Transform
 
 
-def _inputs_of_4(a: Any, b: Any, c: Any, d: Any, e: Any, f: Any) -> Sequence[Any]:
+def _inputs_of_6(a: Any, b: Any, c: Any, d: Any, e: Any, f: Any) -> Sequence[Any]:
     even_1, odd_1, even_2, odd_2 = e - c * 4, d - b * 4, e - c, d - b
     inner = even_1 + odd_1, even_1 - odd_1, even_2 + odd_2 * 2, even_2 - odd_2 * 2
     return e + a * 4 - c * 5, *inner, f + b * 4 - d * 5
 
 
-def _outputs_of_4(a: Any, b: Any, c: Any, d: Any, e: Any, f: Any) -> Sequence[Any]:
+def _outputs_of_6(a: Any, b: Any, c: Any, d: Any, e: Any) -> Sequence[Any]:
     even_1, odd_1, even_2, odd_2 = b + c, b - c, d + e, d - e
-    return a + even_1 + even_2, odd_1 + odd_2 * 2, even_1 + even_2 * 4, odd_1 + odd_2 * 8 + f
+    return a + even_1 + even_2, odd_1 + odd_2 * 2, even_1 + even_2 * 4, odd_1 + odd_2 * 8
 
 
-# From interpolation at 0, ±1 and infinity; for tiles of 4, at ±2 as well.
+# By the number of points of interpolation.
 _TRANSFORMS = {
-    2: _Transforms(
-        lambda a, b, c, d: (a - c, b + c, c - b, d - b),
-        [[1, 0, 0], [1 / 2, 1 / 2, 1 / 2], [1 / 2, -1 / 2, 1 / 2], [0, 0, 1]],
-        lambda a, b, c, d: (a + b + c, b - c + d),
-    ),
     4: _Transforms(
-        _inputs_of_4,
-        [
-            [1 / 4, 0, 0],
-            [-1 / 6, -1 / 6, -1 / 6],
-            [-1 / 6, 1 / 6, -1 / 6],
-            [1 / 24, 1 / 12, 1 / 6],
-            [1 / 24, -1 / 12, 1 / 6],
-            [0, 0, 1],
-        ],
-        _outputs_of_4,
+        lambda a, b, c, d: (a - c, b + c, c - b, d - b),
+        {0: 1, 1: 1 / 2, -1: 1 / 2},
+        lambda a, b, c: (a + b + c, b - c, b + c),
+    ),
+    6: _Transforms(
+        _inputs_of_6, {0: 1 / 4, 1: -1 / 6, -1: -1 / 6, 2: 1 / 24, -2: 1 / 24}, _outputs_of_6
     ),
 }
 
 
-def sums(x: Tensor, weights: Tensor, window: Sequence[Slide], tile: int) -> Tensor:
+class Filtering(NamedTuple):
+    """F(tile, taps), where `taps` are those of one phase."""
+
+    tile: int
+    taps: int
+
+    @staticmethod
+    def of(points: int, window: int, stride: int) -> Filtering | None:
+        """If there is one that could pay."""
+        tile = points + 1 - (taps := ceil_div(window, stride))
+        saves = tile * window >= _LEAST_SAVING * points * stride
+        return Filtering(tile, taps) if saves and 1 < tile <= _LONGEST_TILE else None
+
+    @property
+    def points(self) -> int:
+        return self.tile + self.taps - 1
+
+    @property
+    def weights(self) -> list[list[float]]:
+        finite = _TRANSFORMS[self.points].weights.items()
+        rows = [[scale * point**k for k in range(self.taps)] for point, scale in finite]
+        return [*rows, [0] * (self.taps - 1) + [1]]
+
+    def inputs(self, *tile: Any) -> Sequence[Any]:
+        return _TRANSFORMS[self.points].inputs(*tile)
+
+    def outputs(self, *sums: Any) -> Sequence[Any]:
+        *others, last = _TRANSFORMS[self.points].outputs(*sums[:-1])[: self.tile]
+        return *others, last + sums[-1]
+
+
+def sums(x: Tensor, weights: Tensor, window: Sequence[Slide], filtering: Filtering) -> Tensor:
     """What `Convolution.sums` gives, up to rounding. A depth axis is convolved directly."""
-    transforms, (batch, channels), filters = _TRANSFORMS[tile], x.shape[:2], weights.shape[0]
-    direct, tiled = window[:-2], window[-2:]
+    direct, tiled, tile = window[:-2], window[-2:], filtering.tile
     tiles, lead = [ceil_div(slide.count, tile) for slide in tiled], len(direct)
-    points = [tile + 2] * len(tiled)
-    lengths = [*(slide.reach for slide in direct), *(count * tile + 2 for count in tiles)]
-    source = surrounded(x, [slide.before for slide in window], lengths)
+    points, strides = [filtering.points] * len(tiled), [slide.stride for slide in tiled]
+    lengths = [(n * tile + filtering.taps - 1) * k for n, k in zip(tiles, strides, strict=True)]
+    depths = [slide.reach for slide in direct]
+    source = surrounded(x, [slide.before for slide in window], [*depths, *lengths])
+    if max(strides) > 1:
+        whole = [*(slide.taps for slide in direct), *(filtering.taps * k for k in strides)]
+        weights = surrounded(weights, [0] * len(window), whole)
+        source, weights = _in_phases(source, strides), _in_phases(weights, strides)
+    (batch, channels), filters = source.shape[:2], weights.shape[0]
     place, point = [*"d"[:lead], "tile"], "ab"[: len(tiled)]
 
     def of_inputs(n: Any, *rest: Any) -> Any:
@@ -76,12 +112,12 @@ def sums(x: Tensor, weights: Tensor, window: Sequence[Slide], tile: int) -> Tens
         corner = [index * tile for index in unflat(t, tiles)]
         return source(n, c, *depth, *map(operator.add, corner, at))
 
-    shape = [batch, *lengths[:lead], product(tiles), *points, channels]
+    shape = [batch, *depths, product(tiles), *points, channels]
     inputs = te.compute(shape, of_inputs, "winograd.tiles", varargs_names=[*place, *point, "c"])
     # The last axis goes first, since in channel-first data its neighbours can be loaded together.
     for axis in reversed(range(2 + lead, inputs.ndim - 1)):
-        inputs = _transformed_along(inputs, axis, transforms.inputs)
-    filtered = _transformed_weights(weights, transforms.weights, [*"t"[:lead], *point], lead)
+        inputs = _transformed_along(inputs, axis, filtering.inputs)
+    filtered = _transformed_weights(weights, filtering.weights, [*"t"[:lead], *point], lead)
     r, taps = te.reduce_axis((0, channels), name="r"), tap_axes(direct)
 
     def of_products(n: Any, *rest: Any) -> Any:
@@ -95,10 +131,23 @@ def sums(x: Tensor, weights: Tensor, window: Sequence[Slide], tile: int) -> Tens
         depth, at = rest[:lead], rest[lead:]
         t, within = flat([index // tile for index in at], tiles), [index % tile for index in at]
         return _transformed(
-            transforms.outputs, tile + 2, within, lambda *i: products(n, *depth, t, *i, o)
+            filtering.outputs, filtering.points, within, lambda *i: products(n, *depth, t, *i, o)
         )
 
     return tabulate([batch, filters, *counts(window)], of_outputs, "sums")
+
+
+def _in_phases(x: Tensor, strides: Sequence[int]) -> Tensor:
+    """Every so many elements of the last axes, with a run of channels for each place to start."""
+    (batch, channels, *lengths), lead = x.shape, x.ndim - 2 - len(strides)
+
+    def element(n: Any, c: Any, *at: Any) -> Any:
+        *phases, channel = unflat(c, [*strides, channels])
+        spread = (i * k + phase for i, k, phase in zip(at[lead:], strides, phases, strict=True))
+        return x(n, channel, *at[:lead], *spread)
+
+    shorter = [*lengths[:lead], *map(operator.floordiv, lengths[lead:], strides)]
+    return tabulate([batch, channels * math.prod(strides), *shorter], element, "winograd.phases")
 
 
 def _transformed_weights(
@@ -113,7 +162,7 @@ def _transformed_weights(
 
     def along(x: Tensor, axis: int) -> Any:
         def element(*i: Any) -> Any:
-            terms = (x[replaced(i, axis, k)] * factors[i[axis], k] for k in range(3))
+            terms = (x[replaced(i, axis, k)] * factors[i[axis], k] for k in range(x.shape[axis]))
             return functools.reduce(operator.add, terms)
 
         shape = replaced(x.shape, axis, len(matrix))

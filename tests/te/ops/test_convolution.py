@@ -65,7 +65,32 @@ def test_winograd_matches_onnx_runtime(rank, tactic, cases):
 
 
 @pytest.mark.parametrize(
-    "options", [{"strides": 2}, {"dilations": (1, 2)}, {"groups": 2}, {"window": (3, 5)}]
+    ("taps", "stride", "tactic"),
+    [(2, 1, 3), (4, 1, 2), (5, 1, 2), (4, 2, 3), (5, 2, 2), (7, 2, 2), (10, 2, 2), (11, 4, 2)],
+)
+def test_winograd_takes_other_windows_and_strides(taps, stride, tactic, cases):
+    for case in cases(4, compiled=1):
+        rank = case.integer(1, 3)
+        window, strides = [2, taps, taps][-rank:], [case.integer(1, 2), stride, stride][-rank:]
+        lengths = [n + case.integer(0, 9 if n == taps else 2) for n in window]
+        x = case.array(case.integer(1, 2), case.choice(1, 3, 4), *lengths)
+        w, pads = case.array(case.choice(3, 16), x.shape[1], *window), case.integers(0, 3, 2 * rank)
+        want = onnx_runtime("Conv", x, w, strides=strides, pads=pads)
+        conv = functools.partial(ops.conv, weights=w, strides=strides, padding=pads)
+        case.check(conv, [x], want, tolerance=1e-5, layout=case.layout(rank + 2), tactic=tactic)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"strides": 2},
+        {"dilations": (1, 2)},
+        {"groups": 2},
+        {"window": (3, 5)},
+        {"window": (1, 1)},
+        {"window": (7, 7)},
+        {"window": (7, 7), "strides": (1, 2)},
+    ],
 )
 def test_winograd_is_offered_only_where_it_applies(options):
     options = dict(options)

@@ -42,6 +42,7 @@ class Miss(NamedTuple):
 class Record(NamedTuple):
     """The best of a task's trials, and the plan that it is for."""
 
+    task: Task
     plan: Plan
     best: Trial
     trials: list[Trial]
@@ -87,7 +88,7 @@ def find_record(problem: Problem, device: Device, database: Database) -> Record 
                     f"what won on record is no longer offered, or has changed: {tactics}", True
                 )
             if extends(trial.trace, plan.start):
-                return Record(plan, trial, trials)
+                return Record(task, plan, trial, trials)
     return None
 
 

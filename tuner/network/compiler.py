@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 import time
@@ -24,14 +25,16 @@ from tuner import notebook
 from tuner.database import Database, Location
 from tuner.errors import TuningError, TuningWarning
 from tuner.measure.cluster import Cluster, kind_of
-from tuner.network import budget
-from tuner.network.engine import Engine
+from tuner.network import budget, race
+from tuner.network.engine import Engine, stopwatch
 from tuner.network.kernels import Setting, Version
 from tuner.network.model import Model, NamedFormats, read_model
 from tuner.network.planner import Planned, Planner
 from tuner.progress import Budget, Progress
 from tuner.request import Algorithms, Profiles, listed_names
 from tuner.tuning import Options, search
+
+_RACE_SHARE, _LONGEST_RACE = 0.03, 10.0
 
 
 def compile_model(
@@ -89,9 +92,8 @@ def build_engine(model: Model, job: Job) -> Engine:
         with Database(job.db) as database:
             planned = planner.plan(database)
         if job.seconds:
-            draft = Engine(_interface(model, planned), [planner.program(planned)], (), job.target)
-            _tune(planned, draft, job, job.seconds / len(model.profiles))
-            del draft  # and its packed weights
+            link = functools.partial(_draft, model, planner, planned, job.target)
+            _tune(planned, link, job, job.seconds / len(model.profiles))
             with Database(job.db) as database:
                 planned = planner.plan(database)
         programs.append(planner.program(planned))
@@ -119,7 +121,26 @@ def _interface(model: Model, planned: Planned) -> ExternOp:
     return interface
 
 
-def _tune(planned: Planned, draft: Engine, job: Job, seconds: float) -> None:
+def _draft(model: Model, planner: Planner, planned: Planned, target: str) -> Engine:
+    """With each layer's best schedule so far."""
+    return Engine(_interface(model, planned), [planner.program(planned)], (), target)
+
+
+def _tune(planned: Planned, link: Callable[[], Engine], job: Job, seconds: float) -> None:
+    draft, versions = link(), [step.version for step in planned.steps]
+    earlier = {version: version.compiled.entry for version in versions}
+    race_seconds = min(_RACE_SHARE * seconds, _LONGEST_RACE)
+    _search(planned, draft, job, seconds - race_seconds)
+    if not (changed := {x for x, entry in earlier.items() if x.compiled.entry != entry}):
+        return
+    with contextlib.suppress(OutOfBoundsError):  # made-up inputs are no valid indices here
+        before, after = stopwatch(draft), stopwatch(link())
+        slower = race.losers(versions, before, after, time.monotonic() + race_seconds)
+        with Database(job.db) as database:
+            race.reinstate({version: earlier[version] for version in slower & changed}, database)
+
+
+def _search(planned: Planned, draft: Engine, job: Job, seconds: float) -> None:
     """Identical layers are one version, which is tuned once for all its uses."""
     deadline, gains = time.monotonic() + seconds, _gains(planned, draft, job.target)
     names = {
@@ -138,7 +159,7 @@ def _tune(planned: Planned, draft: Engine, job: Job, seconds: float) -> None:
         try:
             search(version.declared.workload.args, version.request, Budget.of(share, None), options)
         except TuningError as error:
-            warnings.warn(f"{name} could not be tuned: {error}", TuningWarning, stacklevel=4)
+            warnings.warn(f"{name} could not be tuned: {error}", TuningWarning, stacklevel=5)
         with Database(job.db) as database:
             version.look_up(database)
 

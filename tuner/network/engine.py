@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -134,6 +135,11 @@ class Engine:
             )
 
         return [parameter.pack(made_up(parameter.tensor)) for parameter in self.inputs]
+
+
+def stopwatch(engine: Engine) -> Callable[[], list[float]]:
+    """Gives each layer's time in one more run, on made-up inputs."""
+    return functools.partial(engine._sequences[0].step_seconds, engine._given_or_made_up(None), 1)
 
 
 def _for_export(program: Program, argument_count: int) -> library.Version:

@@ -33,6 +33,7 @@ from tuner.network.formats import Formats
 from tuner.plan import Plan
 from tuner.problem import Problem
 from tuner.ranking import Ranking
+from tuner.records import Entry
 from tuner.request import Request
 from tuner.workload import Workload
 
@@ -103,6 +104,10 @@ class Compiled(NamedTuple):
     code: Code
     schedule: str
     is_tuned: bool
+
+    @property
+    def entry(self) -> Entry:
+        return Entry(self.plan.variant.id, self.code.schedule.to_json())
 
 
 class Version:
@@ -196,7 +201,10 @@ class Catalogue:
         return offered
 
     def seconds(self, declared: Declared, offered: Sequence[Formats]) -> Mapping[Formats, float]:
-        """Measured where on record. Estimates are corrected by what the defaults on record took."""
+        """Measured where on record. Estimates are corrected by what the defaults on record took.
+
+        A trial's first time is in step with its default's, whereas the race's came later.
+        """
         known = [x for x in self._versions[declared.key].values() if x and x.record]
         ratios = [
             x.record.trials[0].seconds / (x.estimate * x.correction)
@@ -206,7 +214,7 @@ class Catalogue:
         scale = math.prod(ratios) ** (1 / len(ratios)) * _FAVOUR if ratios else 1
         versions = {formats: self.version(declared, formats) for formats in offered}
         return {
-            formats: x.record.best.time if x.record else x.estimate * x.correction * scale
+            formats: (x.record and x.record.best.seconds) or x.estimate * x.correction * scale
             for formats, x in versions.items()
         }
 

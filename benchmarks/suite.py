@@ -58,7 +58,7 @@ OTHER_SHAPES = [
     "conv-wide-nchw:h=180,w=640,c=48,o=48",
     "conv-3x3:h=38,w=50,c=96,o=80",
     "conv-1x1:h=19,w=19,c=728,o=320",
-    "conv-stem:h=300,w=300,o=32,k=5",
+    "conv-stem:h=260,w=340,o=48,k=5",
     "depthwise:h=75,w=75,c=96",
     "depthwise-u8:h=38,w=38,c=192",
     "max-pool3d:c=48,d=12,h=70,w=90",

@@ -12,9 +12,10 @@ import te
 from targets.building import build
 from targets.errors import TargetError
 from targets.llvm.cpu import Cpu
+from targets.llvm.executable import aligned_empty
 from targets.target import parse_target
 
-_DEPTH, _REPEATS, _TASKS_PER_THREAD = 64, 64, 32
+_ROWS, _DEPTH, _REPEATS, _TASKS_PER_THREAD = 6, 64, 64, 32
 _COPIED = 1 << 10, 1 << 16  # 256 MiB
 
 
@@ -38,14 +39,13 @@ def peak_bandwidth(target: str = "llvm", seconds: float = 0.2) -> float:
 def _gauge(target: str) -> Callable[[float], float]:
     if not isinstance(cpu := parse_target(target), Cpu):
         raise TargetError(f"the peak is measured only for CPUs, not for {target!r}")
-    tasks, rows, width = (
-        cpu.threads * _TASKS_PER_THREAD,
-        cpu.registers * 3 // 8,
-        cpu.vector_bytes // 2,
-    )
-    a, b = te.placeholder((_DEPTH, rows)), te.placeholder((_DEPTH, width))
+    # Three quarters of the registers accumulate, in a tile that needs few loads.
+    tasks, width = cpu.threads * _TASKS_PER_THREAD, cpu.registers // 8 * cpu.vector_bytes // 4
+    a, b = te.placeholder((_DEPTH, _ROWS)), te.placeholder((_DEPTH, width))
     again, k = te.reduce_axis((0, _REPEATS)), te.reduce_axis((0, _DEPTH))
-    c = te.compute((tasks, rows, width), lambda t, i, j: te.sum(a[k, i] * b[k, j], axis=[again, k]))
+    c = te.compute(
+        (tasks, _ROWS, width), lambda t, i, j: te.sum(a[k, i] * b[k, j], axis=[again, k])
+    )
     s = schedules.create_schedule(c)
     t, i, j = c.op.axis
     ko, ki = s[c].split(k, 4)
@@ -53,6 +53,9 @@ def _gauge(target: str) -> Callable[[float], float]:
     s[c].parallel(t)
     s[c].unroll(ki)
     s[c].vectorize(j)
-    ones = [np.ones(x.shape, np.float32) for x in (a, b)]
-    kernel, operations = build(s, [a, b, c], target), 2 * tasks * rows * width * _REPEATS * _DEPTH
+    # Loads that straddle cache lines would cost a tenth, and a search would then end too early.
+    ones = [aligned_empty(x.shape, x.dtype) for x in (a, b)]
+    for array in ones:
+        array.fill(1)
+    kernel, operations = build(s, [a, b, c], target), 2 * tasks * _ROWS * width * _REPEATS * _DEPTH
     return lambda seconds: operations / kernel.benchmark(*ones, seconds=seconds).best

@@ -128,6 +128,8 @@ def split_vectors(stmt: Stmt, vector_bytes: int) -> Stmt:
         lanes = _OVERLAPPED_VECTORS * vector_bytes // (8 if "float64" in maths else 4)
     if not extent.terms and extent.constant <= lanes:
         return stmt
+    if folded := _folded(stmt, lanes):
+        return folded
     outer, _ = strip_mined(stmt, lanes)
     count = outer.stop
     registers = [x for x in values if isinstance(x, Load) and x.buffer.scope == REGISTER]
@@ -135,6 +137,25 @@ def split_vectors(stmt: Stmt, vector_bytes: int) -> Stmt:
     needs_constants = any(stmt.var in x.indices[0].variables for x in registers)
     unroll = not count.terms and (is_short or needs_constants)
     return replace(outer, kind=LoopKind.UNROLLED) if unroll else outer
+
+
+def _folded(loop: For, lanes: int) -> For | None:
+    """Registers that are reduced to one element meet lane by lane first: crossing lanes is slow."""
+    match loop.body:
+        case Assign([total], [Apply(operands=[before, Load() as term]) as update]) if (
+            loop.reduces
+            and term.buffer.scope == REGISTER
+            and loop.var not in total.offset.variables
+            and loop.count
+            and loop.count % lanes == 0
+        ):
+            lane = Var("lane", 0, lanes - 1)
+            starts = (loop.start + n for n in range(0, loop.count, lanes))
+            first, *others = (substitution({loop.var: x + lane.index})(term) for x in starts)
+            terms = functools.reduce(lambda a, b: Apply(update.op, a.dtype, a, b), others, first)
+            body = Assign((total,), (Apply(update.op, update.dtype, before, terms),))
+            return For(lane, ZERO, Index.of(lanes), loop.kind, body, reduces=True)
+    return None
 
 
 def strip_mined(loop: For, lanes: int) -> tuple[For, For]:

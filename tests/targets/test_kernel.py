@@ -264,6 +264,18 @@ def test_a_register_tile_is_vector_fmas_on_every_cpu(options, instruction, count
     assert re.search(r"llvm\.fm(a|uladd)\.v\d+f32", kernel.source("llvm"))
 
 
+@pytest.mark.parametrize("reducer", ["sum", "max"])
+def test_several_accumulators_cross_their_lanes_once(reducer):
+    X, k = te.placeholder((3, 256)), te.reduce_axis((0, 256))
+    Y = te.compute((3,), lambda i: getattr(te, reducer)(X[i, k], axis=k))
+    s = schedules.create_schedule(Y)
+    s[Y].vectorize(s[Y].split(k, 64)[1])
+    x = whole_numbers(3, 256)
+    assert_same(targets.build(s, [X, Y])(x), getattr(x, reducer)(axis=1))
+    kernel = targets.build(s, [X, Y], "llvm -mtriple=x86_64-linux-gnu -mcpu=haswell")
+    assert 1 <= kernel.source("asm").count("vextractf128") <= 3  # the rows may be unrolled
+
+
 def test_vector_exp_calls_no_library():
     def source(function):
         return build([A], te.compute((4, 4), lambda i, j: function(A[i, j])), lanes=4).source("asm")

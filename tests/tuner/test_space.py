@@ -221,6 +221,12 @@ def test_the_default_product_packs_an_input_and_keeps_a_tile_in_registers():
     )
 
 
+@pytest.mark.parametrize("sizes", [(257, 513, 1025), (300, 2051, 700)])
+def test_the_default_packs_rows_that_creep_through_the_sets_of_a_cache(sizes):
+    target = "llvm -mtriple=x86_64-linux-gnu -mcpu=skylake-avx512 -threads=2"
+    assert "B_local" in default_loops(matmul(*sizes), target)
+
+
 def test_the_default_repacks_constants_at_build_and_fuses_the_epilogue():
     prepare, kernel = default_loops(builtin.dense()).split("def kernel")
     assert "W_local" in prepare and " W[" not in kernel

@@ -12,7 +12,7 @@ from tuner.space.estimate.geometry import (
     LOOP_CYCLES,
     Geometry,
 )
-from tuner.space.estimate.memory import CACHE_WAYS
+from tuner.space.estimate.memory import WAY_BYTES
 from tuner.space.tiling import INLINE
 
 _ISSUED_PER_CYCLE, _LATENCY = 3.2, 4
@@ -77,7 +77,7 @@ def finish_cycles(g: Geometry) -> Array:
     ragged = (g.is_vector & g.is_spatial & (g.extents % g.tiling.register > 0)) / g.counts
     cycles += ragged.sum(axis=1) * count * _RAGGED_STORE_CYCLES * g.blocks
     if g.group.core.reduces:
-        cycles += g.vector_reduces * count * g.vectors * HORIZONTAL_CYCLES
+        cycles += g.vector_reduces * count * (g.vectors - 1 + HORIZONTAL_CYCLES)
         # Between the blocks of a reduction, the tile goes out to memory and comes back.
         cycles += g.blocks * 2 * LOOP_CYCLES + ((g.blocks - 1) * 2 * store + (g.blocks > 1)) * count
     g.features["store cost"] = store
@@ -97,14 +97,14 @@ def _registers_needed(g: Geometry, accumulators: Array, window: Array) -> Array:
 
 def _conflicts(g: Geometry) -> Array:
     """Rows that are a multiple of a cache's way apart evict each other before they are used up."""
-    excess, way = g.zeros, g.cpu.caches[0] // CACHE_WAYS
+    excess, ways = g.zeros, g.cpu.caches[0] / WAY_BYTES
     rows = g.product(g.tiling.register, g.is_row)
     for access in g.group.core.step.accesses if g.group.core.reduces else ():
         stride = np.where(g.is_row & np.isfinite(access.strides), access.strides, 0).sum(axis=1)
-        sets = way / np.gcd((stride * access.item_bytes % way).astype(int), way)
+        sets = WAY_BYTES / np.gcd((stride * access.item_bytes % WAY_BYTES).astype(int), WAY_BYTES)
         feeder = g.group.feeder_of(access.tensor)
         is_in_place = (stride > 0) & (g.place_of(feeder) == INLINE if feeder else True)
-        excess = np.maximum(excess, is_in_place * (rows / sets - CACHE_WAYS + _SPARE_WAYS))
+        excess = np.maximum(excess, is_in_place * (rows / sets - ways + _SPARE_WAYS))
     return excess
 
 

@@ -81,7 +81,7 @@ def _as_a_stage(g: Geometry, feeder: Feeder, window: Array, blocked: Array) -> t
     cycles += runs * np.where(run > 8 * g.lanes, LOOP_CYCLES, _RUN_CYCLES) + LOOP_CYCLES
     finish = summary.finish.instructions if summary else 0
     cycles += elements * (
-        finish + FEEDER_VECTORS * HORIZONTAL_CYCLES if across else finish / g.lanes
+        finish + FEEDER_VECTORS + HORIZONTAL_CYCLES if across else finish / g.lanes
     )
 
     size = elements * use.item_bytes

@@ -14,7 +14,8 @@ from tuner.space.summary import Access
 from tuner.space.tiling import CACHE_LINE, INLINE, ROOT, STREAMS, GroupKnobs
 
 _BYTES_PER_CYCLE = (32.0, 14.0, 7.0)  # into each level of cache, for one core
-CACHE_WAYS = 8
+# A first cache is indexed within a page: a larger one has more ways, not more sets.
+WAY_BYTES = 4096
 # A run of contiguous bytes starts with about this much that the prefetchers do not bring in time.
 _COLD_BYTES = 256
 # Misses begin when data fills this share of a cache, and are complete at that.
@@ -31,11 +32,23 @@ class Lines(NamedTuple):
 
     total: Array
     run: Array
-    alignment: Array  # the power of two that divides the distance between runs
+    pitch: Array  # the distance between runs, or 0 if there is only one
 
     @property
     def fetched(self) -> Array:
         return np.asarray(self.total * (1 + _COLD_BYTES / self.run))
+
+    @property
+    def crowding(self) -> Array:
+        """The room that the runs take in a cache, for their size, when they share its sets.
+
+        They do if they are a large power of two apart, or so nearly a way that they only creep on.
+        """
+        creep = np.minimum(self.pitch % WAY_BYTES, -self.pitch % WAY_BYTES)
+        covered = self.run + (self.total / self.run - 1) * creep
+        creeping = (creep < self.run) * WAY_BYTES / covered
+        aligned = np.gcd(self.pitch, WAY_BYTES) / self.run
+        return np.where(self.pitch > 0, np.maximum(np.maximum(aligned, creeping), 1), 1)
 
 
 class _Use(NamedTuple):
@@ -55,7 +68,6 @@ class _Use(NamedTuple):
 def memory_cycles(g: Geometry) -> Array:
     """What a loop reuses between iterations stays in a cache if one iteration's data fits."""
     boxes = np.moveaxis(np.stack([box.T for box in _nested_boxes(g)], axis=1), 0, -1)
-    way = g.cpu.caches[0] / CACHE_WAYS
     trips = np.ceil(g.extents / boxes).prod(axis=-1)
     occupied, moved = np.zeros((2, *trips.shape))
     for use in _uses(g):
@@ -64,9 +76,8 @@ def memory_cycles(g: Geometry) -> Array:
         is_reused = use.most is not None and (boxes > use.most).any(axis=-1)
         box = box if use.most is None else np.minimum(box, use.most)
         lines = lines_of(use.access, use.access.extents(box), use.is_packed)
-        # Runs that are a large power of two apart crowd into a few sets of a cache.
-        crowding = np.where(use.is_staggered, 0, np.minimum(lines.alignment, way) / lines.run)
-        occupied += lines.total * np.maximum(crowding, 1) * ((use.weight > 0) & ~is_inside)
+        crowding = np.where(use.is_staggered, 1, lines.crowding)
+        occupied += lines.total * crowding * ((use.weight > 0) & ~is_inside)
         times = np.where(is_inside, np.ceil(g.extents / use.least).prod(axis=-1), trips)
         moved += np.where(is_reused, 0, lines.fetched * times * use.weight)
     saved = np.maximum(-np.diff(moved, axis=0, append=0), 0)
@@ -117,18 +128,18 @@ def cycles_per_byte(g: Geometry, size: Array | float) -> Array:
 
 def lines_of(access: Access, window: Array, packed: Array | bool = False) -> Lines:
     total = window.prod(axis=-1) * access.item_bytes
-    run, alignment = np.full(total.shape, float(access.item_bytes)), np.zeros(total.shape)
+    run, pitch = np.full(total.shape, float(access.item_bytes)), np.zeros(total.shape, int)
     contiguous, stride = np.ones(total.shape, bool), access.item_bytes
     for dimension in np.flatnonzero(access.shape > 1)[::-1]:
         extent, length = window[..., dimension], access.shape[dimension]
-        alignment[~contiguous & (alignment == 0) & (extent > 1)] = stride & -stride
+        pitch[~contiguous & (pitch == 0) & (extent > 1)] = stride
         run = np.where(contiguous, run * extent, run)
         contiguous &= extent == length
         stride *= int(length)
-    run, alignment = np.where(packed, total, run), np.where(packed, 0, alignment)
-    straddles = (alignment > 0) & (alignment < CACHE_LINE)
+    run, pitch = np.where(packed, total, run), np.where(packed, 0, pitch)
+    straddles = pitch % CACHE_LINE > 0
     rounded = (np.ceil(run / CACHE_LINE) + straddles) * CACHE_LINE
-    return Lines(total / run * rounded, rounded, alignment)
+    return Lines(total / run * rounded, rounded, pitch)
 
 
 def _nested_boxes(g: Geometry) -> list[Array]:

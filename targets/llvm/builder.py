@@ -16,6 +16,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 _FLOAT_BITS = {"half": 16, "float": 32, "double": 64}
+# Innermost loops start on a cache line. A short one that straddles two can take half as long again.
+_ALIGNED_LOOP = '!0 = distinct !{!0, !{!"llvm.loop.align", i32 64}}'
 
 
 class Type(NamedTuple):
@@ -193,6 +195,7 @@ class Function:
         self._allocations: list[str] = []
         self._lines: list[str] = []
         self.block = "entry"
+        self._last_loop: str | None = None
         self._serial = itertools.count()
 
     def __str__(self) -> str:
@@ -251,11 +254,14 @@ class Function:
         self._jump_if(start < stop, body, done)
         self._begin(body)
         counter = self.emit(I64, f"phi i64 [{start.name}, %{before}], [%{body}.next, %{latch}]")
+        self._last_loop = body
         yield counter
         self._jump(latch)
         self._begin(latch)
         self._lines.append(f"  %{body}.next = add nsw {counter}, 1")
         self._jump_if(Value(self, I64, f"%{body}.next") < stop, body, done)
+        if self._last_loop == body:  # None began inside it.
+            self._lines[-1] += ", !llvm.loop !0"
         self._begin(done)
 
     @contextmanager
@@ -320,7 +326,7 @@ class Module:
         external = [
             text for name, text in self._declarations.items() if name not in self._functions
         ]
-        return "\n\n".join([*map(str, self._functions.values()), "\n".join(external)])
+        return "\n\n".join([*map(str, self._functions.values()), "\n".join(external), _ALIGNED_LOOP])
 
     def define(
         self,

@@ -276,6 +276,14 @@ def test_several_accumulators_cross_their_lanes_once(reducer):
     assert 1 <= kernel.source("asm").count("vextractf128") <= 3  # the rows may be unrolled
 
 
+@pytest.mark.parametrize("triple", ["x86_64-linux-gnu", "aarch64-linux-gnu"])
+def test_only_innermost_loops_start_on_a_cache_line(triple):
+    X, k = te.placeholder((100, 100)), te.reduce_axis((0, 100))
+    Y = te.compute((100,), lambda i: te.sum(X[i, k], axis=k))
+    kernel = targets.build(schedules.create_schedule(Y), [X, Y], f"llvm -mtriple={triple}")
+    assert len(re.findall(r"\.p2align\s+6", kernel.source("asm"))) == 1
+
+
 def test_vector_exp_calls_no_library():
     def source(function):
         return build([A], te.compute((4, 4), lambda i, j: function(A[i, j])), lanes=4).source("asm")

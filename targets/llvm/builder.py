@@ -326,7 +326,8 @@ class Module:
         external = [
             text for name, text in self._declarations.items() if name not in self._functions
         ]
-        return "\n\n".join([*map(str, self._functions.values()), "\n".join(external), _ALIGNED_LOOP])
+        functions = map(str, self._functions.values())
+        return "\n\n".join([*functions, "\n".join(external), _ALIGNED_LOOP])
 
     def define(
         self,

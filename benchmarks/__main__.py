@@ -11,6 +11,7 @@ from benchmarks.report import FORMULA_COLUMNS, KERNEL_COLUMNS
 _PARTS = {
     "kernels": "products, convolutions and other operators, against the libraries (20 min)",
     "formulas": "attention, image pipelines, scans and more, as a user writes them (7 min)",
+    "low-precision": "products of bytes, bfloat16 and 4-bit weights (2 min)",
     "other-shapes": "each kind of kernel at other sizes (17 min)",
     "sweep": "36 random shapes of dense layers, convolutions and softmax (20 min)",
     "networks": "five whole networks, before and after tuning (30 min)",
@@ -23,7 +24,7 @@ _PARTS = {
 def _parser() -> argparse.ArgumentParser:
     cases = (
         f"  {case.name}:{','.join(f'{size}={value}' for size, value in case.sizes.items())}"
-        for case in (*suite.SUITE, *suite.FORMULAS)
+        for case in suite.CASES
     )
     parts = (f"  {name:13} {meaning}" for name, meaning in _PARTS.items())
     networks = f"networks: {' '.join(suite.NETWORKS)} {' '.join(suite.MORE_NETWORKS)}"
@@ -37,7 +38,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     add = parser.add_argument
     add("names", nargs="*", metavar="NAME", help="a part, a network, matmul, or matmul:m=768,n=640")
-    usual = "30; formulas and sweep: 10; networks: 300"
+    usual = "30; formulas, low-precision and sweep: 10; networks: 300"
     add("--seconds", type=float, metavar="S", help=f"tuning time; 0 for none ({usual})")
     add("--seed", type=int, default=0, help="of the sweep's shapes (0)")
     add("--quick", action="store_true", help="for kernels: time each for a tenth as long")
@@ -69,19 +70,20 @@ def main() -> None:
     def seconds(usual: float) -> float:
         return usual if args.seconds is None else float(args.seconds)
 
-    formulas = {case.name for case in suite.FORMULAS}
-    named = {"kernels": [], "formulas": []}
-    for case in cases:
-        named["formulas" if case.name.partition(":")[0] in formulas else "kernels"].append(case)
     tables = {
         "kernels": (suite.SUITE, KERNEL_COLUMNS, 30),
         "formulas": (suite.FORMULAS, FORMULA_COLUMNS, 10),
+        "low-precision": (suite.LOW_PRECISION, FORMULA_COLUMNS, 10),
         "other-shapes": (list(map(suite.find, suite.OTHER_SHAPES)), KERNEL_COLUMNS, 30),
         "sweep": (suite.sweep(args.seed), KERNEL_COLUMNS, 10),
     }
     round_seconds = method.ROUND_SECONDS / (10 if args.quick else 1)
     for part, (whole, columns, usual) in tables.items():
-        if chosen := [*(whole if part in names else []), *named.get(part, [])]:
+        # A workload that is named goes into the first table that has its kind.
+        kinds = {case.name for case in whole}
+        named = [case for case in cases if case.name.partition(":")[0] in kinds]
+        cases = [case for case in cases if case not in named]
+        if chosen := [*(whole if part in names else []), *named]:
             budget = None if args.libraries_only else seconds(usual)
             text = kernels.table(chosen, columns, budget, round_seconds, output(part))
             print(text, end="\n\n", flush=True)

@@ -100,7 +100,7 @@ def run(case: Case, seconds: float | None, round_seconds: float) -> Result:
     errors, first = {}, workload.arrays[0].copy()
     for (who, form), call in calls.items():
         name = f"{who} ({form}) on {case.name}"
-        errors[who, form] = method.check(name, call(), want, workload.dtype)
+        errors[who, form] = method.check(name, call(), want, workload.dtype, workload.tolerance)
         if workload.in_place:
             workload.arrays[0][...] = first
     other_load = method.watch_other_load()

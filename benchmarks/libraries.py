@@ -44,7 +44,13 @@ def _pytorch(workload: Workload, shape: Shape) -> Forms:
     torch.set_num_threads(CORES)
     torch.set_grad_enabled(False)
     torch.set_float32_matmul_precision("highest")
-    return workload.pytorch(*map(torch.from_numpy, workload.arrays))
+    return workload.pytorch(*map(_torch_tensor, workload.arrays))
+
+
+def _torch_tensor(array: Array) -> Any:
+    if array.dtype.name == "bfloat16":
+        return torch.from_numpy(array.view("int16")).view(torch.bfloat16)
+    return torch.from_numpy(array)
 
 
 def _opencv(workload: Workload, shape: Shape) -> Forms:
@@ -167,11 +173,13 @@ def _model(workload: Workload, nodes: str, shape: Shape) -> bytes:
     """A serialized ONNX model with static shapes, whose constants a library is free to repack."""
     import onnx
 
-    dtype = workload.dtype.replace("float32", "float")
-    inputs = ", ".join(f"{dtype}{list(a.shape)} {name}" for name, a in workload.inputs.items())
+    def typed(name: str, dtype: object, shape: Shape) -> str:
+        return f"{str(dtype).replace('float32', 'float')}{list(shape)} {name}"
+
+    inputs = ", ".join(typed(name, a.dtype, a.shape) for name, a in workload.inputs.items())
     model = onnx.parser.parse_model(
-        f"""<ir_version: 9, opset_import: ["": 20]>
-            workload ({inputs}) => ({dtype}{list(shape)} y) {{ {nodes} }}"""
+        f"""<ir_version: 9, opset_import: ["": 20, "com.microsoft": 1]>
+            workload ({inputs}) => ({typed("y", workload.dtype, shape)}) {{ {nodes} }}"""
     )
     for name, array in workload.constants.items():
         model.graph.initializer.append(onnx.numpy_helper.from_array(array, name))

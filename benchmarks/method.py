@@ -41,11 +41,13 @@ def aligned_empty(shape: tuple[int, ...], dtype: str = "float32") -> Array:
     return raw[start : start + size].view(dtype).reshape(shape)
 
 
-def check(who: str, result: Any, want: Array, dtype: str) -> float:
+def check(who: str, result: Any, want: Array, dtype: str, tolerance: float = TOLERANCE) -> float:
     """Return the relative error of a right, row-major result; refuse any other.
 
     Bytes are rounded from inexact floats, and so may be off by one. Wider integers are exact.
     """
+    if str(getattr(result, "dtype", "")) == "torch.bfloat16":  # NumPy does not take it.
+        result = result.float().numpy().astype("bfloat16")
     got = np.asarray(result)
     if got.dtype != dtype or got.shape != want.shape:
         raise AssertionError(f"{who} returned {got.dtype}{got.shape}, not {dtype}{want.shape}")
@@ -53,7 +55,7 @@ def check(who: str, result: Any, want: Array, dtype: str) -> float:
         raise AssertionError(f"{who} returned a strided view, not a row-major array")
     largest = np.abs(want).max() or 1
     error = float(np.abs(got - want).max() / largest)
-    limit = TOLERANCE if got.dtype.kind == "f" else (got.itemsize == 1) / largest
+    limit = (got.itemsize == 1) / largest if got.dtype.kind in "iub" else tolerance
     if not error <= limit:  # Written this way round to catch NaN.
         raise AssertionError(f"{who} is wrong: relative error {error:.1e}, limit {limit:.0e}")
     return error

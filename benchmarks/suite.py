@@ -10,6 +10,7 @@ from benchmarks.workloads import (
     convolutions,
     elementwise,
     images,
+    low_precision,
     products,
     scans,
     selections,
@@ -38,6 +39,8 @@ _CONV = "{h}×{w}, {c}→{o}, " + _WINDOW
 _DENSE = "{m}×{k} @ constant {k}×{n}, bias"
 _ATTENTION = "Causal, {heads} heads × {n} × {d}, "
 _UNSHARP = "5-tap blur and sharpening of uint8 {h}×{w}×{c}, "
+_BF16 = "bfloat16 {m}×{k} @ {k}×{n}, "
+_Q4 = "{m}×{k} @ 4-bit {k}×{n}, a scale for each {block}, "
 
 _matmul = _kind(products.matmul, "{m}×{k} @ {k}×{n}")
 _batch_matmul = _kind(products.batch_matmul, "{batch} × ({m}×{k} @ {k}×{n})")
@@ -71,6 +74,12 @@ _unsharp_int = _kind(images.unsharp, _UNSHARP + "in int32", dtype="int32")
 _harris = _kind(images.harris, "Corner response of uint8 {h}×{w}")
 _cumsum = _kind(scans.cumsum, "{m}×{n}, last axis")
 _selective_scan = _kind(scans.selective_scan, "{steps} steps, {d} channels, {n} states")
+_matmul_s8 = _kind(low_precision.matmul_s8, "int8 {m}×{k} @ int8 {k}×{n}")
+_matmul_u8 = _kind(low_precision.matmul_u8, "uint8 {m}×{k} @ constant int8 {k}×{n}")
+_matmul_bf16 = _kind(low_precision.matmul_bf16, _BF16 + "as `A * B`")
+_matmul_bf16_casts = _kind(low_precision.matmul_bf16, _BF16 + "cast first", casts_first=True)
+_gemv_q4 = _kind(low_precision.gemv_q4, _Q4 + "in float32", level=1)
+_gemv_q4_int8 = _kind(low_precision.gemv_q4, _Q4 + "input rounded to int8", level=4)
 
 SUITE = [
     _matmul("matmul", m=1024, k=1024, n=1024),
@@ -113,6 +122,15 @@ FORMULAS = [
     _selective_scan("selective-scan", steps=1024, d=512, n=16),
     _sgd("sgd", n=2**22),
 ]
+LOW_PRECISION = [
+    _matmul_s8("matmul-s8", m=512, k=512, n=512),
+    _matmul_u8("matmul-u8", m=512, k=512, n=512),
+    _matmul_bf16("matmul-bf16", m=512, k=512, n=512),
+    _matmul_bf16_casts("matmul-bf16-casts", m=512, k=512, n=512),
+    _gemv_q4("gemv-q4", m=1, k=4096, n=4096, block=32),
+    _gemv_q4_int8("gemv-q4-int8", m=1, k=4096, n=4096, block=32),
+]
+CASES = [*SUITE, *FORMULAS, *LOW_PRECISION]
 # The ten that multiply matrices or convolve across channels.
 PRODUCTS = [case.name for case in SUITE[:11] if case.name != "conv-3x3-plain"]
 # Each kind of kernel at sizes that no rule or constant of the tuner was chosen on.
@@ -142,7 +160,7 @@ MORE_NETWORKS = ("bvlc_alexnet", "densenet121", "inception_v1", "inception_v2", 
 def find(text: str) -> Case:
     """The case that `matmul` or `matmul:m=768,n=640` names."""
     name, _, changes = text.partition(":")
-    cases = {case.name: case for case in (*SUITE, *FORMULAS)}
+    cases = {case.name: case for case in CASES}
     if name not in cases:
         raise ValueError(f"no workload is named {name!r}; choose from {', '.join(cases)}")
     sizes = dict(cases[name].sizes)

@@ -24,9 +24,12 @@ def hurried(monkeypatch):
         yield
 
 
-@pytest.mark.parametrize("case", suite.FORMULAS, ids=lambda case: case.name)
+@pytest.mark.parametrize(
+    "case", [*suite.FORMULAS, *suite.LOW_PRECISION], ids=lambda case: case.name
+)
 def test_a_formula_and_its_peers_are_right(case):
-    sizes = ",".join(f"{name}={min(size, 40)}" for name, size in case.sizes.items())
+    most = 64 if "block" in case.sizes else 40
+    sizes = ",".join(f"{name}={min(size, most)}" for name, size in case.sizes.items())
     result = contest.run(suite.find(f"{case.name}:{sizes}"), 0, 0)
     assert result.timing(contest.UNTUNED).error < 0.01
 

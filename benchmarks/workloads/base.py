@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from benchmarks.lazy import te
-from benchmarks.method import Array, Call, aligned_empty
+from benchmarks.method import TOLERANCE, Array, Call, aligned_empty
 
 Forms = dict[str, Call]
 """The ways in which one library can do a job, by name. All are timed and the fastest counts."""
@@ -38,6 +38,8 @@ class Workload:
     """Given only where multiply-adds set the pace."""
     result: str | None = None
     """The result's dtype, if it is not the first input's."""
+    tolerance: float = TOLERANCE
+    """For floats, as a share of the largest result."""
     in_place: bool = False
     """Whether every contender writes the result over the first input."""
 

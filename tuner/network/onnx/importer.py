@@ -221,12 +221,9 @@ class _Importer:
             return self._custom_node(node, make, inputs, place) if is_ready else None
         if function := self._functions.get((node.domain, node.op_type, node.overload)):
             return self._call(node, function, inputs, scope, place)
-        opset = scope.opsets.get(domain, 0)
-        if not onnx.defs.has(node.op_type, opset, domain):
-            raise UnsupportedError(f"the operator {full_name}")
-        schema = onnx.defs.get_schema(node.op_type, opset, domain)
-        converter = None if domain else CONVERTERS.get(node.op_type)
-        if not (converter or schemas.has_body(schema) or full_name == "If"):
+        opset, converter = scope.opsets.get(domain, 0), CONVERTERS.get(full_name)
+        schema = schemas.schema_of(node.op_type, domain, opset, converter)
+        if not (schema and (converter or schemas.has_body(schema) or full_name == "If")):
             raise UnsupportedError(f"the operator {full_name}")
         attributes = self._attributes(node, schema, converter, place)
         if not is_ready or attributes is None:

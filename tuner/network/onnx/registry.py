@@ -7,6 +7,9 @@ attribute in old opsets and is an input in new ones. Annotations have a meaning:
     Literal[...]    an attribute, of which only these values are supported
     Dtype           an attribute that is an ONNX element type; it arrives as the name of a dtype
     Context         filled in by the importer
+
+The onnx package has no schemas for ONNX Runtime's own operators, so there the signature is the
+schema too; see `schemas.declared`.
 """
 
 from __future__ import annotations
@@ -40,8 +43,9 @@ class Context(NamedTuple):
 
 
 class Converter:
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Callable[..., Any], types: str = "") -> None:
         self.function = function
+        self.types = types
 
     @cached_property
     def parameters(self) -> dict[str, Any]:
@@ -61,9 +65,15 @@ class Converter:
 CONVERTERS: dict[str, Converter] = {}
 
 
-def converts(op_type: str) -> Callable[[Function], Function]:
+def converts(op_type: str, types: str = "") -> Callable[[Function], Function]:
+    """An operator outside the standard is named with its domain, and gives its `types`.
+
+    Those have a word for each input and each output, as in "T S T? -> T". Equal words are equal
+    dtypes, `?` marks an input that may be left out, and `...` stands for any further ones.
+    """
+
     def register(function: Function) -> Function:
-        CONVERTERS[op_type] = Converter(function)
+        CONVERTERS[op_type] = Converter(function, types)
         return function
 
     return register

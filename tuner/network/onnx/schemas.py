@@ -2,15 +2,62 @@
 
 from __future__ import annotations
 
+import functools
+import inspect
+import typing
 from collections.abc import Sequence
 from typing import Any
 
 import onnx
 from onnx import AttributeProto, FunctionProto, NodeProto
+from onnx.defs import OpSchema
 
 from te.errors import ModelError, UnsupportedError
 from te.lang import dtypes
 from te.lang.tensor import Tensor
+from tuner.network.onnx.registry import Context, Converter
+
+_ATTRIBUTE_TYPES = {int: "INT", float: "FLOAT", str: "STRING", tuple[int, ...]: "INTS"}
+
+
+def schema_of(op_type: str, domain: str, opset: int, converter: Converter | None) -> Any:
+    """None if the operator is not known in this opset."""
+    if converter and converter.types:
+        return declared(op_type, domain, converter) if opset else None
+    is_known = onnx.defs.has(op_type, opset, domain)
+    return onnx.defs.get_schema(op_type, opset, domain) if is_known else None
+
+
+@functools.cache
+def declared(op_type: str, domain: str, converter: Converter) -> Any:
+    """The schema that a converter's signature and `types` amount to."""
+    formal, option = OpSchema.FormalParameter, OpSchema.FormalParameterOption
+    parameters = inspect.signature(converter.function).parameters.values()
+    words, results = (side.split() for side in converter.types.split("->"))
+    inputs = [
+        formal(x.name, word, param_option=option.Variadic, is_homogeneous=False, min_arity=0)
+        if word == "..."
+        else formal(
+            x.name, word.rstrip("?"), param_option=option.Optional if "?" in word else option.Single
+        )
+        for x, word in zip((x for x in parameters if x.kind != x.KEYWORD_ONLY), words, strict=True)
+    ]
+    attributes = [
+        OpSchema.Attribute(x.name, _attribute_type(annotation), required=x.default is x.empty)
+        for x in parameters
+        if x.kind == x.KEYWORD_ONLY and (annotation := converter.parameters[x.name]) is not Context
+    ]
+    outputs = [formal(f"output {n}", word) for n, word in enumerate(results)]
+    types = [(word, [], "") for word in {x.type_str for x in (*inputs, *outputs)}]
+    sides = {"inputs": inputs, "outputs": outputs}
+    return OpSchema(op_type, domain, 1, **sides, type_constraints=types, attributes=attributes)
+
+
+def _attribute_type(annotation: Any) -> Any:
+    if annotation not in _ATTRIBUTE_TYPES:  # a literal, or a union with None
+        first = typing.get_args(annotation)[0]
+        annotation = first if first in _ATTRIBUTE_TYPES else type(first)
+    return getattr(OpSchema.AttrType, _ATTRIBUTE_TYPES[annotation])
 
 
 def defaults(schema: Any) -> list[AttributeProto]:
@@ -73,8 +120,10 @@ def check_inputs(node: NodeProto, schema: Any, inputs: Sequence[Tensor | None], 
     for n, tensor in enumerate(inputs):
         formal = _formal(schema.inputs, n)
         if tensor is None:
-            if formal.option != onnx.defs.OpSchema.FormalParameterOption.Optional:
+            if formal.option != OpSchema.FormalParameterOption.Optional:
                 raise ModelError(f"{place} lacks its input '{formal.name}'")
+        elif formal.type_str == "...":
+            break
         elif (other := same.setdefault(formal.type_str, tensor)).dtype != tensor.dtype:
             raise ModelError(
                 f"{place}: '{tensor.name}' is {tensor.dtype}, expected the {other.dtype} of "

@@ -1,4 +1,4 @@
-"""The primitives that add a stage, by rewriting formulas.
+"""The primitives that rewrite formulas. Most of them add a stage.
 
     cache_read     B[i] = f(A[i])            ->   A'[i] = A[i];  B[i] = f(A'[i])
     cache_write    B[i] = f(A[i])            ->   B'[i] = f(A[i]);  B[i] = B'[i]
@@ -9,16 +9,20 @@ Each leaves ordinary formulas behind, so lowering has no case for any of them.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping, Sequence
 from functools import reduce
 
 from schedules.errors import ScheduleError
 from schedules.state import Fuse, Graph, Split, StageState, axis_offsets
-from te.arith import ZERO
+from te.arith import ZERO, product
 from te.lang.expr import TRUE, Axis, Expr, from_index, rewrite, select
-from te.lang.reductions import Reduce
+from te.lang.reductions import Pick, Reduce
+from te.lang.sharing import merged
 from te.lang.tensor import ComputeOp, Read, Safety, ScanOp, Tensor, axes_of, spatial_axes
 from te.operator.graph import copy_of, rewired
+
+MOST_UNROLLED_TERMS = 64
 
 
 def cache_read(
@@ -136,6 +140,33 @@ def rfactor(graph: Graph, stage: StageState, axis: Axis, factor_axis: int) -> St
     graph.set_formula(stage, ComputeOp(op.name, op.axis, body))
     replace_reduction_loops(stage, [across])
     return partial
+
+
+def unroll_reduction(graph: Graph, stage: StageState) -> None:
+    check_reduction_can_move(stage, "unroll the reduction of", "unroll_reduction")
+    op = stage.formula
+    whole, extents = op.reduction, [axis.extent for axis in op.reduce_axis]
+    if whole is None or not 0 < (product(extents).value or 0) <= MOST_UNROLLED_TERMS:
+        raise ScheduleError(
+            f"cannot unroll the reduction of '{op.name}': it needs one of 1 to "
+            f"{MOST_UNROLLED_TERMS} terms, and has axes of the extents {extents}."
+        )
+    reducer, totals = whole.reducer, list(whole.reducer.identity)
+    for steps in itertools.product(*(range(int(extent)) for extent in extents)):
+        values = {x: from_index(x.start + n) for x, n in zip(whole.axes, steps, strict=True)}
+        *terms, where = substitute(whole.operands, values)
+        given = dict[Expr, Expr](zip(reducer.left + reducer.right, totals + terms, strict=True))
+        combined = rewrite(reducer.combined, lambda node, _, given=given: given.get(node))  # type: ignore[misc]
+        pairs = zip(combined, totals, strict=True)
+        totals = combined if where is TRUE else [select(where, new, old) for new, old in pairs]
+
+    def total(node: Expr, _: list[Expr]) -> Expr | None:
+        if isinstance(node, Pick):
+            return totals[node.position]
+        return totals[0] if node is whole else None
+
+    graph.set_formula(stage, ComputeOp(op.name, op.axis, merged(rewrite(op.body, total))))
+    replace_reduction_loops(stage, [])
 
 
 def check_reduction_can_move(stage: StageState, action: str, primitive: str) -> None:

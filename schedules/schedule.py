@@ -6,7 +6,7 @@ import json
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from schedules import dataflow, online, trace
+from schedules import dataflow, online, trace, words
 from schedules.errors import MAX_OPERATIONS, ScheduleError
 from schedules.stage import Axes, Stage, checked_scope
 from schedules.state import Graph, StageState
@@ -18,7 +18,10 @@ from te.lang.tensor import ComputeOp, ConstantOp, Operation, PlaceholderOp, Tens
 Source = Tensor | Operation
 
 # All that a trace may call. Every public method of a stage is a primitive.
-_SCHEDULE_PRIMITIVES = {"cache_read", "cache_write", "rfactor", "merge_online"}
+_SCHEDULE_PRIMITIVES = {
+    *("cache_read", "cache_write", "rfactor"),
+    *("merge_online", "pack_terms", "unroll_reduction"),
+}
 _STAGE_PRIMITIVES = {name for name, x in vars(Stage).items() if callable(x) and name[0] != "_"}
 
 
@@ -261,6 +264,82 @@ class Schedule:
         partials = tuple(x.outputs[0] for x in online.merge_online(self._graph, state, block))
         self._steps.append(Step("merge_online", None, [state.outputs[0], block], {}, partials))
         return partials
+
+    def pack_terms(
+        self, tensor: Tensor, axis: Axis, fields: Sequence[str]
+    ) -> tuple[Tensor, Tensor]:
+        """Take a sum of products of narrow numbers a 32-bit word at a time.
+
+        ```text
+        for k in range(64):               ->   for k in range(16):
+            C[i, j] += A[i, k] * B[k, j]           A_words[i, k] = word(A[i, 4 * k], ...)
+                                                   B_words[k, j] = word(B[4 * k, j], ...)
+                                               for k in range(16):
+                                                   C[i, j] += dot(A_words[i, k], B_words[k, j])
+        ```
+
+        On a CPU that has the instruction, a vector of `dot` is that instruction. The words are
+        ordinary tensors, and the sum an ordinary sum, to tile, pack and vectorize like any other.
+
+        Integers stay exact. Where a factor does not fit its fields, a zero point or a sign is taken
+        out of it, and made up for after the sum. The last word is padded with zeros.
+
+        Args:
+            tensor: The result of the sum.
+            axis: The reduce axis whose neighbouring terms share a word.
+            fields: What the words of the first factor hold, and those of the second. `"uint8"` and
+                `"int8"` pair in any way, and `"uint7"` with `"int8"`. `"int16"`, `"bfloat16"` and
+                `"float32"` each pair with themselves.
+
+        Returns:
+            The words of each factor.
+
+        Raises:
+            ScheduleError: If the formula is not such a sum, if a factor cannot be shown to fit its
+                fields, or if the reduction is scheduled already. The message says which.
+
+        Examples:
+            >>> A, B = te.placeholder((8, 64), "uint8", "A"), te.placeholder((64, 16), "int8", "B")
+            >>> k = te.reduce_axis((0, 64), name="k")
+            >>> def product(i, j):
+            ...     return te.sum(A[i, k].astype("int32") * B[k, j].astype("int32"), axis=k)
+            >>> C = te.compute((8, 16), product, name="C")
+            >>> s = schedules.create_schedule(C)
+            >>> [(x.name, x.shape) for x in s.pack_terms(C, k, ["uint8", "int8"])]
+            [('A.words', (8, 16)), ('B.words', (16, 16))]
+        """
+        state = self._find(tensor)
+        reference = AxisRef.of(state, axis)
+        first, second = words.pack_terms(self._graph, state, axis, fields)
+        arguments = [state.outputs[0], reference, list(fields)]
+        self._steps.append(Step("pack_terms", None, arguments, {}, (first, second)))
+        return first, second
+
+    def unroll_reduction(self, tensor: Tensor) -> None:
+        """Write a short reduction out term by term, so that its stage can be inlined.
+
+        ```text
+        for k in range(3):       ->   B[i] = A[i, 0] + A[i, 1] + A[i, 2]
+            B[i] += A[i, k]
+        ```
+
+        Args:
+            tensor: The result of a reduction of at most 64 terms.
+
+        Raises:
+            ScheduleError: If it has no such reduction, or if that is scheduled already.
+
+        Examples:
+            >>> A, k = te.placeholder((4, 3), name="A"), te.reduce_axis((0, 3), name="k")
+            >>> B = te.compute((4,), lambda i: te.sum(A[i, k], axis=k), name="B")
+            >>> s = schedules.create_schedule(B)
+            >>> s.unroll_reduction(B)
+            >>> s[B].leaf_iter_vars
+            (i,)
+        """
+        state = self._find(tensor)
+        dataflow.unroll_reduction(self._graph, state)
+        self._steps.append(Step("unroll_reduction", None, [state.outputs[0]], {}, ()))
 
     def to_json(self) -> str:
         """The steps so far, as data for `replay`. It holds no code.

@@ -23,6 +23,7 @@ from schedules.lower.pipeline import Pipeline
 from targets.compilation import Binary, Compilation
 from targets.errors import TargetError
 from targets.export.interface import Interface
+from targets.instruction import Instruction
 from targets.kernel import Kernel
 from targets.parameter import Parameter
 from targets.sequence import KernelSequence
@@ -60,6 +61,11 @@ class Device(ABC):
     @abstractmethod
     def pipeline(self) -> Pipeline:
         """The passes that lower a schedule for its code generator."""
+
+    @property
+    def instructions(self) -> Sequence[Instruction]:
+        """Those for sums of products that it has and may use, the better ones first."""
+        return ()
 
     @abstractmethod
     def check_runs_here(self) -> None:

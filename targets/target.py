@@ -15,7 +15,7 @@ from te.lang.tensor import Tensor
 
 # For each kind of target, its options that take a value, and those that do not.
 _OPTIONS = {
-    "llvm": (("mcpu", "mtriple", "threads"), ()),
+    "llvm": (("mcpu", "mtriple", "threads", "mattr"), ()),
     "cuda": (("arch", "device", "sanitize"), ("emulate",)),
 }
 _KINDS = {"llvm": "llvm", "cpu": "llvm", "cuda": "cuda"}
@@ -32,9 +32,10 @@ def build(
         schedule: From `schedules.create_schedule` or `schedules.replay`.
         args: The tensors, in the order of the call: every placeholder and output once, and no
             constants. An intermediate that is stored whole may be listed, as one more output.
-        target: `"llvm"` (or `"cpu"`) with any of `-mcpu=NAME`, `-mtriple=TRIPLE` and
-            `-threads=N`; or `"cuda"` with any of `-arch=sm_XX`, `-device=N`, `-emulate` and
-            `-sanitize=address|thread`. Code for another machine can be read and exported.
+        target: `"llvm"` (or `"cpu"`) with any of `-mcpu=NAME`, `-mtriple=TRIPLE`,
+            `-mattr=+FEATURE,...` and `-threads=N`; or `"cuda"` with any of `-arch=sm_XX`,
+            `-device=N`, `-emulate` and `-sanitize=address|thread`. Code for another machine can be
+            read and exported.
         name: A name for the kernel's `repr`.
 
     Returns:

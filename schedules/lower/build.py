@@ -107,10 +107,14 @@ def when(condition: Value, then: Stmt, otherwise: Stmt = ir.NOTHING) -> Stmt:
     return ir.If(condition, then, otherwise)
 
 
-def rewrite_values(roots: Sequence[Value], replace_leaf: Replace) -> list[Value]:
-    """Replace the values that have no operands, and fold what is above them."""
-    new: dict[Value, Value] = {}
+def rewrite_values(
+    roots: Sequence[Value], replace_leaf: Replace, given: Mapping[Value, Value] | None = None
+) -> list[Value]:
+    """Replace the values that have no operands or are `given`, and fold what is above them."""
+    new: dict[Value, Value] = dict(given or {})
     for node in ir.parts(roots):
+        if node in new:
+            continue
         operands = tuple([new[operand] for operand in node.operands])
         if not operands:
             new[node] = replace_leaf(node)

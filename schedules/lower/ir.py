@@ -36,13 +36,17 @@ CACHE_LINE = 64
 
 @dataclass(frozen=True, eq=False)
 class Buffer:
-    """Memory. Its scope is a schedule's, or `REGISTER` for a small tile of accumulators."""
+    """Memory. Its scope is a schedule's, or `REGISTER` for a small tile of accumulators.
+
+    One that has a `base` is that buffer's memory, read in elements of another size.
+    """
 
     name: str
     dtype: str
     shape: tuple[Index, ...]
     strides: tuple[Index, ...]
     scope: str = "global"
+    base: Buffer | None = None
 
     @staticmethod
     def dense(name: str, dtype: str, shape: Sequence[Index], scope: str = "global") -> Buffer:
@@ -50,6 +54,11 @@ class Buffer:
         for extent in reversed(shape):
             strides.insert(0, strides[0] * extent)
         return Buffer(name, dtype, tuple(shape), tuple(strides[1:]), scope)
+
+    @property
+    def memory(self) -> Buffer:
+        """The buffer that is allocated, passed and written."""
+        return self.base or self
 
     @property
     def size(self) -> Index:

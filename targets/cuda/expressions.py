@@ -19,7 +19,7 @@ from contextlib import contextmanager
 import numpy as np
 
 from schedules.errors import check_repeated_operations
-from schedules.lower import ir
+from schedules.lower import ir, words
 from targets.export.names import Identifiers
 from te.arith import Atom, Compound, Div, Index, Max, Min, Mod, Var
 from te.lang import dtypes
@@ -171,6 +171,9 @@ class ExpressionWriter:
             case ir.IfThenElse():
                 return (yield from self._chosen(node))
         assert isinstance(node, ir.Apply)
+        if node.op in words.OPERATIONS:
+            self._uses.update(node.operands)  # each word is read once for each of its fields
+            return (yield self._value(words.written_out(node)))
         code = yield from self._applied(node)
         return code if node.op in _EXACT else _widened(_narrowed(code, node.dtype), node.dtype)
 

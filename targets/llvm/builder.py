@@ -28,7 +28,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
-_FLOAT_BITS = {"half": 16, "float": 32, "double": 64}
+_FLOAT_BITS = {"half": 16, "bfloat": 16, "float": 32, "double": 64}
 # Innermost loops start on a cache line. A short one that straddles two can take half as long again.
 _ALIGNED_LOOP = '!0 = distinct !{!0, !{!"llvm.loop.align", i32 64}}'
 
@@ -98,6 +98,11 @@ class SSAValue:
         """Apply a conversion such as `sitofp` or `bitcast` to each lane."""
         result = self.type.of(element)
         return self.function.emit(result, f"{opcode} {self} to {result}")
+
+    def view(self, element: str) -> SSAValue:
+        """The same bits, in lanes of any width."""
+        result = Type(element, self.type.lanes * self.type.bits // Type(element).bits)
+        return self.function.emit(result, f"bitcast {self} to {result}")
 
     def intrinsic(self, name: str, *others: Operand) -> SSAValue:
         """Call `llvm.<name>`, whose operands and result all have this value's type."""
@@ -229,8 +234,8 @@ class Function:
         count = count if isinstance(count, SSAValue) else self.constant(I64, count)
         return self.emit(count.type.of("ptr"), f"getelementptr {element}, {pointer}, {count}")
 
-    def load(self, type: Type, address: SSAValue) -> SSAValue:
-        return self.emit(type, f"load {type}, {address}, align {alignment(type)}")
+    def load(self, type: Type, address: SSAValue, aligned: int | None = None) -> SSAValue:
+        return self.emit(type, f"load {type}, {address}, align {aligned or alignment(type)}")
 
     def store(self, value: SSAValue, address: SSAValue) -> None:
         self.emit(VOID, f"store {value}, {address}, align {alignment(value.type)}")

@@ -111,9 +111,7 @@ class _StatementWriter:
         self.function = function
         self.workspace = workspace
         self.stack_bytes = _MAX_STACK_BYTES
-        self.values = ValueWriter(
-            function, unit.operations, self._fail, unit.cpu.has_mask_registers
-        )
+        self.values = ValueWriter(function, unit.operations, self._fail, unit.cpu)
 
     def stages(self, body: ir.Stmt) -> None:
         """Each stage at the root gets a function, since LLVM is slow on a long one.
@@ -321,7 +319,7 @@ class _Uses:
         defined: set[Hashable] = {loop.var for loop in loops}
         defined.update(*(x.buffers for x in statements if isinstance(x, ir.Block)))
         variables = sorted({var for x in indices for var in x.variables}, key=lambda var: var.name)
-        used: list[ir.Buffer | Var] = [x.buffer for x in values if isinstance(x, ir.Load)]
+        used: list[ir.Buffer | Var] = [x.buffer.memory for x in values if isinstance(x, ir.Load)]
         used += [var for var in variables if not isinstance(var, ir.DataVar)]
         self.names = [name for name in dict.fromkeys(used) if name not in defined]
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import hashlib
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from schedules.lower import cpu
@@ -13,7 +14,9 @@ from targets.device import Device
 from targets.errors import TargetError
 from targets.host import cache_sizes, cpu_model, usable_cores
 from targets.llvm.figures import CpuFigures
+from targets.llvm.instructions import TABLE, CpuInstruction
 from targets.llvm.jit import LLVM_VERSION, Machine, host_machine
+from te.lang.opcodes import Op
 
 MAX_THREADS = 256
 
@@ -54,22 +57,30 @@ class CpuDescription(Device):
     threads: int
     caches: tuple[int, ...]
     model: str
+    added: frozenset[str] = frozenset()  # the features that -mattr has named
     figures: CpuFigures = field(default_factory=CpuFigures, repr=False)
 
     @classmethod
     def of(
-        cls, mcpu: str | None = None, mtriple: str | None = None, threads: str | None = None
+        cls,
+        mcpu: str | None = None,
+        mtriple: str | None = None,
+        threads: str | None = None,
+        mattr: str | None = None,
     ) -> Self:
         """From the options of a target string."""
         host = host_machine()
         triple, count = _normalized(mtriple or host.triple), _thread_count(threads)
         model = cpu_model() or host.cpu
+        added = _added_features(mattr, _architecture(triple))
         if triple == host.triple and mcpu in (None, "native", host.cpu):
-            return cls(host.cpu, host, _host_features(), count, _host_caches(), model)
+            machine = replace(host, features=",".join([host.features, *_enabled(added)]))
+            features = _host_features() | added
+            return cls(host.cpu, machine, features, count, _host_caches(), model, added)
         baseline = _BASELINES[_architecture(triple)]
-        features = _features_of(name := mcpu or baseline, _architecture(triple))
-        machine = Machine(triple, baseline, ",".join(f"+{x}" for x in sorted(features)))
-        return cls(name, machine, features, count, _TYPICAL_CACHES, model)
+        features = _features_of(name := mcpu or baseline, _architecture(triple)) | added
+        machine = Machine(triple, baseline, ",".join(_enabled(features)))
+        return cls(name, machine, features, count, _TYPICAL_CACHES, model, added)
 
     @property
     def architecture(self) -> str:
@@ -92,6 +103,16 @@ class CpuDescription(Device):
     def converts_float16(self) -> bool:
         return "f16c" in self.features or self.architecture == "aarch64"
 
+    @functools.cached_property
+    def instructions(self) -> Sequence[CpuInstruction]:
+        able = (x for x in TABLE[self.architecture] if x.features <= self.features)
+        return [x for x in able if x.has_run or not x.features.isdisjoint(self.added)]
+
+    @functools.cached_property
+    def lane_instructions(self) -> dict[Op, CpuInstruction]:
+        """The best row for each operation on words that has any."""
+        return {x.op: x for x in reversed(self.instructions)}
+
     @property
     def identity(self) -> str:
         """This machine, running code for this CPU."""
@@ -105,7 +126,10 @@ class CpuDescription(Device):
             x: own for x in known if (own := _features_of(x, self.architecture)) <= self.features
         }
         name = self.name if self.name in able else max(able, key=lambda x: len(able[x]))
-        return f"llvm -mtriple={self.machine.triple} -mcpu={name} -threads={self.threads}"
+        used = (x.features for x in self.lane_instructions.values())
+        missing = self.added.union(*used) - able[name]
+        mattr = f" -mattr={','.join(_enabled(missing))}" if missing else ""
+        return f"llvm -mtriple={self.machine.triple} -mcpu={name}{mattr} -threads={self.threads}"
 
     @property
     def pipeline(self) -> Pipeline:
@@ -152,6 +176,22 @@ def _features_of(cpu: str, architecture: str) -> frozenset[str]:
             return frozenset(features.split())
     known = ", ".join(" ".join(_CPUS[architecture]).split())
     raise TargetError(f"unknown {architecture} CPU {cpu!r}; -mcpu can be native, {known}")
+
+
+def _added_features(mattr: str | None, architecture: str) -> frozenset[str]:
+    """Only those of the instructions can be added. The rest follow from -mcpu."""
+    known = frozenset().union(*(x.features for x in TABLE[architecture]))
+    asked = mattr.split(",") if mattr else []
+    if unknown := set(asked) - {*_enabled(known)}:
+        raise TargetError(
+            f"-mattr cannot take {', '.join(map(repr, sorted(unknown)))}; on {architecture} it "
+            f"takes any of {','.join(_enabled(known))}"
+        )
+    return frozenset(x[1:] for x in asked)
+
+
+def _enabled(features: Iterable[str]) -> list[str]:
+    return [f"+{x}" for x in sorted(features)]
 
 
 def _thread_count(threads: str | None) -> int:

@@ -24,11 +24,13 @@ from functools import partial
 from typing import NamedTuple
 
 from schedules.errors import check_repeated_operations
-from schedules.lower import ir
+from schedules.lower import ir, words
 from targets.llvm import shuffles
 from targets.llvm.builder import I1, I64, VOID, Function, SSAValue, Type
+from targets.llvm.description import CpuDescription
 from targets.llvm.operations import Operations, floor_divmod, memory_type, register_type
 from te.arith import Atom, Compound, Div, Index, Max, Min, Mod, Var
+from te.lang import dtypes
 from te.walk import Recursion, each, postorder, unwind
 
 
@@ -51,12 +53,12 @@ class ValueWriter:
         function: Function,
         operations: Operations,
         fail: Callable[[str], None],
-        has_mask_registers: bool,
+        cpu: CpuDescription,
     ) -> None:
         self.function = function
         self.operations = operations
         self.fail = fail
-        self.has_mask_registers = has_mask_registers
+        self.cpu = cpu
         # Variables, buffers' addresses, and whatever has been computed and is still in scope.
         self.known: dict[Hashable, SSAValue] = {}
         self.lanes: Lanes | None = None
@@ -120,9 +122,9 @@ class ValueWriter:
                 base = self.address(element, offset - offset.constant)
                 step = self.function.constant(base.type.of("i64"), offset.constant)
             elif offset.terms:
-                base, step = self.known[element.buffer], self.index(offset)
+                base, step = self.known[element.buffer.memory], self.index(offset)
             else:
-                return self.known[element.buffer]
+                return self.known[element.buffer.memory]
             self.known[key] = self.function.offset(base, element_type, step)
         return self.known[key]
 
@@ -176,7 +178,8 @@ class ValueWriter:
         """The rows of a register tile share what they load, until its buffer is written."""
         if self.lanes is None or self.mask is not None:
             return self.operations.loaded(self._load(element), element.dtype)
-        key = element.buffer, element.indices, self._stores[element.buffer], self.function.block
+        stores = self._stores[element.buffer.memory]
+        key = element.buffer, element.indices, stores, self.function.block
         if key not in self.known:
             self.known[key] = self.operations.loaded(self._load(element), element.dtype)
         return self.known[key]
@@ -184,7 +187,7 @@ class ValueWriter:
     def _load(self, element: ir.Load) -> SSAValue:
         f, scalar = self.function, Type(memory_type(element.dtype))
         if self.lanes is None or not self.varies(element):
-            return f.load(scalar, self.address(element))
+            return self._fetch(element, 1, self.address(element))
         vector = Type(scalar.element, self.lanes.width)
         mask, zeros = None if element.speculatable else self.mask, f.constant(vector, 0)
         stride, first = self._ramp(element.indices[0])
@@ -211,8 +214,8 @@ class ValueWriter:
         """
         f, address = self.function, self.address(element, first)
         is_term = lanes.reduces and element.buffer.scope != ir.REGISTER
-        if not (self.has_mask_registers and is_term and lanes.width.bit_count() > 1):
-            return f.load(Type(memory_type(element.dtype), lanes.width), address)
+        if not (self.cpu.has_mask_registers and is_term and lanes.width.bit_count() > 1):
+            return self._fetch(element, lanes.width, address)
         whole = Type(memory_type(element.dtype), 1 << lanes.width.bit_length())
         mask = f.vector("i1", [int(n < lanes.width) for n in range(whole.lanes)])
         name = f"llvm.masked.load.{whole.suffix}.p0"
@@ -247,8 +250,12 @@ class ValueWriter:
                 yield [row[start + n] for n in range(shuffles.QUAD)], *steps
 
     def _read(self, element: ir.Load, base: Index, offset: int, count: int) -> SSAValue:
-        run = Type(memory_type(element.dtype), count)
-        return self.function.load(run, self.address(element, base + offset))
+        return self._fetch(element, count, self.address(element, base + offset))
+
+    def _fetch(self, element: ir.Load, count: int, address: SSAValue) -> SSAValue:
+        """A run of elements. Words are only as aligned as what they are made of."""
+        aligned = dtypes.size_of(element.buffer.memory.dtype)
+        return self.function.load(Type(memory_type(element.dtype), count), address, aligned)
 
     def _write(self, element: ir.Load, base: Index, offset: int, bits: SSAValue) -> None:
         self.function.store(bits, self.address(element, base + offset))
@@ -307,6 +314,11 @@ class ValueWriter:
                     condition = self.operations.for_selection(condition)
                 return SSAValue.select(*_equally_wide([condition, taken, other]))
         assert isinstance(node, ir.Apply)
+        if (dot := words.accumulated_dot(node)) and (row := self.cpu.lane_instructions.get(dot.op)):
+            operands = yield from each(map(self._value, (dot.total, dot.left, dot.right)))
+            return row.apply(*_equally_wide(operands))
+        if node.op in words.OPERATIONS:
+            return (yield self._value(words.written_out(node)))
         if fused := node.multiply_add():
             x, y, z = _equally_wide((yield from each(map(self._value, fused))))
             return x.intrinsic("fmuladd", y, z)

@@ -64,6 +64,14 @@ class Op(enum.Enum):
     POPCOUNT = "popcount"
     CAST = "cast"
     VIEW = "view"
+    # Only a schedule writes these; see `schedules.words`.
+    WORD = "word"
+    DOT_U8_S8 = "dot_u8_s8"
+    DOT_U7_S8 = "dot_u7_s8"
+    DOT_S8 = "dot_s8"
+    DOT_U8 = "dot_u8"
+    DOT_S16 = "dot_s16"
+    DOT_BF16 = "dot_bf16"
 
 
 COMPARISONS = frozenset({Op.LT, Op.LE, Op.EQ, Op.NE})

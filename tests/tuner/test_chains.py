@@ -108,7 +108,7 @@ def test_by_default_the_large_tensor_is_not_stored(formula):
 def test_random_points_of_a_chains_space_are_right(formula):
     workload, device = Workload.of(formula(n := 150)), parse_target(TARGET)
     space = DerivedSpace(workload.outputs, workload.boundary, device, {}, 4 * n * n - 1)
-    assert all("rows" in knob.name for knob in space.knobs if knob.name != "chains")
+    assert all("rows" in knob.name for knob in space.knobs if knob.name != "outline")
     inputs, built = inputs_of(workload), 0
     for point in space.sample(4, np.random.default_rng(0)):
         try:

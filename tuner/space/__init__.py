@@ -25,7 +25,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import schedules
@@ -34,8 +34,8 @@ from te.lang.dtypes import Array
 from te.lang.shapes import Sizes
 from te.lang.tensor import Tensor
 from tuner.space import cpu, gpu
-from tuner.space.base import Alternatives
-from tuner.space.outline import Outline, Problem, outlines_to_try
+from tuner.space.base import Alternatives, Space
+from tuner.space.outline import PLAIN, Outline, Problem, outlines_to_try, problems_to_try
 from tuner.space.sketch import Policy
 
 _POLICIES: dict[str, Policy[Any]] = {"llvm": cpu.POLICY, "cuda": gpu.POLICY}
@@ -56,9 +56,10 @@ class DerivedSpace(Alternatives):
         workspace_limit: float = math.inf,
     ) -> None:
         self.policy = _POLICIES[device.kind]
-        self._plain = Outline(Problem(outputs, start, device, self.policy, sizes, workspace_limit))
-        self._outlines = outlines_to_try(self._plain)
-        super().__init__("chains", {outline.name: outline for outline in self._outlines})
+        self._problem = Problem(outputs, start, device, self.policy, sizes, workspace_limit)
+        uncut = map(Outline, problems_to_try(self._problem))
+        self._outlines = [outline for x in uncut for outline in outlines_to_try(x)]
+        super().__init__("outline", {outline.name: outline for outline in self._outlines})
 
     def default(self, args: Sequence[Tensor]) -> tuple[Array | None, str]:
         """The point and the trace to use without measuring anything; or None and `start`.
@@ -67,13 +68,18 @@ class DerivedSpace(Alternatives):
         that shows only in lowering. So each is lowered here, while another can still take its
         place. The loops are not kept: what is recorded, sent to workers and built is the trace.
         """
-        problem = self._plain.problem
-        for space in [self] if self._plain in self._outlines else [self, self._plain]:
+        problem = self._problem
+        for space in self._with_fallback():
             for point in (space.promising[n] for n in _DEFAULT_RANKS if n < len(space.promising)):
                 with contextlib.suppress(schedules.ScheduleError):
                     if self.policy.is_usable(found := space.schedule(point), args, problem.device):
                         return point if space is self else None, found.to_json()
         return None, problem.start
+
+    def _with_fallback(self) -> Iterator[Space]:
+        yield self
+        if all(outline.name != PLAIN for outline in self._outlines):
+            yield Outline(self._problem)
 
     def rough_seconds(self) -> float:
         """About what `default_seconds` would give, at a fraction of the work."""

@@ -30,6 +30,7 @@ import numpy as np
 from schedules.lower import ir
 from schedules.lower.cpu.vectors import MAX_PATTERN_VECTORS
 from schedules.lower.nest.translate import Translator
+from schedules.lower.words import accumulated_dot, first_of_whole_word
 from schedules.state import Attachment, Graph, StageState, axis_offsets
 from targets.llvm.shuffles import QUAD, covering_runs
 from te.arith import ZERO, Compound, Div, Index, Mod, Var, row_major, unclamped
@@ -57,6 +58,7 @@ _INSTRUCTIONS = {
     Op.MOD: 40,
     Op.FMOD: 40,
     Op.POPCOUNT: 8,
+    Op.WORD: 8,
     **dict.fromkeys([Op.EXP2, Op.EXPM1, Op.SINH, Op.COSH], 22),
     **dict.fromkeys([Op.LOG2, Op.LOG10], 24),
     **dict.fromkeys([Op.ASIN, Op.ACOS, Op.ATAN, Op.ATAN2], 28),
@@ -91,6 +93,7 @@ class Access:
     is_periodic: Array  # per dimension: whether its index is a remainder
     in_quads: bool  # whether one unrolled evaluation covers a run of neighbours, to be transposed
     reads: frozenset[Read]  # in the stage's formula, or in those that are inlined into it
+    is_words: bool = False  # whether `count` and `strides` are of words, each of several elements
 
     @property
     def item_bytes(self) -> int:
@@ -110,6 +113,13 @@ class Access:
     def is_exact(self) -> Array:
         """Per axis: whether it is the whole index of a dimension."""
         return np.array([axis in self.exact for axis in range(len(self.strides))], bool)
+
+    def in_words_of(self, fields: int) -> Access:
+        """The same access, if so many neighbouring reads are one load."""
+        if fields == 1:
+            return self
+        count, strides = self.count / fields, np.ceil(self.strides / fields)
+        return replace(self, count=count, strides=strides, in_quads=count >= QUAD, is_words=True)
 
     def extents(self, boxes: Array) -> Array:
         """The elements covered in each dimension while the axes run through each box."""
@@ -383,6 +393,8 @@ class _Analyser:
         groups: dict[tuple[ir.Buffer, tuple[Index, ...]], list[Sequence[Index]]] = defaultdict(list)
         origins: dict[tuple[ir.Buffer, tuple[Index, ...]], set[Read]] = defaultdict(set)
         chosen_by: dict[ir.Value, set[Var]] = {}
+        words = {x: first for x in ir.parts(roots) if (first := first_of_whole_word(x))}
+        fields = {first.buffer: len(word.operands) for word, first in words.items()}
         for value in ir.parts(roots):
             own = (var for index in ir.own_indices(value) for var in index.variables)
             inherited = (chosen_by[operand] for operand in value.operands)
@@ -400,10 +412,15 @@ class _Analyser:
                 tested |= value.index.variables
             elif isinstance(value, ir.Apply) and not all(_is_index_test(x) for x in value.operands):
                 has_product = any(getattr(x, "op", None) is Op.MUL for x in value.operands)
-                cost = 0 if value.fuses and has_product else _INSTRUCTIONS.get(value.op, 1)
+                is_fused = value.fuses and has_product
+                is_fused |= value.op is Op.ADD and accumulated_dot(value) is not None
+                cost = 0 if is_fused or value in words else _INSTRUCTIONS.get(value.op, 1)
                 cost += _ROUNDING_INSTRUCTIONS.get(value.dtype, 0)
                 instructions += cost / self._sharers(chosen_by[value])
-        accesses = [self.access(key[0], reads, origins[key]) for key, reads in groups.items()]
+        accesses = [
+            self.access(key[0], reads, origins[key]).in_words_of(fields.get(key[0], 1))
+            for key, reads in groups.items()
+        ]
         return Evaluation(instructions, accesses, np.array([x in tested for x in self.axes], bool))
 
     def access(

@@ -355,4 +355,5 @@ def bounding_box(uses: list[Access]) -> Access:
         spread=np.where(alike, np.max([use.spread for use in uses], axis=0), first.shape - 1),
         exact=first.exact if len(uses) == 1 else (None,) * len(first.exact),
         wraps=any(use.wraps for use in uses),
+        is_words=any(use.is_words for use in uses),
     )

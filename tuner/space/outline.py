@@ -24,12 +24,15 @@ from tuner.space.base import Estimate, Knob, Space
 from tuner.space.chains import Chain, Cutter, Style, find_chains, stage_bytes
 from tuner.space.fusion import form_groups
 from tuner.space.hill_climbing import hill_climb
+from tuner.space.products import pack_products
 from tuner.space.rules import apply_rules, factor_reductions
 from tuner.space.sketch import GroupSpace, Policy
 
 # A chain is tried if the tensor that it spares is at least this part of a core's cache, and this
 # part of the rest of its data. From this multiple of the rest on, the plain outline is not.
 _PART_OF_CACHE, _PART_OF_REST, _MULTIPLE_OF_REST = 1 / 8, 1 / 4, 2
+
+PLAIN = "plain"
 
 
 class Problem(NamedTuple):
@@ -41,11 +44,22 @@ class Problem(NamedTuple):
     policy: Policy[Any]
     sizes: Sizes
     workspace_limit: float
+    name: str = ""  # of what has been added to the caller's schedule, if anything
+
+
+def problems_to_try(problem: Problem) -> list[Problem]:
+    """With its narrow products packed into words, as it is, or both."""
+    schedule = schedules.replay(problem.outputs, problem.start)
+    packed = pack_products(schedule, problem.sizes, problem.device)
+    if not packed.any:
+        return [problem]
+    in_words = problem._replace(start=schedule.to_json(), name="words")
+    return [in_words] if packed.is_surely_better else [in_words, problem]
 
 
 def outlines_to_try(plain: Outline) -> list[Outline]:
     """Those that may pay, and that fit in the workspace if any does."""
-    _, _, device, policy, sizes, limit = plain.problem
+    _, _, device, policy, sizes, limit, _ = plain.problem
     if not policy.styles:
         return [plain]
     cache, is_short_of_room = policy.cache_bytes(device), plain.workspace_bytes > limit
@@ -68,8 +82,9 @@ class Outline(Space):
     def __init__(
         self, problem: Problem, style: Style | None = None, chains: Sequence[Chain] = ()
     ) -> None:
-        self.problem, self.name = problem, style.name if style else "none"
-        outputs, start, device, policy, sizes, limit = problem
+        outputs, start, device, policy, sizes, limit, rewriting = problem
+        prefix = "".join(f"{x}, " for x in (rewriting, style and style.name) if x)
+        self.problem, self.name = problem, prefix.removesuffix(", ") or PLAIN
         schedule, blocks = schedules.replay(outputs, start), dict[StageState, Block]()
         factor_reductions(schedule, sizes, device, policy)
         if style is None:
@@ -90,7 +105,6 @@ class Outline(Space):
             for group in (*scans, *self.groups)
             if policy.finishes_marked_nests or not group.epilogue.stage.kinds
         ]
-        prefix = f"{self.name}, " if style else ""
         super().__init__([Knob(prefix + name, x) for own in self.spaces for name, x in own.knobs])
 
     @cached_property

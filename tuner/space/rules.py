@@ -27,10 +27,10 @@ from schedules import Schedule, Stage
 from schedules.schedule import graph_of
 from schedules.state import Graph, StageState
 from te.arith import ZERO, Div, Index, Mod, Var
-from te.lang.expr import Axis, Call, nodes
+from te.lang.expr import Axis, Call, Op, nodes
 from te.lang.indexing import exact_index
 from te.lang.shapes import Sizes
-from te.lang.tensor import ComputeOp
+from te.lang.tensor import ComputeOp, Read
 from te.walk import postorder
 from tuner.space.analysis import Access, Summary, constant_stages, element_count, summarize
 from tuner.space.emitter import permute
@@ -118,6 +118,7 @@ def _inline(schedule: Schedule, sizes: Sizes, kept: set[StageState]) -> None:
     # How often each stage would be written out in the copies that read it, if only copies do.
     copies: dict[StageState, float] = defaultdict(float)
     hardest_reads: dict[StageState, list[Index]] = {}
+    fields: set[StageState] = set()  # of words, which are one load only if their fields are stored
 
     size = functools.partial(element_count, sizes=sizes)
 
@@ -131,11 +132,16 @@ def _inline(schedule: Schedule, sizes: Sizes, kept: set[StageState]) -> None:
         inlined_reads = _reads_at(op, hardest_reads.get(stage))
         is_small = _size([x for read in inlined_reads for x in read]) <= _LARGEST_INLINED_INDEX
         is_free = is_untouched(stage) and stage not in pinned and not is_precomputed
+        if stage in fields and stage not in constant:
+            is_free &= isinstance(op.body[0], Read)
         if is_small and is_free and op.reduction is None:
             is_view = not any(isinstance(x, Call) and x.reads_data for x in nodes(op.body))
             is_cheap = evaluations[stage] <= (2 if is_view else 1) * elements
             if is_cheap or (op.is_copy and copies[stage] <= _MOST_INLINED_COPIES):
                 schedule[op].compute_inline()
+        words = (x for x in nodes(op.body) if isinstance(x, Call) and x.op is Op.WORD)
+        joined = op.reads if stage.inlined and stage in fields else [x.operands[0] for x in words]
+        fields.update(graph.producer(x.tensor) for x in joined if isinstance(x, Read))
         each = evaluations[stage] if stage.inlined else elements * terms
         places = inlined_reads if stage.inlined else _reads_at(op, None)
         for read, place in zip(op.reads, places, strict=True):

@@ -3,7 +3,7 @@
 LLVM's own vectorizer and unroller are off, so what the last pass leaves is what runs.
 """
 
-from schedules.lower import passes
+from schedules.lower import passes, words
 from schedules.lower.cpu import edges, narrowing, prefetches, tiles, vectors
 from schedules.lower.nest.backend import Backend
 from schedules.lower.pipeline import Pipeline, on_loops
@@ -19,6 +19,7 @@ def pipeline(vector_bytes: int) -> Pipeline:
             on_loops(passes.narrow_loops),
             # From here on an access has one index, whose stride along the lanes can be read off.
             passes.flatten_buffers,
+            on_loops(words.load_whole_words),
             on_loops(narrowing.narrow_integers, vector_bytes=vector_bytes),
             on_loops(vectors.split_vectors, vector_bytes=vector_bytes),
             on_loops(vectors.unroll_patterns),

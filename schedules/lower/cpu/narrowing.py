@@ -25,11 +25,12 @@ from dataclasses import replace
 
 from schedules.lower import ir
 from schedules.lower.build import apply, block, choose, map_children, when
-from schedules.lower.cpu.ranges import Range, buffer_ranges, value_ranges
+from schedules.lower.cpu.ranges import buffer_ranges, value_ranges
 from schedules.lower.ir import Buffer, Stmt, Value
 from schedules.state import LoopKind
 from te.lang import dtypes
 from te.lang.opcodes import COMPARISONS, Op
+from te.lang.ranges import Range
 from te.walk import Recursion, each, unwind
 
 # So many operations on narrow lanes pay for widening their result.
@@ -71,7 +72,7 @@ def narrow_integers(stmt: Stmt, vector_bytes: int) -> Stmt:
 
 
 def _movable_scratch(body: Stmt) -> set[Buffer]:
-    """The scratch buffers whose dtype neither a call nor a reduction across lanes relies on."""
+    """The scratch buffers whose dtype no call, view or reduction across lanes relies on."""
     scratch: set[Buffer] = set()
     fixed: set[Buffer] = set()
     for stmt in ir.statements(body):
@@ -81,7 +82,7 @@ def _movable_scratch(body: Stmt) -> set[Buffer]:
             fixed.update(x.buffer for x in ir.loads(stmt))
         elif isinstance(stmt, ir.For) and stmt.kind is LoopKind.VECTORIZED and stmt.reduces:
             fixed |= ir.written(stmt)
-    return scratch - fixed
+    return scratch - fixed - {x.buffer.memory for x in ir.loads(body) if x.buffer.base}
 
 
 def _holding(values: Range, least_bytes: int = 1) -> str:

@@ -19,34 +19,14 @@ import itertools
 import math
 import operator
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from collections.abc import Iterator, Mapping, Sequence, Set
 from typing import NamedTuple
 
 from schedules.lower import ir
 from schedules.lower.ir import Buffer, Stmt, Value
 from te.lang import dtypes
 from te.lang.expr import Op
-
-_LARGEST_EXACT = 1 << 24  # in float32
-
-
-class Range(NamedTuple):
-    """Both ends are included."""
-
-    low: int
-    high: int
-
-    def __or__(self, other: Range) -> Range:
-        return Range(min(self.low, other.low), max(self.high, other.high))
-
-    def has(self, number: int) -> bool:
-        return self.low <= number <= self.high
-
-    def fits(self, dtype: str) -> bool:
-        if dtype in dtypes.FLOATS:
-            return dtype not in dtypes.HALVES and max(-self.low, self.high) <= _LARGEST_EXACT
-        low, high = dtypes.integer_range(dtype)
-        return low <= self.low and self.high <= high
+from te.lang.ranges import RULES, Range, at_corners
 
 
 def value_ranges(roots: Sequence[Value], held: Mapping[Buffer, Range]) -> dict[Value, Range]:
@@ -75,13 +55,13 @@ def buffer_ranges(body: Stmt, wanted: Set[Buffer]) -> dict[Buffer, Range]:
         if found is None or (op is Op.ADD and math.isinf(repeats)):
             continue  # it stays pending
         if op is Op.ADD:
-            growth = _at_corners(operator.mul, found, Range(0, int(repeats)))
-            added[buffer] = _at_corners(operator.add, added[buffer], growth)
+            growth = at_corners(operator.mul, found, Range(0, int(repeats)))
+            added[buffer] = at_corners(operator.add, added[buffer], growth)
         else:
             stored[buffer] = stored.get(buffer, found) | found
         pending[buffer] -= 1
         if not pending[buffer] and buffer in stored:
-            total = _at_corners(operator.add, stored[buffer], added[buffer])
+            total = at_corners(operator.add, stored[buffer], added[buffer])
             held |= {buffer: total} if total.fits(buffer.dtype) else {}
     return held
 
@@ -136,10 +116,10 @@ def _range(
             return known.get(body)
         case ir.IfThenElse(operands=(_, a, b)) | ir.Apply(op=Op.SELECT, operands=(_, a, b)):
             return known[a] | known[b] if a in known and b in known else None
-        case ir.Apply(op=op) if op in _RULES and all(x in known for x in value.operands):
+        case ir.Apply(op=op) if op in RULES and all(x in known for x in value.operands):
             operands = [known[x] for x in value.operands]
             is_float = value.dtype in dtypes.FLOATS
-            return None if is_float and not _stays_whole(op, operands) else _RULES[op](*operands)
+            return None if is_float and not _stays_whole(op, operands) else RULES[op](*operands)
     return None
 
 
@@ -148,42 +128,3 @@ def _stays_whole(op: Op, operands: Sequence[Range]) -> bool:
     if op is Op.MUL:
         return not any(a.has(0) and b.low < 0 for a, b in itertools.permutations(operands))
     return op in (Op.ADD, Op.SUB, Op.ABS, Op.MIN, Op.MAX, Op.CAST)
-
-
-def _at_corners(function: Callable[..., int], *operands: Range) -> Range:
-    """For a function that is monotonic in each operand."""
-    results = [function(*corner) for corner in itertools.product(*operands)]
-    return Range(min(results), max(results))
-
-
-def _shifted(function: Callable[[int, int], int], a: Range, count: Range) -> Range | None:
-    return _at_corners(function, a, count) if count.low >= 0 and count.high < 64 else None
-
-
-def _all_bits(a: Range, b: Range) -> Range | None:
-    ones = (1 << max(a.high, b.high).bit_length()) - 1
-    return Range(0, ones) if min(a.low, b.low) >= 0 else None
-
-
-def _common_bits(a: Range, b: Range) -> Range | None:
-    return min((Range(0, x.high) for x in (a, b) if x.low >= 0), default=None)
-
-
-_RULES: dict[Op, Callable[..., Range | None]] = {
-    Op.CAST: lambda a: a,
-    Op.ADD: lambda a, b: _at_corners(operator.add, a, b),
-    Op.SUB: lambda a, b: _at_corners(operator.sub, a, b),
-    Op.MUL: lambda a, b: _at_corners(operator.mul, a, b),
-    Op.MIN: lambda a, b: _at_corners(min, a, b),
-    Op.MAX: lambda a, b: _at_corners(max, a, b),
-    Op.NEG: lambda a: _at_corners(operator.neg, a),
-    Op.NOT: lambda a: _at_corners(operator.invert, a),
-    Op.ABS: lambda a: Range(max(a.low, -a.high, 0), max(-a.low, a.high)),
-    Op.FLOORDIV: lambda a, b: _at_corners(operator.floordiv, a, b) if b.low > 0 else None,
-    Op.MOD: lambda a, b: Range(0, b.high - 1) if b.low > 0 else None,
-    Op.SHL: lambda a, b: _shifted(operator.lshift, a, b),
-    Op.SHR: lambda a, b: _shifted(operator.rshift, a, b),
-    Op.AND: _common_bits,
-    Op.OR: _all_bits,
-    Op.XOR: _all_bits,
-}

@@ -269,7 +269,7 @@ def _places(producer: Producer) -> list[int]:
     if producer.is_selector.any():  # which only pays if all its choices are computed together
         return [ROOT, TILE]
     places = [ROOT] if producer.use.wraps else [ROOT, TILE, ROW]
-    return places if producer.reduces else [*places, INLINE]
+    return places if producer.reduces or producer.use.is_words else [*places, INLINE]
 
 
 def _blockings(producer: Producer, anchor_reduces: bool) -> list[int]:

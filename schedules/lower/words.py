@@ -1,0 +1,125 @@
+"""Lowering the operations on words, which `pack_terms` brings in.
+
+A word whose fields lie side by side is one load, and a sum of dots is what an instruction computes.
+Whatever is left is written out with shifts, so every device can run every such schedule.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from schedules.lower import ir
+from schedules.lower.build import map_children, rewrite_values
+from schedules.lower.ir import Apply, Literal, Stmt, Value
+from schedules.words import DOTS, FIELDS, Field
+from schedules.words.dots import WORD
+from te.arith import ONE, ZERO, Index
+from te.lang import dtypes
+from te.lang.opcodes import Op
+
+_DOTS = DOTS.keys() - {Op.MUL}
+OPERATIONS = _DOTS | {Op.WORD}
+
+
+def load_whole_words(stmt: Stmt) -> Stmt:
+    """Read neighbouring fields as one word, from a view of their buffer.
+
+        word(A[4 * k], A[4 * k + 1], A[4 * k + 2], A[4 * k + 3])   ->   A_as_words[k]
+
+    Afterwards such words are loaded, broadcast, masked and transposed like any 32-bit elements.
+    """
+
+    @functools.cache
+    def view(buffer: ir.Buffer, count: int) -> ir.Buffer:
+        shape = (buffer.size // count,)
+        return ir.Buffer(f"{buffer.name}.as_words", WORD, shape, (ONE,), buffer.scope, buffer)
+
+    def visit(stmt: Stmt) -> Stmt:
+        if not isinstance(stmt, ir.Assign):
+            return map_children(stmt, visit)
+        loads: dict[Value, Value] = {}
+        for value in ir.parts(stmt.values):
+            if first := first_of_whole_word(value):
+                count = len(value.operands)
+                loads[value] = ir.Load(view(first.buffer, count), [first.offset // count])
+        if not loads:
+            return stmt
+        return ir.Assign(stmt.targets, tuple(rewrite_values(stmt.values, lambda x: x, loads)))
+
+    return visit(stmt)
+
+
+def first_of_whole_word(value: Value) -> ir.Load | None:
+    """The first field of a word whose fields are neighbours, and start at a multiple of a word."""
+    if not (isinstance(value, Apply) and value.op is Op.WORD):
+        return None
+    fields = [x for x in value.operands if isinstance(x, ir.Load)]
+    if len(fields) < len(value.operands) or fields[0].offset % len(fields) != ZERO:
+        return None
+    first = fields[0]
+    are_neighbours = all(
+        x.buffer is first.buffer and x.offset - first.offset == Index.of(n)
+        for n, x in enumerate(fields)
+    )
+    return first if are_neighbours else None
+
+
+class AccumulatedDot(NamedTuple):
+    """`total + op(left, right)`."""
+
+    op: Op
+    total: Value
+    left: Value
+    right: Value
+
+
+def accumulated_dot(node: Apply) -> AccumulatedDot | None:
+    """The node as one step of an instruction, if it is a dot or adds one.
+
+    A term that is a sum of dots is added a dot at a time.
+    """
+    match node:
+        case Apply(op=op, operands=(left, right)) if op in _DOTS:
+            return AccumulatedDot(op, Literal(0, node.dtype), left, right)
+        case Apply(op=Op.ADD, operands=(total, Apply(op=op, operands=(left, right)))) if (
+            op in _DOTS
+        ):
+            return AccumulatedDot(op, total, left, right)
+        case Apply(op=Op.ADD, operands=(total, Apply(op=Op.ADD, operands=(rest, Apply() as last)))):
+            if last.op in _DOTS and node.dtype == "int32":
+                return AccumulatedDot(last.op, Apply(Op.ADD, "int32", total, rest), *last.operands)
+    return None
+
+
+def written_out(node: Apply) -> Value:
+    """One of `OPERATIONS`, in terms of ordinary ones."""
+    if node.op is Op.WORD:
+        bits = 32 // len(node.operands)
+        kind = Op.VIEW if node.operands[0].dtype in dtypes.FLOATS else Op.CAST
+        fields = [Apply(Op.CAST, WORD, Apply(kind, f"uint{bits}", x)) for x in node.operands]
+        return _total(Op.OR, [_shifted(Op.SHL, x, n * bits) for n, x in enumerate(fields)])
+    dot, (left, right) = DOTS[node.op], node.operands
+    pairs = zip(_fields(left, FIELDS[dot.left]), _fields(right, FIELDS[dot.right]), strict=True)
+    return _total(Op.ADD, [Apply(Op.MUL, dot.dtype, a, b) for a, b in pairs])
+
+
+def _fields(word: Value, field: Field) -> list[Value]:
+    """Each is moved to the top of the word, which is where a float32 has a bfloat16."""
+    rest = 32 - field.bits
+    tops = [_shifted(Op.SHL, word, rest - n * field.bits) for n in range(field.per_word)]
+    if field.values is None:
+        mask = Literal((1 << 32) - (1 << rest), WORD)
+        return [Apply(Op.VIEW, "float32", Apply(Op.AND, WORD, x, mask)) for x in tops]
+    if field.dtype in dtypes.SIGNED:
+        return [_shifted(Op.SHR, Apply(Op.CAST, "int32", x), rest) for x in tops]
+    return [Apply(Op.CAST, "int32", _shifted(Op.SHR, x, rest)) for x in tops]
+
+
+def _shifted(op: Op, value: Value, bits: int) -> Value:
+    return Apply(op, value.dtype, value, Literal(bits, value.dtype)) if bits else value
+
+
+def _total(op: Op, values: Sequence[Value]) -> Value:
+    return functools.reduce(lambda a, b: Apply(op, a.dtype, a, b), values)

@@ -1,0 +1,262 @@
+"""The matcher: whether a stage is a sum of products, and how narrow its factors really are.
+
+A formula widens its operands before it multiplies them, perhaps in other stages, and perhaps takes
+a zero point from them and pads them. So a factor is followed back through casts, sums, selections
+and the stages that hold those, to a narrow value and an offset that is the same in every term:
+
+    X[i, k].astype("int32") - Z[i]            X[i, k], from 0 to 255, and the offset -Z[i]
+    if_then_else(k < 5, the same, 0)          if_then_else(k < 5, X[i, k], Z[i]), and -Z[i]
+    (W[k] & 15).astype("int32") - 8           W[k] & 15, from 0 to 15, and the offset -8
+
+Ranges come from dtypes and interval arithmetic. The values of constants are not looked at, since a
+trace must also fit a layer that has other weights.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from schedules.dataflow import element_of
+from schedules.state import Graph, StageState
+from te.lang import dtypes
+from te.lang.expr import TRUE, Axis, Call, Const, Expr, Op, converted, nodes, select
+from te.lang.ranges import RULES, Range
+from te.lang.reductions import Reduce, plain_reducer
+from te.lang.tensor import ComputeOp, Read
+from te.walk import postorder
+
+_DEEPEST = 32  # casts, sums, selections and stages that a factor is followed through
+_ROUNDINGS = (Op.ROUND, Op.FLOOR, Op.CEIL, Op.TRUNC)
+
+
+class Factor(NamedTuple):
+    """`whole` is `narrow + offset + literal`, in arithmetic that wraps around at 32 bits."""
+
+    whole: Expr
+    narrow: Expr
+    offset: Expr | None = None  # in int32
+    literal: int = 0
+
+    @property
+    def axes(self) -> set[Axis]:
+        """Those that move its narrow value."""
+        return axes_in(self.narrow)
+
+
+def axes_in(formula: Expr) -> set[Axis]:
+    return {node for node in nodes([formula]) if isinstance(node, Axis)}
+
+
+def product_of(graph: Graph, stage: StageState) -> Product | None:
+    """If the stage sums products of two whole numbers, or of two 16-bit floats in float32."""
+    reduction = stage.op.reduction if isinstance(stage.op, ComputeOp) else None
+    if reduction is None or reduction.reducer.plain is not plain_reducer(Op.ADD, reduction.dtype):
+        return None
+    if reduction.dtype != "float32" and reduction.dtype not in dtypes.INTEGERS:
+        return None
+    product = Product(graph, reduction)
+    return product if product.factors else None
+
+
+class Product:
+    """A sum of the products of two `factors`, over the terms for which `where` holds."""
+
+    def __init__(self, graph: Graph, reduction: Reduce) -> None:
+        self.graph, self.reduction, self.where = graph, reduction, reduction.where
+        self.is_integer = reduction.dtype in dtypes.INTEGERS
+        self._ranges: dict[Expr, Range] = {}
+        operands = self._operands(reduction.sources[0])
+        if operands and self.where is not TRUE:
+            operands = self._masked(operands)
+        self.factors = [self._factor(operand, _DEEPEST) for operand in operands]
+        if not self.is_integer and any(x.narrow.dtype not in dtypes.HALVES for x in self.factors):
+            self.factors = []
+
+    def moving_only(self, side: int) -> set[Axis]:
+        """The spatial axes that move one factor and not the other: a matrix product's m, or n."""
+        own, other = self.factors[side].axes, self.factors[1 - side].axes
+        return {axis for axis in own - other if not axis.is_reduction}
+
+    @property
+    def depths(self) -> list[Axis]:
+        """The reduce axes that move both factors: its k."""
+        common = self.factors[0].axes & self.factors[1].axes
+        return [axis for axis in self.reduction.axes if axis in common]
+
+    def range_of(self, value: Expr) -> Range:
+        """Of an integer. It is that of the dtype for one that may have wrapped around."""
+        for node in postorder([value], self._unranged_sources):
+            if node not in self._ranges:
+                found, whole = self._unwrapped(node), Range(*dtypes.integer_range(node.dtype))
+                self._ranges[node] = found if found and found.fits(node.dtype) else whole
+        return self._ranges[value]
+
+    def _operands(self, term: Expr) -> Sequence[Expr]:
+        """A 16-bit product is fused into its sum, and so is not rounded."""
+        for _ in range(_DEEPEST):
+            match term:
+                case Read() if self._formula_behind(term) is not None:
+                    term = self._expanded(term)
+                case Call(op=Op.CAST, operands=[inner]) if self._keeps_value(term):
+                    term = inner
+                case Call(op=Op.SELECT, operands=[test, kept, Const(value=0)]):
+                    term, self.where = kept, _both(self.where, test)
+                case Call(op=Op.SELECT, operands=[test, Const(value=0), kept]):
+                    term, self.where = kept, _both(self.where, ~test)
+                case Call(op=Op.MUL) if not self.is_integer or self._is_exact(term):
+                    return term.operands
+                case _:
+                    break
+        return ()
+
+    def _masked(self, operands: Sequence[Expr]) -> Sequence[Expr]:
+        """A condition goes into a factor that has all its axes, where it guards the reads too.
+
+        A sum of floats keeps it as well, since the other factor may be infinite.
+        """
+        needed = axes_in(self.where)
+        owners = [n for n, x in enumerate(operands) if needed <= axes_in(x)]
+        if not owners:
+            return operands
+        owner = max(owners, key=lambda n: operands[n].needs_guard)
+        masked = list(operands)
+        masked[owner] = select(self.where, operands[owner], Const(0, operands[owner].dtype))
+        self.where = TRUE if self.is_integer else self.where
+        return masked
+
+    def _factor(self, value: Expr, depth: int) -> Factor:
+        found = self._followed(value, depth - 1) if depth else None
+        return found._replace(whole=value) if found else Factor(value, value)
+
+    def _followed(self, value: Expr, depth: int) -> Factor | None:
+        """One step back from a factor, if there is one to take."""
+        is_widened = dtypes.size_of(value.dtype) > (1 if self.is_integer else 2)
+        match value:
+            case Read() if is_widened and self._formula_behind(value) is not None:
+                inner = self._factor(expanded := self._expanded(value), depth)
+                return None if inner.narrow is expanded else inner
+            case Call(op=Op.CAST, operands=[operand]) if self._keeps_value(value):
+                return self._factor(operand, depth)
+            case Call(op=Op.ADD | Op.SUB) if self.is_integer and self._is_exact(value):
+                return self._without_offset(value, depth)
+            case Call(op=Op.SELECT, operands=[test, kept, Const() as padding]):
+                return self._padded(self._factor(kept, depth), test, padding)
+            case Call(op=Op.SELECT, operands=[test, Const() as padding, kept]):
+                return self._padded(self._factor(kept, depth), ~test, padding)
+        return None
+
+    def _without_offset(self, total: Call, depth: int) -> Factor | None:
+        value, offset = total.operands
+        if total.op is Op.ADD and self._is_invariant(value):
+            value, offset = offset, value
+        if not self._is_invariant(offset):
+            return None
+        inner, sign = self._factor(value, depth), 1 if total.op is Op.ADD else -1
+        if (known := self.range_of(offset)).low == known.high:
+            return inner._replace(literal=inner.literal + sign * known.low)
+        offset = converted(offset, "int32") if sign > 0 else -converted(offset, "int32")
+        return inner._replace(offset=offset if inner.offset is None else inner.offset + offset)
+
+    def _padded(self, inner: Factor, test: Expr, padding: Const) -> Factor | None:
+        """The narrow value is padded with what the offset turns into the factor's padding."""
+        narrow = inner.narrow
+        if not self.is_integer:
+            filler: Expr = Const(padding.value, narrow.dtype)
+            is_same = isinstance(filler, Const) and filler.value == padding.value
+            return inner._replace(narrow=select(test, narrow, filler)) if is_same else None
+        if not Range(number := int(padding.value) - inner.literal, number).fits("int32"):
+            return None
+        filler = Const(number, "int32")
+        match inner.offset:
+            case Call(op=Op.NEG, operands=[zero_point]) if not number:
+                filler = zero_point
+            case Expr() as offset:
+                filler = filler - offset
+        dtype = narrow.dtype if self.range_of(filler).fits(narrow.dtype) else "int32"
+        if not self.range_of(narrow).fits(dtype):
+            return None
+        filler = Const(number, dtype) if inner.offset is None else converted(filler, dtype)
+        return inner._replace(narrow=select(test, converted(narrow, dtype), filler))
+
+    def _is_invariant(self, value: Expr) -> bool:
+        return axes_in(value).isdisjoint(self.reduction.axes)
+
+    def _keeps_value(self, cast: Expr) -> bool:
+        [operand] = cast.operands
+        if not self.is_integer:
+            return cast.dtype == "float32" and operand.dtype in dtypes.HALVES
+        if operand.dtype in dtypes.FLOATS:
+            return False
+        return self._keeps_32_bits(cast, operand) or self.range_of(operand).fits(cast.dtype)
+
+    def _is_exact(self, value: Expr) -> bool:
+        """Whether an operation wraps around only in bits that the sum drops."""
+        self.range_of(value)
+        found = self._unwrapped(value)
+        return self._keeps_32_bits(value) or bool(found and found.fits(value.dtype))
+
+    def _keeps_32_bits(self, *values: Expr) -> bool:
+        sum_bytes = dtypes.size_of(self.reduction.dtype)
+        return sum_bytes <= 4 and all(dtypes.size_of(x.dtype) >= sum_bytes for x in values)
+
+    def _formula_behind(self, read: Read) -> Expr | None:
+        """That of an elementwise stage which no hand schedule has tied to a loop."""
+        stage = self.graph.producer(read.tensor)
+        is_tied = stage.attachment or stage.attached or stage.stored_for
+        if is_tied or not isinstance(stage.op, ComputeOp) or stage.op.reduction is not None:
+            return None
+        is_plain = not any(index.reads_data for index in read.operands)
+        return stage.op.body[read.tensor.value_index] if is_plain else None
+
+    def _expanded(self, read: Read) -> Expr:
+        return element_of(self.graph.producer(read.tensor).formula, read)
+
+    def _unranged_sources(self, node: Expr) -> list[Expr]:
+        sources: Sequence[Expr | None] = node.operands if isinstance(node, Call) else ()
+        if isinstance(node, Read):
+            sources = [self._formula_behind(node)]
+        whole = (x for x in sources if x is not None and x.dtype not in dtypes.FLOATS)
+        return [x for x in whole if x not in self._ranges]
+
+    def _unwrapped(self, node: Expr) -> Range | None:
+        """Its range if it did not wrap around, given those of its operands."""
+        match node:
+            case Const(value=value):
+                return Range(int(value), int(value))
+            case Axis() if math.isfinite(node.var.high - node.var.low):
+                return Range(int(node.var.low), int(node.var.high))
+            case Read() if (formula := self._formula_behind(node)) is not None:
+                return self._ranges[formula]
+            case Call(op=Op.SELECT, operands=[_, a, b]):
+                return self._ranges[a] | self._ranges[b]
+            case Call(op=Op.CAST, operands=[x]) if x.dtype in dtypes.FLOATS:
+                return self._clipped(x, Range(*dtypes.integer_range(node.dtype)))
+            case Call(op=op) if op in RULES and node.dtype != "bool":
+                return RULES[op](*(self._ranges[x] for x in node.operands))
+        return None
+
+    def _clipped(self, value: Expr, limits: Range) -> Range:
+        """Of a float that is made an integer within `limits`. NaN becomes 0."""
+        low, high = limits
+        for _ in range(_DEEPEST):
+            match value:
+                case Read() if (formula := self._formula_behind(value)) is not None:
+                    value = formula
+                case Call(op=op, operands=[inner]) if op in _ROUNDINGS:
+                    value = inner
+                case Call(op=Op.MIN, operands=[x, Const(value=n)] | [Const(value=n), x]) if n >= 0:
+                    value, high = x, math.ceil(min(n, high))
+                case Call(op=Op.MAX, operands=[x, Const(value=n)] | [Const(value=n), x]) if n <= 0:
+                    value, low = x, math.floor(max(n, low))
+                case _:
+                    break
+        return Range(low, high)
+
+
+def _both(first: Expr, second: Expr) -> Expr:
+    """The second is evaluated only where the first holds."""
+    if first is TRUE:
+        return second
+    return select(first, second, False) if second.needs_guard else first & second

@@ -1,0 +1,313 @@
+"""The rewriting itself: each factor's fields, its words and their sums, and the product of those.
+
+A factor is its fields plus an offset, `a + α`. Where its narrow value does not fit them, the offset
+takes the difference: an int8 is a uint8 less 128. Over K terms,
+
+    Σ (a + α) * (b + β)  =  Σ a * b  +  β * Σ a  +  α * Σ b  +  K * α * β
+
+and that holds in arithmetic that wraps around, too. The sum of a constant is taken once, at build.
+
+A constant that needs only half of each field is stored so. Two words of 4-bit weights are one, and
+are told apart in registers, by `w & 0x0F0F0F0F` and `(w >> 4) & 0x0F0F0F0F`.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from typing import NoReturn
+
+from schedules import dataflow
+from schedules.errors import ScheduleError
+from schedules.state import Graph, StageState
+from schedules.words.coordinates import Coordinates
+from schedules.words.dots import DOTS, FIELDS, WORD, Field
+from schedules.words.factors import Factor, Product, axes_in, product_of
+from te.arith import ZERO, Index, ceil_div, maximum, product
+from te.errors import DeclarationError
+from te.lang import dtypes
+from te.lang.bounds import with_proved_reads
+from te.lang.expr import (
+    TRUE,
+    Axis,
+    Call,
+    Const,
+    Expr,
+    Op,
+    converted,
+    from_index,
+    nodes,
+    rewrite,
+    select,
+)
+from te.lang.ranges import RULES, Range, at_corners
+from te.lang.reductions import Reduce, plain_reducer
+from te.lang.sharing import merged
+from te.lang.tensor import ComputeOp, Read, Safety, Tensor, spatial_axes
+
+
+def pack_terms(graph: Graph, stage: StageState, axis: Axis, fields: Sequence[str]) -> list[Tensor]:
+    """Rewrite the stage, and return the words of each factor."""
+    dataflow.check_reduction_can_move(stage, "pack the terms of", "pack_terms")
+    if (found := product_of(graph, stage)) is None:
+        raise ScheduleError(
+            f"cannot pack the terms of '{stage.name}': it is not a sum of products of two "
+            "integers, or of two 16-bit floats in float32."
+        )
+    packing = Packing(stage, found, axis, fields)
+    formula = packing.formula()
+    for op in packing.new:
+        graph.add(op)
+    graph.set_formula(stage, formula)
+    dataflow.replace_reduction_loops(stage, list(formula.reduce_axis))
+    return [operand.words for operand in packing.operands]
+
+
+class Packing:
+    """One way to pack a product. Making it checks that it can be done, and changes nothing."""
+
+    def __init__(
+        self, stage: StageState, found: Product, depth: Axis, fields: Sequence[str]
+    ) -> None:
+        self.op, self.product, self.depth = stage.formula, found, depth
+        if not isinstance(depth, Axis) or depth not in set(self.op.reduce_axis):
+            self.refuse(f"'{depth}' is not one of its reduce axes, {list(self.op.reduce_axis)}")
+        if stage.attached or any(stage in found.graph.cell(x) for x in found.graph.scans()):
+            self.refuse("it is part of a scan, or has a stage attached")
+        self.dot, self._is_swapped = self._operation(fields)
+        self.new: list[ComputeOp] = []
+        pairs = zip(found.factors, fields, strict=True)
+        self.operands = [Operand(self, factor, name) for factor, name in pairs]
+        self.words_per_step = max(operand.folds for operand in self.operands)
+        self.terms_per_step = self.words_per_step * self.operands[0].field.per_word
+        self.steps = ceil_div(depth.extent, self.terms_per_step)
+        has_offsets = any(operand.offset is not None for operand in self.operands)
+        if found.where is not TRUE and (has_offsets or depth in axes_in(found.where)):
+            self.refuse(f"its condition, {found.where}, cannot be made part of one factor")
+        if dtypes.size_of(found.reduction.dtype) > 4 and not self._fits_int32():
+            self.refuse("its sum may need more than 32 bits")
+
+    def formula(self) -> ComputeOp:
+        """The stage's new formula. The stages that it reads are then in `new`."""
+        for operand in self.operands:
+            operand.declare()
+        left, right = self.operands
+        total = self.sum_of_dots(self.op.reduce_axis, [left.word, right.word], self.product.where)
+        if right.offset is not None:
+            total += right.offset * left.sums()
+        if left.offset is not None:
+            total += left.offset * right.sums()
+        if left.offset is not None and right.offset is not None:
+            total += left.offset * right.offset * converted(from_index(self._terms), "int32")
+        whole = self.product.reduction
+        total = converted(total, whole.dtype)
+        body = rewrite(self.op.body, lambda node, _: total if node is whole else None)
+        return ComputeOp(self.op.name, self.op.axis, merged(body))
+
+    def sum_of_dots(
+        self, axes: Sequence[Axis], words: Sequence[Callable[[Axis, int], Expr]], where: Expr = TRUE
+    ) -> Expr:
+        """A sum over `axes`, in steps along the depth. `words` give a step's word of each factor."""
+        step, dtype = (
+            Axis(self.depth.name, ZERO, self.steps, is_reduction=True),
+            DOTS[self.dot].dtype,
+        )
+        ordered = words[::-1] if self._is_swapped else words
+        dots: list[Expr] = [
+            Call(self.dot, dtype, [word(step, n) for word in ordered])
+            for n in range(self.words_per_step)
+        ]
+        term = functools.reduce(operator.add, dots)
+        axes = [step if axis is self.depth else axis for axis in axes]
+        return Reduce(plain_reducer(Op.ADD, dtype), [term], axes, where)
+
+    def refuse(self, why: str) -> NoReturn:
+        raise ScheduleError(f"cannot pack the terms of '{self.op.name}': {why}.")
+
+    @property
+    def _terms(self) -> Index:
+        return product(maximum(axis.extent, ZERO) for axis in self.op.reduce_axis)
+
+    def _operation(self, fields: Sequence[str]) -> tuple[Op, bool]:
+        """The one that takes these fields, and whether it takes them the other way round."""
+        given = list(fields) if isinstance(fields, list | tuple) else []
+        for op, (left, right, _) in DOTS.items():
+            if given in ([left, right], [right, left]):
+                return op, given != [left, right]
+        self.refuse(f"fields must be one of {[list(x[:2]) for x in DOTS.values()]}, not {fields!r}")
+
+    def _fits_int32(self) -> bool:
+        terms = self._terms.value
+        ranges = (self.product.range_of(factor.whole) for factor in self.product.factors)
+        term = RULES[Op.MUL](*ranges)
+        return bool(
+            terms and term and at_corners(operator.mul, term, Range(0, terms)).fits("int32")
+        )
+
+
+class Operand:
+    """One factor, as fields and an `offset`. A stored word holds `folds` words of them."""
+
+    words: Tensor
+    _fields: Tensor
+
+    def __init__(self, packing: Packing, factor: Factor, field: str) -> None:
+        self._packing, self.field = packing, FIELDS[field]
+        graph, reads = (
+            packing.product.graph,
+            [x for x in nodes([factor.narrow]) if isinstance(x, Read)],
+        )
+        self.name = max(reads, key=lambda x: x.tensor.ndim).name if reads else packing.op.name
+        constants = graph.constant_stages([x for stage in graph.outputs for x in stage.outputs])
+        self.is_constant = all(graph.producer(read.tensor) in constants for read in reads)
+        self.value, self.offset, self.folds, self.flips_sign = factor.narrow, None, 1, False
+        if self.field.values and packing.product.is_integer:
+            self.offset = self._fit(factor, self.field.values, field)
+        elif packing.product.is_integer or self.field.dtype not in (self.value.dtype, "float32"):
+            packing.refuse(f"`{factor.whole}` is {self.value.dtype}, which {field} does not hold")
+        self.is_view = isinstance(self.value, Read) and self.value.dtype == self._stored_dtype
+        self._gathers = any(read.safety is Safety.CHECKED for read in reads)
+        self.coordinates = Coordinates(self.value, packing.depth, merged=not self._gathers)
+
+    def _fit(self, factor: Factor, room: Range, field: str) -> Expr | None:
+        """Make `value` fit the room of a field, and return what that leaves of the factor."""
+        range_of, half = self._packing.product.range_of, Range(0, (1 << self.field.bits // 2) - 1)
+        values, offset, literal = range_of(factor.narrow), factor.offset, factor.literal
+        if self.is_constant and values.high - values.low <= half.high:
+            room, self.folds = half, 2
+        if offset is not None and _holds(room, whole := range_of(factor.whole)):
+            self.value, values, offset, literal = factor.whole, whole, None, 0
+        shifts = (literal, 0, room.low - values.low)
+        shift = next(
+            (n for n in shifts if _holds(room, Range(values.low + n, values.high + n))), None
+        )
+        if shift is None:
+            self._packing.refuse(
+                f"`{factor.narrow}` runs from {values.low} to {values.high}, which {field} does "
+                "not hold"
+            )
+        # Adding half of a field's range inverts its highest bit, in four fields at once.
+        is_byte = self.value.dtype in ("uint8", "int8") and self.field.bits == 8
+        self.flips_sign = is_byte and abs(shift) == 128 and not self.is_constant
+        if shift and not self.flips_sign:
+            self.value = converted(self.value, "int32") + _int32(shift)
+        if literal != shift:
+            offset = _int32(literal - shift) if offset is None else offset + _int32(literal - shift)
+        if offset is None:
+            return None
+        if (proved := _proved(self._packing.op.axis, offset)) is None:
+            self._packing.refuse(f"its offset, {offset}, is not in bounds for every element")
+        return proved
+
+    @property
+    def spatial_axes(self) -> list[Axis]:
+        """Those of the product that move its fields."""
+        moving = axes_in(self.value)
+        return [axis for axis in self._packing.op.axis if axis in moving]
+
+    @property
+    def _stored_dtype(self) -> str:
+        """That of the fields. A word takes only their bits, so their signs do not matter."""
+        is_as_wide = dtypes.size_of(self.value.dtype) * 8 == self.field.bits
+        return self.value.dtype if is_as_wide and self.value.dtype != "bool" else self.field.dtype
+
+    def declare(self) -> None:
+        """Add the stages of its fields and its words."""
+        if (fields := self._fields_formula()) is None:
+            self.coordinates = Coordinates(self.value, self._packing.depth, merged=False)
+        if fields is None and (fields := self._fields_formula()) is None:
+            self._packing.refuse(f"`{self.value}` is in bounds only under the sum's condition")
+        self._packing.new.append(fields)
+        self.words = self._fields = fields.output(0)
+        if self.field.per_word == 1:
+            return
+        axes = self._axes(self._packing.steps * (self._packing.words_per_step // self.folds))
+        depth = axes[self.coordinates.depth]
+        word = self._joined(axes, depth * self.folds if self.folds > 1 else depth)
+        if self.folds > 1:
+            word |= self._joined(axes, depth * 2 + 1) << self.field.bits // 2
+        self._packing.new.append(ComputeOp(f"{self.name}.words", axes, [word]))
+        self.words = self._packing.new[-1].output(0)
+
+    def word(self, step: Axis, n: int) -> Expr:
+        """The nth word of a step."""
+        count, positions = self._packing.words_per_step // self.folds, self.coordinates.positions
+        word: Expr = Read(
+            self.words, self._along(positions, step * count + n if count > 1 else step)
+        )
+        if self.folds == 1:
+            return word
+        half = self.field.bits // 2
+        return (word >> half if n else word) & self.field.in_each((1 << half) - 1)
+
+    def sums(self) -> Expr:
+        """The sum of its fields over all terms. It has a stage, over the axes that move it.
+
+        That makes its own words, so that the product alone decides how `words` are laid out.
+        """
+        packing, positions = self._packing, self.coordinates.positions
+
+        def own(step: Axis, n: int) -> Expr:
+            return self._joined(positions, step * packing.words_per_step + n)
+
+        def ones(*_: object) -> Expr:
+            return Const(self.field.in_each(1), WORD)
+
+        is_left = self is packing.operands[0]
+        total = packing.sum_of_dots(packing.op.reduce_axis, [own, ones] if is_left else [ones, own])
+        spatial = self.spatial_axes
+        axes = dataflow.spatial_copies(spatial)
+        body = dataflow.substitute([total], dict(zip(spatial, axes, strict=True)))
+        packing.new.append(ComputeOp(f"{self.name}.sums", axes, merged(body)))
+        return Read(packing.new[-1].output(0), spatial)
+
+    def _fields_formula(self) -> ComputeOp | None:
+        """Padded to whole steps. None if a read can no longer be shown to be in bounds."""
+        packing, dtype = self._packing, self._stored_dtype
+        axes = self._axes(length := packing.steps * packing.terms_per_step)
+        value = converted(self.coordinates.formula_at([axis.var.index for axis in axes]), dtype)
+        if length != packing.depth.extent:
+            zero = 0 if not self.flips_sign else 128 if dtype == "uint8" else -128
+            is_term = axes[self.coordinates.depth] < from_index(packing.depth.extent)
+            value = select(is_term, value, Const(zero, dtype))
+        may_check = self._gathers and packing.product.reduction.where is TRUE
+        if (proved := _proved(axes, value, may_check)) is None:
+            return None
+        kind = "words" if self.field.per_word == 1 else "fields"
+        return ComputeOp(f"{self.name}.{kind}", axes, [proved])
+
+    def _joined(self, positions: Sequence[Expr], word: Expr) -> Expr:
+        count = self.field.per_word
+        fields = [
+            Read(self._fields, self._along(positions, word * count + n)) for n in range(count)
+        ]
+        joined = Call(Op.WORD, WORD, fields)
+        return joined ^ self.field.in_each(128) if self.flips_sign else joined
+
+    def _axes(self, depth: Index) -> list[Axis]:
+        extents = list(self.coordinates.extents)
+        extents[self.coordinates.depth] = depth
+        return spatial_axes(self.coordinates.names, extents)
+
+    def _along(self, positions: Sequence[Expr], depth: Expr) -> list[Expr]:
+        return [depth if n == self.coordinates.depth else x for n, x in enumerate(positions)]
+
+
+def _proved(axes: Sequence[Axis], formula: Expr, may_check: bool = False) -> Expr | None:
+    """A formula over these axes, if its reads stay in bounds without the guards that they had."""
+    try:
+        [proved] = with_proved_reads("", axes, merged([formula]))
+    except DeclarationError:
+        return None
+    reads = [x for x in nodes([proved]) if isinstance(x, Read)]
+    is_unsafe = any(x.deferred or (x.safety is Safety.CHECKED and not may_check) for x in reads)
+    return None if is_unsafe else proved
+
+
+def _holds(room: Range, values: Range) -> bool:
+    return room | values == room
+
+
+def _int32(number: int) -> Expr:
+    return Const((number + 2**31) % 2**32 - 2**31, "int32")

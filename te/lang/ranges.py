@@ -1,0 +1,77 @@
+"""Interval arithmetic: the range of each operation on whole numbers, from those of its operands.
+
+>>> RULES[Op.SUB](Range(0, 255), Range(128, 128))
+Range(low=-128, high=127)
+
+A rule gives the range as if nothing could wrap around, or None if it knows none.
+"""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from collections.abc import Callable
+from typing import NamedTuple
+
+from te.lang import dtypes
+from te.lang.opcodes import Op
+
+_LARGEST_EXACT = 1 << 24  # in float32
+
+
+class Range(NamedTuple):
+    """Both ends are included."""
+
+    low: int
+    high: int
+
+    def __or__(self, other: Range) -> Range:
+        return Range(min(self.low, other.low), max(self.high, other.high))
+
+    def has(self, number: int) -> bool:
+        return self.low <= number <= self.high
+
+    def fits(self, dtype: str) -> bool:
+        if dtype in dtypes.FLOATS:
+            return dtype not in dtypes.HALVES and max(-self.low, self.high) <= _LARGEST_EXACT
+        low, high = dtypes.integer_range(dtype)
+        return low <= self.low and self.high <= high
+
+
+def at_corners(function: Callable[..., int], *operands: Range) -> Range:
+    """For a function that is monotonic in each operand."""
+    results = [function(*corner) for corner in itertools.product(*operands)]
+    return Range(min(results), max(results))
+
+
+def _shifted(function: Callable[[int, int], int], a: Range, count: Range) -> Range | None:
+    return at_corners(function, a, count) if count.low >= 0 and count.high < 64 else None
+
+
+def _all_bits(a: Range, b: Range) -> Range | None:
+    ones = (1 << max(a.high, b.high).bit_length()) - 1
+    return Range(0, ones) if min(a.low, b.low) >= 0 else None
+
+
+def _common_bits(a: Range, b: Range) -> Range | None:
+    return min((Range(0, x.high) for x in (a, b) if x.low >= 0), default=None)
+
+
+RULES: dict[Op, Callable[..., Range | None]] = {
+    Op.CAST: lambda a: a,
+    Op.ADD: lambda a, b: at_corners(operator.add, a, b),
+    Op.SUB: lambda a, b: at_corners(operator.sub, a, b),
+    Op.MUL: lambda a, b: at_corners(operator.mul, a, b),
+    Op.MIN: lambda a, b: at_corners(min, a, b),
+    Op.MAX: lambda a, b: at_corners(max, a, b),
+    Op.NEG: lambda a: at_corners(operator.neg, a),
+    Op.NOT: lambda a: at_corners(operator.invert, a),
+    Op.ABS: lambda a: Range(max(a.low, -a.high, 0), max(-a.low, a.high)),
+    Op.FLOORDIV: lambda a, b: at_corners(operator.floordiv, a, b) if b.low > 0 else None,
+    Op.MOD: lambda a, b: Range(0, b.high - 1) if b.low > 0 else None,
+    Op.SHL: lambda a, b: _shifted(operator.lshift, a, b),
+    Op.SHR: lambda a, b: _shifted(operator.rshift, a, b),
+    Op.AND: _common_bits,
+    Op.OR: _all_bits,
+    Op.XOR: _all_bits,
+}

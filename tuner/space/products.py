@@ -1,0 +1,132 @@
+"""The choice of an instruction for each sum of products of narrow numbers.
+
+Any row of the device's table may do, with either factor on either side, along any reduce axis. Each
+way is priced by a count of vector instructions. For int8 × int8 on a CPU whose row takes uint8 ×
+int8, where B is a constant:
+
+    A as uint8    a dot for four terms; A's signs are flipped, and B's sums are known at build
+    B as uint8    the same, but A's sums are taken at each call
+    as int16      a dot for two terms, and A is widened
+
+The cheapest becomes a step of `pack_terms`. The result is a product of 32-bit words, for which the
+ordinary sketches serve. If packing saves little, the search also has the formula as it was.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from schedules import Schedule, ScheduleError
+from schedules.dataflow import MOST_UNROLLED_TERMS
+from schedules.schedule import graph_of
+from schedules.state import Graph, StageState
+from schedules.words import Packing, Product, product_of
+from targets.device import Device
+from targets.instruction import Instruction
+from te.lang.shapes import Sizes
+from te.lang.tensor import ComputeOp
+from tuner.space.analysis import constant_stages, element_count
+from tuner.space.rules import is_untouched
+
+# In multiply-adds of float32: a term as it is declared, and a word that is made and stored.
+_TERM_COST, _WORD_COST = 2.5, 6
+# A word whose fields are not neighbours takes a load, a shift and an `or` for each.
+_SCATTERED_FIELD_COST = 2
+# Packing is tried if it costs at most this part of the declared formula, and alone below this part.
+_WORTH_TRYING, _SURELY_BETTER = 1.25, 0.4
+
+
+class _Way(NamedTuple):
+    """`cost` is a part of that of the formula as it is declared."""
+
+    cost: float
+    packing: Packing
+    fields: tuple[str, str]
+
+
+class Packed(NamedTuple):
+    """Whether any product has been packed, and whether all that were are surely faster for it."""
+
+    any: bool
+    is_surely_better: bool
+
+
+def pack_products(schedule: Schedule, sizes: Sizes, device: Device) -> Packed:
+    """Pack each product that no hand schedule has touched, in its cheapest way."""
+    graph, costs = graph_of(schedule), []
+    constant = constant_stages(graph)
+    for stage in graph.in_order():
+        is_free = stage not in constant and is_untouched(stage, but_for_layout=True)
+        if not (is_free and (product := product_of(graph, stage))):
+            continue
+        for cost, packing, fields in sorted(
+            _ways(stage, product, sizes, device), key=lambda x: x.cost
+        ):
+            with contextlib.suppress(ScheduleError):
+                if cost <= _WORTH_TRYING:
+                    schedule.pack_terms(stage.outputs[0], packing.depth, fields)
+                    costs.append(cost)
+                    if _is_one_term_of_a_sum(graph, stage, sizes):
+                        schedule.unroll_reduction(stage.outputs[0])
+                break
+    return Packed(bool(costs), all(cost <= _SURELY_BETTER for cost in costs))
+
+
+def _ways(stage: StageState, product: Product, sizes: Sizes, device: Device) -> Iterator[_Way]:
+    """Of equal ones, that along the last axis comes first."""
+    for row, depth in itertools.product(device.instructions, reversed(product.depths)):
+        for fields in dict.fromkeys([row.fields, row.fields[::-1]]):
+            with contextlib.suppress(ScheduleError):
+                packing = Packing(stage, product, depth, fields)
+                yield _Way(_cost(packing, row, stage, sizes), packing, fields)
+
+
+def _cost(packing: Packing, row: Instruction, stage: StageState, sizes: Sizes) -> float:
+    op, depth = stage.formula, packing.depth
+    others = math.prod(x.extent.at(sizes) for x in op.reduce_axis if x is not depth)
+    words = packing.steps.at(sizes) * packing.words_per_step
+    cost = element_count(stage, sizes) * others * words * row.cost
+    for operand, other in itertools.permutations(packing.operands):
+        if operand.is_constant:
+            continue
+        extents = [x.at(sizes) for x in operand.coordinates.extents]
+        extents[operand.coordinates.depth] = words
+        is_last = math.prod(extents[operand.coordinates.depth + 1 :]) == 1
+        scattering = 0 if is_last else _SCATTERED_FIELD_COST * operand.field.per_word
+        is_in_place = operand.is_view and is_last
+        cost += math.prod(extents) * (
+            scattering + (not is_in_place) * _WORD_COST + operand.flips_sign
+        )
+        if other.offset is not None:
+            sums = math.prod(x.extent.at(sizes) for x in operand.spatial_axes)
+            cost += sums * others * words * (row.cost + 1 + scattering)
+    terms = element_count(stage, sizes) * others * depth.extent.at(sizes)
+    return cost / max(terms * _TERM_COST, 1)
+
+
+def _is_one_term_of_a_sum(graph: Graph, stage: StageState, sizes: Sizes) -> bool:
+    """Whether it is short, and another reduction takes each of its elements once.
+
+    So it is with weights that have a scale for each block. Written out, the sum of a block can be
+    inlined, and the two reductions are one product.
+    """
+    terms = math.prod(x.extent.value or math.inf for x in stage.formula.reduce_axis)
+    if terms > MOST_UNROLLED_TERMS:
+        return False
+    while not stage.is_output:
+        readers = [x for x in graph.in_order() if stage in graph.inputs(x)]
+        if len(readers) != 1 or not isinstance(op := readers[0].op, ComputeOp):
+            return False
+        reads = element_count(readers[0], sizes) * math.prod(
+            x.extent.at(sizes) for x in op.reduce_axis
+        )
+        if reads != element_count(stage, sizes):
+            return False
+        if op.reduction is not None:
+            return True
+        stage = readers[0]
+    return False

@@ -22,7 +22,7 @@ from schedules import dataflow
 from schedules.errors import ScheduleError
 from schedules.state import Graph, StageState
 from schedules.words.coordinates import Coordinates
-from schedules.words.dots import DOTS, FIELDS, WORD, Field
+from schedules.words.dots import DOTS, FIELDS, WORD
 from schedules.words.factors import Factor, Product, axes_in, product_of
 from te.arith import ZERO, Index, ceil_div, maximum, product
 from te.errors import DeclarationError

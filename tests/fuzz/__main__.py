@@ -3,6 +3,7 @@ import sys
 
 from tests.fuzz.campaign import run_cases, summary
 from tests.fuzz.chains import ChainCase
+from tests.fuzz.products import ProductCase
 from tests.fuzz.runner import Case
 from tests.fuzz.scans import ScanCase
 
@@ -14,10 +15,16 @@ def main():
     parser.add_argument("--show", type=int, metavar="SEED", help="print one case, and run nothing")
     parser.add_argument("--jobs", type=int, default=1, help="how many processes to run them in")
     parser.add_argument("--target", help="one target for all cases, instead of a mixture")
-    parser.add_argument("--scans", action="store_true", help="a scan and its readers in each case")
-    parser.add_argument("--chains", action="store_true", help="chained reductions in each case")
+    for flag, kind, words in [
+        ("--scans", ScanCase, "a scan and its readers"),
+        ("--chains", ChainCase, "chained reductions"),
+        ("--products", ProductCase, "a product of narrow numbers"),
+    ]:
+        parser.add_argument(
+            flag, dest="kind", action="store_const", const=kind, help=f"{words} in each case"
+        )
     options = parser.parse_args()
-    kind = ScanCase if options.scans else ChainCase if options.chains else Case
+    kind = options.kind or Case
     if min(options.jobs, options.cases) < 1:
         parser.error("--jobs and --cases must be at least 1")
     if options.show is not None:

@@ -17,6 +17,7 @@ from te.lang.tensor import ConstantOp
 
 GENERIC = "llvm -mtriple=aarch64-linux-gnu"
 TARGETS = (f"{GENERIC} -threads=1", f"{GENERIC} -threads=2", f"{GENERIC} -mcpu=neoverse-n1")
+WITH_I8MM = f"{GENERIC} -mcpu=neoverse-v1 -mattr=+i8mm"
 
 _GCC, _QEMU = "aarch64-linux-gnu-gcc", "qemu-aarch64"
 _PATIENCE_SECONDS = 60
@@ -28,6 +29,10 @@ def missing_tools():
     if shutil.which(_GCC) and shutil.which(_QEMU) and _loader().is_absolute():
         return ""
     return "needs the packages qemu-user, gcc-aarch64-linux-gnu and libc6-dev-arm64-cross"
+
+
+def is_emulated(target):
+    return target.startswith(GENERIC)
 
 
 def run(built, arrays, sizes, fences):

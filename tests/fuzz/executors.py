@@ -104,7 +104,7 @@ class Built(NamedTuple):
         """Yield the arrays after a call with each of `FENCES`."""
         if is_gpu(self.kernel.target):
             return run_on_gpu(self.kernel, arrays)
-        if self.kernel.target in aarch64.TARGETS:
+        if aarch64.is_emulated(self.kernel.target):
             return aarch64.run(self, arrays, sizes, FENCES)
         return run_natively(self.kernel, arrays)
 

@@ -73,7 +73,7 @@ class Case:
         self.rng = random.Random(seed)
         self.target, self.may_call_python = executors.draw_target(self.rng)
         if target:
-            self.target, self.may_call_python = target, target not in aarch64.TARGETS
+            self.target, self.may_call_python = target, not aarch64.is_emulated(target)
         self.on_gpu = executors.is_gpu(self.target)
         self.may_call_python &= not self.on_gpu
         self.outcome = Outcome(seed, self.target)
@@ -193,7 +193,7 @@ class Case:
                 self.outcome.changed = changed
                 self.outcome.features = _features(built)
                 self.outcome.features |= {"tuner's space"} if self.outcome.is_the_tuners else set()
-            if not self.on_gpu and self.target not in aarch64.TARGETS:
+            if not self.on_gpu and not aarch64.is_emulated(self.target):
                 arrays = _arguments(built, inputs, sizes)
                 arranged |= check_arrangements(built.kernel, arrays, self.rng)
         self.outcome.features |= arranged
@@ -220,6 +220,8 @@ def _features(built):
         for x in built.graph.stages
     ):
         found.add("online merge")
+    if any(x.name.endswith(".words") for x in built.graph.stages):
+        found.add("words")
     if executors.is_gpu(built.kernel.target):
         marks = {"__syncthreads": "barrier", "tw::shuffle": "shuffle", "tw::copy": "wide copy"}
         found |= {name for mark, name in marks.items() if mark in built.kernel.source()}

@@ -108,11 +108,9 @@ class Packing:
     def sum_of_dots(
         self, axes: Sequence[Axis], words: Sequence[Callable[[Axis, int], Expr]], where: Expr = TRUE
     ) -> Expr:
-        """A sum over `axes`, in steps along the depth. `words` give a step's word of each factor."""
-        step, dtype = (
-            Axis(self.depth.name, ZERO, self.steps, is_reduction=True),
-            DOTS[self.dot].dtype,
-        )
+        """A sum over `axes`, in steps along the depth. `words` give each factor's of a step."""
+        step = Axis(self.depth.name, ZERO, self.steps, is_reduction=True)
+        dtype = DOTS[self.dot].dtype
         ordered = words[::-1] if self._is_swapped else words
         dots: list[Expr] = [
             Call(self.dot, dtype, [word(step, n) for word in ordered])
@@ -132,10 +130,11 @@ class Packing:
     def _operation(self, fields: Sequence[str]) -> tuple[Op, bool]:
         """The one that takes these fields, and whether it takes them the other way round."""
         given = list(fields) if isinstance(fields, list | tuple) else []
-        for op, (left, right, _) in DOTS.items():
-            if given in ([left, right], [right, left]):
-                return op, given != [left, right]
-        self.refuse(f"fields must be one of {[list(x[:2]) for x in DOTS.values()]}, not {fields!r}")
+        pairs = {op: [dot.left, dot.right] for op, dot in DOTS.items()}
+        op = next((op for op, pair in pairs.items() if pair in (given, given[::-1])), None)
+        if op is None:
+            self.refuse(f"fields must be one of {list(pairs.values())}, not {fields!r}")
+        return op, given[0] != DOTS[op].left
 
     def _fits_int32(self) -> bool:
         terms = self._terms.value

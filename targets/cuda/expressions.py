@@ -173,7 +173,7 @@ class ExpressionWriter:
         assert isinstance(node, ir.Apply)
         if node.op in words.OPERATIONS:
             self._uses.update(node.operands)  # each word is read once for each of its fields
-            return (yield self._value(words.written_out(node)))
+            return (yield from self._value(words.written_out(node)))
         code = yield from self._applied(node)
         return code if node.op in _EXACT else _widened(_narrowed(code, node.dtype), node.dtype)
 

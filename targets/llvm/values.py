@@ -318,7 +318,7 @@ class ValueWriter:
             operands = yield from each(map(self._value, (dot.total, dot.left, dot.right)))
             return row.apply(*_equally_wide(operands))
         if node.op in words.OPERATIONS:
-            return (yield self._value(words.written_out(node)))
+            return (yield from self._value(words.written_out(node)))
         if fused := node.multiply_add():
             x, y, z = _equally_wide((yield from each(map(self._value, fused))))
             return x.intrinsic("fmuladd", y, z)

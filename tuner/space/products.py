@@ -60,8 +60,8 @@ def pack_products(schedule: Schedule, sizes: Sizes, device: Device) -> Packed:
     graph, costs = graph_of(schedule), []
     constant = constant_stages(graph)
     for stage in graph.in_order():
-        is_free = stage not in constant and is_untouched(stage, but_for_layout=True)
-        if not (is_free and (product := product_of(graph, stage))):
+        product = None if stage in constant else product_of(graph, stage)
+        if not (product and is_untouched(stage, but_for_layout=True)):
             continue
         for cost, packing, fields in sorted(
             _ways(stage, product, sizes, device), key=lambda x: x.cost

@@ -148,7 +148,7 @@ def _kind(stmt: Stmt) -> Hashable:
         case For(kind=LoopKind.VECTORIZED, reduces=False, body=Assign((target,), values)):
             reads = [x for x in ir.parts(values) if isinstance(x, Load)]
             is_strided = any((x.indices[0].stride(stmt.var) or 0) > 2 for x in (target, *reads))
-            if is_strided and all(x.buffer is not target.buffer for x in reads):
+            if is_strided and all(x.buffer.memory is not target.buffer for x in reads):
                 return stmt.var, stmt.start, stmt.stop, target.buffer
     return None
 

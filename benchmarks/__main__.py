@@ -15,6 +15,7 @@ _PARTS = {
     "other-shapes": "each kind of kernel at other sizes (17 min)",
     "sweep": "36 random shapes of dense layers, convolutions and softmax (20 min)",
     "networks": "five whole networks, before and after tuning (30 min)",
+    "quantized": "four quantized networks, untuned (3 min)",
     "search": "the cost model against random sampling and analysis (15 min)",
     "threads": "scaling, the start of a parallel loop, and idling (1 min)",
     "overheads": "calls, imports, lowering and trials a second (3 min)",
@@ -90,6 +91,9 @@ def main() -> None:
     if chosen_networks := [*(suite.NETWORKS if "networks" in names else []), *networks]:
         table = importlib.import_module("benchmarks.networks").table
         print(table(chosen_networks, seconds(300), output("networks")), end="\n\n", flush=True)
+    if "quantized" in names:
+        table = importlib.import_module("benchmarks.networks").table
+        print(table(suite.QUANTIZED_NETWORKS, seconds(0), output("quantized")), end="\n\n")
     for part in (x for x in ("search", "threads", "overheads") if x in names):
         print(importlib.import_module(f"benchmarks.{part}").table(), end="\n\n", flush=True)
 

@@ -162,10 +162,15 @@ def _openvino(workload: Workload, shape: Shape) -> Forms:
 
 
 def network_forms(model: bytes, inputs: dict[str, Array]) -> Forms:
-    """Each gives the first output."""
+    """Each gives the first output. OpenVINO cannot read ONNX Runtime's own quantized operators."""
     session = _session(model)
     forms: Forms = {"ONNX Runtime": lambda: session.run(None, inputs)[0]}
-    requests = _requests(model, inputs) if find_spec("openvino") else {}
+    try:
+        requests = _requests(model, inputs) if find_spec("openvino") else {}
+    except RuntimeError as error:
+        if "No conversion rule found" not in str(error):
+            raise
+        requests = {}
     return forms | {f"OpenVINO{suffix}": partial(_infer, x) for suffix, x in requests.items()}
 
 

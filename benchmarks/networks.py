@@ -18,7 +18,8 @@ import tuner
 from benchmarks import libraries, method, models
 from benchmarks.report import QUIET_LOAD, WINOGRAD_NOTE, marked, milliseconds
 
-TOLERANCE = 1e-4  # of the largest output
+# Of the largest output. A value that is rounded the other way moves all that follow by whole steps.
+TOLERANCE, QUANTIZED_TOLERANCE = 1e-4, 0.06
 _ROUND_SECONDS = 1.0  # a kernel's round would hold only three runs of a large network
 
 
@@ -44,7 +45,9 @@ def measure(name: str, seconds: float, folder: Path) -> dict[str, Any]:
     calls |= libraries.network_forms(model.SerializeToString(), inputs)
     want = calls["ONNX Runtime"]()
     errors = {who: float(np.abs(x() - want).max() / np.abs(want).max()) for who, x in calls.items()}
-    if wrong := {who: error for who, error in errors.items() if not error <= TOLERANCE}:
+    is_quantized = any("QuantizeLinear" in node.op_type for node in model.graph.node)
+    limit = QUANTIZED_TOLERANCE if is_quantized else TOLERANCE
+    if wrong := {who: error for who, error in errors.items() if not error <= limit}:
         raise AssertionError(f"on {name}, these differ from ONNX Runtime: {wrong}")
     other_load = method.watch_other_load()
     times = {who: min(rounds) for who, rounds in method.race(calls, _ROUND_SECONDS).items()}

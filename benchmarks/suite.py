@@ -154,7 +154,11 @@ OTHER_SHAPES = [
     "pairwise-l1:m=700,n=300,k=400",
 ]
 NETWORKS = ("resnet50", "vgg19", "shufflenet", "squeezenet", "minilm")
-MORE_NETWORKS = ("bvlc_alexnet", "densenet121", "inception_v1", "inception_v2", "zfnet512")
+QUANTIZED_NETWORKS = ("minilm-int8", "resnet18-qdq", "resnet18-qoperator", "mobilenet-qdq")
+MORE_NETWORKS = (
+    *("bvlc_alexnet", "densenet121", "inception_v1", "inception_v2", "zfnet512"),
+    *("resnet18", "mobilenet", *QUANTIZED_NETWORKS, "mobilenet-qoperator"),
+)
 
 
 def find(text: str) -> Case:

@@ -26,6 +26,8 @@ from te.ops.checks import (
 from te.ops.formulas import tabulate
 
 QUANTIZED = ("uint8", "int8", "uint16", "int16")
+# The zero points of bytes that stand for unsigned or symmetric values. Instructions assume those.
+PLAIN_ZERO_POINTS = (0, 128, -128)
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -116,10 +118,10 @@ def check_values(subject: str, quantization: Quantization, dtype: str) -> None:
     """Scales are finite and positive, in float32 too, and zero points fit the dtype."""
     with np.errstate(over="ignore"):
         narrow = np.array(quantization.scales, np.float32)
-    for n, is_valid in enumerate(np.isfinite(narrow) & (narrow > 0)):
-        expect(is_valid, f"scale {n} of {subject}", quantization.scales[n], "finite and positive")
+    for n in np.flatnonzero(~(np.isfinite(narrow) & (narrow > 0))):
+        expect(False, f"scale {n} of {subject}", quantization.scales[n], "finite and positive")
     low, high = (0, 0) if quantization.symmetric else dtypes.integer_range(dtype)
-    for zero in quantization.zero_points:
+    for zero in dict.fromkeys(quantization.zero_points):
         wanted = f"from {low} to {high}" if high else "0, since it is symmetric"
         expect(low <= zero <= high, f"the zero point of {subject}", zero, wanted)
 
@@ -147,9 +149,26 @@ def table(values: Sequence[float] | Array, index: Any, dtype: str, name: str) ->
     return column[index if len(values) > 1 else 0]
 
 
-def saturated(whole: Any, zero_point: Any, dtype: str) -> Any:
+def zero_point(zeros: Sequence[int], index: Any, dtype: str) -> Any:
+    """As `table`, but a plain zero point is an int, so that a schedule can rely on its value."""
+    if len(set(zeros)) > 1:
+        return table(zeros, index, dtype, "zero_point")
+    return zeros[0] if zeros[0] in PLAIN_ZERO_POINTS else table(zeros[:1], 0, dtype, "zero_point")
+
+
+def centred(value: Any, zero: Any, dtype: str = "int32") -> Any:
+    """A quantized value less its zero point, which may be an int."""
+    if isinstance(zero, int):
+        return value.astype(dtype) - zero if zero else value.astype(dtype)
+    return value.astype(dtype) - zero.astype(dtype)
+
+
+def saturated(whole: Any, zero: Any, dtype: str) -> Any:
     """A whole number, which may be a float, plus a zero point, within a dtype."""
-    total = whole + zero_point.astype(whole.dtype)
+    if isinstance(zero, int):
+        total = whole + zero if zero else whole
+    else:
+        total = whole + zero.astype(whole.dtype)
     if whole.dtype not in dtypes.FLOATS:  # the cast of a float saturates by itself
         total = lang.clip(total, *dtypes.integer_range(dtype))
     return total.astype(dtype)
@@ -197,7 +216,7 @@ def quantize(
         along = 0 if axis is None else i[axis]
         steps = x[i].astype(working) / table(quantization.scales, along, working, "scale")
         whole = lang.round(steps) if ties == "even" else round_half_away(steps)
-        zero = table(quantization.zero_points, along, "int32", "zero_point")
+        zero = zero_point(quantization.zero_points, along, "int32")
         return saturated(whole.astype("float64") if result == "int32" else whole, zero, result)
 
     return tabulate(x.shape, element, "quantize")
@@ -231,7 +250,7 @@ def dequantize(x: Operand, quantization: Quantization, dtype: npt.DTypeLike = "f
 
     def element(*i: Any) -> Any:
         along = 0 if axis is None else i[axis]
-        steps = x[i].astype(exact) - table(quantization.zero_points, along, exact, "zero_point")
+        steps = centred(x[i], zero_point(quantization.zero_points, along, exact), exact)
         scale = table(quantization.scales, along, working, "scale")
         return (steps.astype(working) * scale).astype(result)
 

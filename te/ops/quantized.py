@@ -40,6 +40,7 @@ from te.ops.layouts import AxisOrder
 from te.ops.quantization import (
     QUANTIZED,
     Quantization,
+    centred,
     check_axis,
     check_per_tensor,
     check_values,
@@ -47,6 +48,7 @@ from te.ops.quantization import (
     round_half_away,
     saturated,
     table,
+    zero_point,
 )
 from te.ops.windows import Padding, PerAxis
 
@@ -57,7 +59,6 @@ _BIAS_SCALE_TOLERANCE = 1e-4
 _SAME_SCALE = 1e-6
 # Sums that are scaled up to 2 to this power saturate every output dtype.
 _SATURATING_BITS = 19
-_EXACT_IN_FLOAT32 = 2**24
 
 
 class QuantizationWarning(UserWarning):
@@ -240,15 +241,11 @@ def quantized_result(
     terms = math.prod(weights.shape[1:])
     bound = math.prod(2 ** (8 * dtypes.size_of(tensor.dtype)) - 1 for tensor in (x, weights))
     largest = terms * bound if isinstance(terms, int) else 2**62
-    is_8_bit = dtypes.size_of(x.dtype) == dtypes.size_of(weights.dtype) == 1
-    narrow, wide = "int16" if is_8_bit else "int32", "int32" if largest < 2**31 else "int64"
-    if largest < _EXACT_IN_FLOAT32:  # then a multiply-add is one instruction instead of three
-        narrow = wide = "float32"
+    wide = "int32" if largest < 2**31 else "int64"
 
-    def centred(tensor: Tensor, quantization: Quantization) -> Tensor:
+    def operand(tensor: Tensor, quantization: Quantization) -> Tensor:
         def element(*i: Any) -> Any:
-            zero = table(quantization.zero_points, i[0], narrow, "zero_point")
-            steps = tensor[i].astype(narrow) - zero
+            steps = centred(tensor[i], zero_point(quantization.zero_points, i[0], "int32"))
             if rounding != "armnn":
                 return steps
             return steps.astype("float32") * table(quantization.scales, i[0], "float32", "scale")
@@ -256,7 +253,7 @@ def quantized_result(
         return tabulate(tensor.shape, element, f"{tensor.name}.centred")
 
     operands = convolution._replace(
-        x=centred(x, scheme.input), weights=centred(weights, scheme.weights)
+        x=operand(x, scheme.input), weights=operand(weights, scheme.weights)
     )
     sums = operands.sums(None if rounding == "armnn" else wide)
     if rounding != "armnn" and bias is not None:
@@ -267,7 +264,7 @@ def quantized_result(
     def element(n: Any, c: Any, *at: Any) -> Any:
         convention = {"onnx": _onnx, "armnn": _arm_nn, "tflite": _tflite}[rounding]
         steps = convention(sums(n, c, *at), None if bias is None else bias[c], c, scheme, largest)
-        return saturated(steps, table(scheme.output.zero_points, 0, "int32", "zero_point"), dtype)
+        return saturated(steps, zero_point(scheme.output.zero_points, 0, "int32"), dtype)
 
     return tabulate(sums.shape, element, name)
 
@@ -293,7 +290,6 @@ def _onnx(total: Any, bias: Any, channel: Any, scheme: Scheme, largest: int) -> 
     if bias is not None:
         # float64 is exact here, and has the vector conversions that int64 lacks.
         exact = "int32" if largest < 2**31 else "float64"
-        exact = total.dtype if largest < _EXACT_IN_FLOAT32 else exact
         total = total.astype(exact) + bias.astype(exact)
     return lang.round(total.astype("float32") * table(x * w / y, channel, "float32", "multiplier"))
 
@@ -316,7 +312,6 @@ def _tflite(total: Any, bias: Any, channel: Any, scheme: Scheme, largest: int) -
     def column(values: Array, name: str) -> Any:
         return table(values, channel, "int64", name)
 
-    total = total.astype("int32") if total.dtype == "float32" else total
     total = total.astype("int64") if bias is None else total.astype("int64") + bias.astype("int64")
     if left.any():
         limit = column(np.where(left, 1 << _SATURATING_BITS - left, 2**62), "limit")

@@ -134,6 +134,33 @@ def conv_transpose(
         [[[1.0, 2.0, 13.0, 20.0, 30.0]]]
     """
     expect_float_operands(x, weights, bias)
+    sums = transposed_sums(
+        x,
+        weights,
+        bias,
+        strides=strides,
+        padding=padding,
+        dilations=dilations,
+        groups=groups,
+        output_padding=output_padding,
+        output_size=output_size,
+        layout=layout,
+        weight_layout=weight_layout,
+    )
+    return AxisOrder(layout).stored(with_bias(sums, bias, x.dtype, "conv_transpose"))
+
+
+def transposed_sums(
+    x: Tensor,
+    weights: Tensor,
+    bias: Tensor | None,
+    *,
+    groups: int,
+    layout: str | None,
+    weight_layout: str | None,
+    **geometry: Any,
+) -> Tensor:
+    """Channel first, and without the bias, whose shape is only checked."""
     weights = AxisOrder(weight_layout, "IO", "weight_layout").logical("weights", weights)
     expect_rank("weights", weights, 3, 5)
     channels, each = weights.shape[:2]
@@ -145,9 +172,7 @@ def conv_transpose(
     exact_quotient(subject, channels, whole("groups", groups))
     if bias is not None:
         expect_shape("bias", bias, [each * groups])
-    spreads = _spreads(image, weights, strides, padding, dilations, output_padding, output_size)
-    sums = _sums(widened(image), widened(weights), spreads, groups)
-    return AxisOrder(layout).stored(with_bias(sums, bias, x.dtype, "conv_transpose"))
+    return _sums(widened(image), widened(weights), _spreads(image, weights, **geometry), groups)
 
 
 def _spreads(

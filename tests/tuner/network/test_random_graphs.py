@@ -66,6 +66,17 @@ class Draft:
         moved = move(ops.dequantize(ops.quantize(x, first), first))
         return ops.dequantize(ops.quantize(moved, second), second)
 
+    def quantized_conv(self, x):
+        """Scales are powers of two, so that floats are exact too."""
+        first, last = self.rng.choice(QUANTIZATIONS), ops.Quantization(2, self.rng.choice((0, 9)))
+        filters, size = self.rng.choice((1, 4, 6)), self.rng.choice((1, 3))
+        values = np.random.default_rng(size).integers(-9, 9, (filters, x.shape[1], size, size))
+        weights = ops.dequantize(values.astype("int8"), ops.Quantization(0.5))
+        addends = values[:, 0, 0, 0].astype("int32")
+        bias = ops.dequantize(addends, ops.Quantization(0.5 * first.scales[0]))
+        y = ops.conv(ops.dequantize(ops.quantize(x, first), first), weights, bias, padding=1)
+        return ops.dequantize(ops.quantize(ops.relu(y), last), last)
+
     def halves(self, x):
         return ops.cast(ops.cast(ops.cast(ops.cast(x, "float16"), "float32"), "float16"), "float32")
 
@@ -101,7 +112,7 @@ class Draft:
 
 
 MOVES = "permute permute there_and_back reshape blocks slice concat join clip max_pool"
-EXACT = [*MOVES.split(), "quantized_move", "halves"]
+EXACT = [*MOVES.split(), "quantized_move", "quantized_conv", "halves"]
 INEXACT = [*MOVES.split(), *["conv"] * 4, "average_pool", "resize", "gate", "residual", "softmax"]
 
 
@@ -126,7 +137,7 @@ def test_rewrites_never_change_an_answer(request):
         pairs = te.evaluate(declared_again(graph), arrays), te.evaluate(outputs, arrays)
         for got, want in zip(*pairs, strict=True):
             assert_close(got, want, tolerance, f"seed {seed}")
-    rules = {rule.__name__.replace("_", " ") for phase, _ in PHASES for rule in phase}
+    rules = {rule.__name__.replace("_", " ") for phase in PHASES for rule in phase.rules}
     rare = {rule for rule in rules if fired[rule] < 3}
     assert rare <= {"fold permute into constant", "recognize log softmax", "split wide concat"}
 

@@ -17,6 +17,7 @@ from te.ops.base import BuiltIn
 from te.ops.checks import both_ends, distinct_axes
 from tuner.network.graph.constants import holding, scalar_of, value_of
 from tuner.network.graph.graph import ModelGraph, Node
+from tuner.network.graph.integers import integer_conv
 from tuner.network.graph.widening import before_widening, widen
 
 _FLOAT_CONVOLUTIONS = ops.conv, ops.depthwise_conv
@@ -24,6 +25,9 @@ _FLOAT_CONVOLUTIONS = ops.conv, ops.depthwise_conv
 
 def pad_into_convolution(graph: ModelGraph, node: Node) -> Tensor | None:
     """The padding must stand for zero, which for quantized values is their zero point."""
+    if node.is_a(integer_conv):
+        zero = node["x_zero"] if node["x_zero"] is not None else scalar_of(node.inputs[2])
+        return None if zero is None else _with_padding(graph, node, zero)
     if not node.is_a(ops.quantized_conv, *_FLOAT_CONVOLUTIONS):
         return None
     quantization = node["input_quantization"]

@@ -31,7 +31,7 @@ from te.ops.base import BuiltIn
 from te.walk import postorder
 from tuner.network.graph.constants import value_of
 from tuner.network.graph.graph import ModelGraph, Node
-from tuner.network.graph.widening import widen
+from tuner.network.graph.widening import is_widening
 
 # Larger layers gain nothing, and are slow to analyse.
 _MOST_NODES, _MOST_REDUCTIONS = 24, 3
@@ -209,7 +209,7 @@ class _Fusion:
         kind = self._kinds[node]
         if Kind.OPAQUE in (kind, reader.kind):
             return False
-        if node.is_a(widen):
+        if is_widening(node):
             return True
         if reader.weight + self._weight(node) > _MOST_NODES:
             return False
@@ -223,7 +223,7 @@ class _Fusion:
 
     def _weight(self, node: Node) -> int:
         """Views are free, so that a chain of them is one copy. A concat counts by its parts."""
-        is_free = self._kinds[node] is Kind.MOVEMENT or node.is_a(widen)
+        is_free = self._kinds[node] is Kind.MOVEMENT or is_widening(node)
         return max(not is_free, len(node.inputs) // 2)
 
     def _sole_reader(self, node: Node) -> _Group | None:

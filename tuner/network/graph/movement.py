@@ -4,11 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from te import ops
-from te.lang.tensor import Tensor
+from te.evaluator import evaluate
+from te.lang import dtypes
+from te.lang.expr import Call, Const
+from te.lang.tensor import ComputeOp, Tensor
 from te.ops.base import BuiltIn
 from te.ops.checks import both_ends, same, same_shape
 from te.ops.movement import window
+from te.walk import postorder
 from tuner.network.graph.arithmetic import letters_of
 from tuner.network.graph.constants import holding, value_of
 from tuner.network.graph.graph import ModelGraph, Node
@@ -16,7 +22,7 @@ from tuner.network.graph.graph import ModelGraph, Node
 WIDEST_CONCAT = 48
 PERMUTES = ops.transpose, ops.permute
 _CONVERSIONS = ops.quantize, ops.dequantize
-_REARRANGEMENTS = (
+REARRANGEMENTS = (
     *PERMUTES,
     *(ops.reshape, ops.slice, window, ops.batch_to_space, ops.depth_to_space, ops.space_to_depth),
 )
@@ -92,14 +98,29 @@ def split_wide_concat(graph: ModelGraph, node: Node) -> Tensor | None:
 
 
 def move_quantized_values(graph: ModelGraph, node: Node) -> Tensor | None:
-    """Dequantizing, moving, and quantizing just as before, is moving the integers."""
+    """Dequantizing, selecting, and quantizing just as before, is selecting among the integers.
+
+    Where there are several parts, as in a concat, those with other scales are requantized first.
+    """
     if not node.is_a(ops.quantize):
         return None
-    move = graph.exclusive(node.inputs[0], *_REARRANGEMENTS)
-    source = graph.producer((move or node).inputs[0], ops.dequantize)
-    if not source or not _undoes(node, source) or (move and not _is_per_tensor(node)):
+    if source := graph.producer(node.inputs[0], ops.dequantize):
+        return source.inputs[0] if _undoes(node, source) else None
+    move = graph.exclusive(node.inputs[0])
+    if not (move and _is_per_tensor(node) and _only_selects(move)):
         return None
-    return move.applied_to(source.inputs)[0] if move else source.inputs[0]
+    reals = [x for x in move.inputs if x.dtype in dtypes.FLOATS]
+    sources = [x for real in reals if (x := graph.producer(real, ops.dequantize))]
+    if not sources or len(sources) < len(reals) or len({x.dtype for x in reals}) > 1:
+        return None
+    if not all(map(_is_per_tensor, sources)) or (len(reals) == 1 and not _undoes(node, *sources)):
+        return None
+    inputs = [node.applied_to([x])[0] if x in reals else x for x in move.inputs]
+    if not move.is_a(ops.pad):
+        return move.applied_to(inputs)[0]
+    filler = holding(np.array(move["value"], dtypes.to_numpy(reals[0].dtype)), "value")
+    value = evaluate(node.applied_to([filler])[0]).item()
+    return ops.pad(inputs[0], move["padding"], move["mode"], value)
 
 
 def batch_to_space_into_depth_to_space(graph: ModelGraph, node: Node) -> Tensor | None:
@@ -128,6 +149,25 @@ def batch_to_space_into_depth_to_space(graph: ModelGraph, node: Node) -> Tensor 
     for step in conversions:
         [y] = step.applied_to([y])
     return y if same_shape(y.shape, node.outputs[0].shape) else None
+
+
+def _only_selects(node: Node) -> bool:
+    """Whether each result is one of its operands' elements, even if those are rounded first."""
+    if not isinstance(node.operator, BuiltIn) or len(node.outputs) > 1:
+        return False
+    if node.is_a(ops.where):
+        return node.inputs[0].dtype == "bool" and len(node.inputs) == 3
+    if node.is_a(ops.pad, ops.max_pool, ops.global_max_pool, ops.reduce_max, ops.reduce_min):
+        return str(node["layout"]).isupper() or node["layout"] is None
+    return all(
+        isinstance(op, ComputeOp) and op.is_copy and not _fills(op) for op in node.operations
+    )
+
+
+def _fills(copy: ComputeOp) -> bool:
+    """Whether any of its elements is a number."""
+    choices = postorder(copy.body, lambda x: x.operands[1:] if isinstance(x, Call) else ())
+    return any(isinstance(x, Const) for x in choices)
 
 
 def _is_requantized(graph: ModelGraph, tensor: Tensor) -> bool:

@@ -22,7 +22,7 @@ from te.lang.expr import Expr
 from te.lang.indexing import as_index
 from te.lang.tensor import Tensor
 from te.ops.base import BuiltIn
-from tuner.network.graph import arithmetic, movement
+from tuner.network.graph import arithmetic, movement, quantized
 from tuner.network.graph.constants import folded, value_of
 from tuner.network.graph.graph import ModelGraph, Node
 from tuner.network.graph.widening import widen, widen_for_each_reader
@@ -44,13 +44,30 @@ _ANYWHERE: list[Rule] = [
     arithmetic.cancel_casts,
     arithmetic.recognize_log_softmax,
 ]
-# Each phase's rules, and whether it takes consumers first.
-PHASES: list[tuple[list[Rule], bool]] = [
+_INTO_INTEGERS: list[Rule] = [
+    quantized.multiply_integers,
+    quantized.add_integers,
+    quantized.drop_saturated_clip,
+    quantized.fold_scale,
+]
+
+
+class Phase(NamedTuple):
+    rules: list[Rule]
+    consumers_first: bool = False
+    keeps_quantized_tables: bool = False
+
+
+PHASES = [
     # These need permutes as they were written, before some become reshapes.
-    ([movement.move_quantized_values, movement.batch_to_space_into_depth_to_space], False),
-    (_ANYWHERE, False),
+    Phase(
+        [movement.move_quantized_values, movement.batch_to_space_into_depth_to_space],
+        keeps_quantized_tables=True,
+    ),
+    Phase([*_ANYWHERE, *_INTO_INTEGERS], keeps_quantized_tables=True),
+    Phase(_ANYWHERE),
     # A permute on its way up takes the others along, where each might make the whole trip alone.
-    ([*_ANYWHERE, movement.hoist_permute_over_elementwise], True),
+    Phase([*_ANYWHERE, movement.hoist_permute_over_elementwise], consumers_first=True),
 ]
 # Constants of up to this many bytes are the same input if they are equal.
 _COMPARED_BYTES = 256
@@ -68,10 +85,11 @@ class Rewrite(NamedTuple):
 
 def rewrite(graph: ModelGraph) -> list[Rewrite]:
     done: list[Rewrite] = []
-    for rules, is_backwards in PHASES:
-        pending, seen = deque(graph.nodes[:: -1 if is_backwards else 1]), dict[Hashable, Node]()
+    for phase in PHASES:
+        pending = deque(graph.nodes[:: -1 if phase.consumers_first else 1])
+        seen: dict[Hashable, Node] = {}
         while pending:
-            if (node := pending.popleft()) in graph and (found := _first(graph, node, rules, seen)):
+            if (node := pending.popleft()) in graph and (found := _first(graph, node, phase, seen)):
                 rule, results = found
                 done.append(Rewrite(rule, node.outputs[0].name))
                 for old, new in zip(node.outputs, results, strict=True):
@@ -85,10 +103,11 @@ def rewrite(graph: ModelGraph) -> list[Rewrite]:
 
 
 def _first(
-    graph: ModelGraph, node: Node, rules: Sequence[Rule], seen: dict[Hashable, Node]
+    graph: ModelGraph, node: Node, phase: Phase, seen: dict[Hashable, Node]
 ) -> tuple[str, Sequence[Tensor]] | None:
     is_constant = all(value_of(x) is not None for x in node.inputs)
-    may_fold = is_constant and node.operator and not node.is_a(widen)
+    is_kept = phase.keeps_quantized_tables and quantized.is_quantized_table(node.outputs[0])
+    may_fold = is_constant and node.operator and not node.is_a(widen) and not is_kept
     if may_fold and (results := folded(node.inputs, node.applied_to(node.inputs))):
         return "fold constants", results
     if isinstance(node.operator, BuiltIn):  # nothing says that another operator is pure
@@ -96,7 +115,7 @@ def _first(
         if twin is not node and twin in graph and _identity(twin) == key:
             return "merge duplicates", twin.outputs
         seen[key] = node
-    for rule in rules:
+    for rule in phase.rules:
         if (result := rule(graph, node)) is not None:
             return rule.__name__.replace("_", " "), [result]
     return None

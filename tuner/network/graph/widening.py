@@ -6,10 +6,11 @@ weights, and the tensors between layers, keep their 16 bits.
 
 from __future__ import annotations
 
+from te import ops
 from te.lang.tensor import Tensor
 from te.ops.base import Operand, built_in
 from te.ops.formulas import mapped, wide
-from tuner.network.graph.graph import ModelGraph
+from tuner.network.graph.graph import ModelGraph, Node
 
 
 @built_in(is_elementwise=True)
@@ -23,9 +24,14 @@ def before_widening(graph: ModelGraph, tensor: Tensor) -> Tensor:
     return node.inputs[0] if node else tensor
 
 
+def is_widening(node: Node) -> bool:
+    """Quantized values stay narrow between layers in the same way."""
+    return node.is_a(widen) or (node.is_a(ops.dequantize) and node.inputs[0].dtype != "int32")
+
+
 def widen_for_each_reader(graph: ModelGraph) -> None:
-    for node in (node for node in graph.nodes if node.is_a(widen)):
+    for node in filter(is_widening, graph.nodes):
         [shared] = node.outputs
         users = graph.users(shared)  # the first keeps this one, unless the caller does
         for user in users if shared in graph.outputs else users[1:]:
-            graph.replace_input(user, shared, widen(node.inputs[0]))
+            graph.replace_input(user, shared, *node.applied_to(node.inputs))

@@ -27,6 +27,7 @@ from te.lang.shapes import size_variables
 from te.lang.tensor import ComputeOp, Tensor
 from te.operator.operator import Operator
 from tuner.network.graph.constants import folded, holding
+from tuner.network.graph.quantized import is_quantized_table
 from tuner.network.onnx import protos, schemas
 from tuner.network.onnx.inputs import input_shapes
 from tuner.network.onnx.operators.movement import single
@@ -285,7 +286,8 @@ class _Importer:
             results = list(results) if isinstance(results, list | tuple) else [results]
             sources = [x for x in arguments if isinstance(x, Tensor)]
             is_computed = all(isinstance(x.op, ComputeOp) for x in results)
-            return (is_computed and folded(sources, results)) or results
+            may_fold = is_computed and not any(map(is_quantized_table, results))
+            return (may_fold and folded(sources, results)) or results
 
     def _custom_node(
         self, node: NodeProto, make: Callable[..., Any], inputs: Sequence[Any], place: str

@@ -48,9 +48,16 @@ def declared(op_type: str, domain: str, converter: Converter) -> Any:
         if x.kind == x.KEYWORD_ONLY and (annotation := converter.parameters[x.name]) is not Context
     ]
     outputs = [formal(f"output {n}", word) for n, word in enumerate(results)]
-    types = [(word, [], "") for word in {x.type_str for x in (*inputs, *outputs)}]
-    sides = {"inputs": inputs, "outputs": outputs}
-    return OpSchema(op_type, domain, 1, **sides, type_constraints=types, attributes=attributes)
+    types: Any = [(word, [], "") for word in {x.type_str for x in (*inputs, *outputs)}]
+    return OpSchema(
+        op_type,
+        domain,
+        1,
+        inputs=inputs,
+        outputs=outputs,
+        type_constraints=types,
+        attributes=attributes,
+    )
 
 
 def _attribute_type(annotation: Any) -> Any:

@@ -6,6 +6,7 @@ from tuner.network.onnx.operators import (  # noqa: F401
     indexing,
     movement,
     normalization,
+    qlinear,
     quantization,
     reductions,
     windows,

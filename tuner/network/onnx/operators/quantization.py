@@ -13,10 +13,17 @@ from te.lang import dtypes
 from te.lang.tensor import Tensor
 from te.ops.base import Operand, built_in
 from te.ops.checks import axis_of, expect_shape, same
-from te.ops.convolution import Convolution
 from te.ops.formulas import ceil_div, replaced, tabulate, wide
 from te.ops.quantization import saturated
-from tuner.network.graph.constants import value_of
+from tuner.network.graph.constants import holding, value_of
+from tuner.network.graph.integers import (
+    Zero,
+    as_zero,
+    covering_quantization,
+    integer_conv,
+    integer_matmul,
+    saturate,
+)
 from tuner.network.onnx.operators.movement import listed
 from tuner.network.onnx.operators.windows import AutoPad, Ints, check_window, geometry
 from tuner.network.onnx.registry import Context, Dtype, Static, converts
@@ -44,7 +51,7 @@ def _parameter(x: Tensor, values: Tensor, axis: int, block: int, i: Any) -> Any:
 
 
 @converts("QuantizeLinear")
-def _quantize(
+def quantize(
     x: Tensor,
     scale: Tensor,
     zero: Tensor | None = None,
@@ -80,14 +87,14 @@ def quantize_by(
 ) -> Tensor:
     def element(*i: Any) -> Any:
         steps = x[i].astype(working) / _parameter(x, scale, axis, block, i).astype(working)
-        offset = te.const(0) if zero is None else _parameter(x, zero, axis, block, i)
+        offset = 0 if zero is None else _parameter(x, zero, axis, block, i)
         return saturated(te.round(wide(steps)), offset, dtype)
 
     return tabulate(x.shape, element, "quantize")
 
 
 @converts("DequantizeLinear")
-def _dequantize(
+def dequantize(
     x: Tensor,
     scale: Tensor,
     zero: Tensor | None = None,
@@ -157,27 +164,45 @@ def _qlinear_conv(
     )
 
 
-def _centred(x: Tensor, zero: Tensor | None, trailing: int) -> Tensor:
-    """In int32. A row of zero points lies along the axis that has so many after it."""
-    wide_x = ops.cast(x, "int32")
+def _aligned(values: Tensor, trailing: int) -> Tensor:
+    """A row of scales or zero points lies along the axis that has so many after it."""
+    if all(same(extent, 1) for extent in values.shape):
+        shape: tuple[int, ...] = ()
+    elif values.ndim == 1 and trailing:
+        shape = (-1, *[1] * trailing)
+    else:
+        return values
+    known = value_of(values)
     return (
-        wide_x
-        if zero is None
-        else ops.subtract(wide_x, ops.cast(_aligned(zero, trailing), "int32"))
+        ops.reshape(values, shape) if known is None else holding(known.reshape(shape), values.name)
     )
 
 
-def _aligned(values: Tensor, trailing: int) -> Tensor:
-    if all(same(extent, 1) for extent in values.shape):
-        return ops.reshape(values, ())
-    return ops.reshape(values, [-1, *[1] * trailing]) if values.ndim == 1 else values
+def aligned_zero(zero: Tensor | None, trailing: int) -> Zero:
+    if zero is None:
+        return 0
+    known = value_of(zero := _aligned(zero, trailing))
+    return zero if known is None else as_zero(known)
 
 
 @converts("MatMulInteger")
 def _matmul_integer(
     a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None
 ) -> Tensor:
-    return ops.matmul(_centred(a, a_zero, 1), _centred(b, b_zero, 0))
+    return integer_matmul(a, b, aligned_zero(a_zero, 1), aligned_zero(b_zero, 0))
+
+
+def requantized(
+    sums: Tensor, a_scale: Tensor, b_scale: Tensor, y_scale: Tensor | None, y_zero: Tensor | None
+) -> Tensor:
+    """The sums of a matrix product as floats; or given a scale, as quantized values."""
+    a, b, y = (
+        x and ops.cast(_aligned(x, n), "float32")
+        for x, n in ((a_scale, 1), (b_scale, 0), (y_scale, 1))
+    )
+    factor = ops.multiply(a, b) if y is None else ops.divide(ops.multiply(a, b), y)
+    steps = ops.multiply(ops.cast(sums, "float32"), factor)
+    return steps if y_zero is None else saturate(steps, aligned_zero(y_zero, 1), dtype=y_zero.dtype)
 
 
 @converts("QLinearMatMul")
@@ -191,12 +216,7 @@ def _qlinear_matmul(
     y_scale: Tensor,
     y_zero: Tensor,
 ) -> Tensor:
-    scales = [
-        ops.cast(_aligned(x, n), "float32") for x, n in ((a_scale, 1), (b_scale, 0), (y_scale, 1))
-    ]
-    factor = ops.divide(ops.multiply(*scales[:2]), scales[2])
-    real = ops.multiply(ops.cast(_matmul_integer(a, b, a_zero, b_zero), "float32"), factor)
-    return quantize_by(real, te.constant(1, "float32"), y_zero, axis=-2, dtype=y_zero.dtype)
+    return requantized(_matmul_integer(a, b, a_zero, b_zero), a_scale, b_scale, y_scale, y_zero)
 
 
 @converts("ConvInteger")
@@ -214,13 +234,12 @@ def _conv_integer(
     dilations: Ints = None,
 ) -> Tensor:
     check_window(weights, kernel_shape)
-    operands = _centred(x, x_zero, 0), _centred(weights, w_zero, weights.ndim - 1)
-    return integer_conv(*operands, groups=group, **geometry(auto_pad, pads, strides, dilations))
+    zeros = aligned_zero(x_zero, 0), aligned_zero(w_zero, weights.ndim - 1)
+    steps = geometry(auto_pad, pads, strides, dilations)
+    return integer_conv(x, weights, *zeros, groups=group, **steps)
 
 
-@built_in(inputs=2)
-def integer_conv(
-    x: Operand, weights: Operand, *, strides: Any, padding: Any, dilations: Any, groups: int
-) -> Tensor:
-    steps = {"strides": strides, "padding": padding, "dilations": dilations, "groups": groups}
-    return Convolution.of(x, weights, None, **steps, layout=None, weight_layout=None).sums()
+@converts("DynamicQuantizeLinear")
+def quantize_dynamically(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    scale, zero = covering_quantization(x)
+    return quantize_by(x, scale, zero), scale, zero

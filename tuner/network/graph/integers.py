@@ -1,0 +1,136 @@
+"""The operators that integer networks are made of, beside `quantize` and `dequantize`.
+
+A product takes its operands as they are stored, with their zero points, and gives exact sums:
+
+    sums = Σ (x - x_zero) * (w - w_zero)    in int32
+
+The subtractions are part of its formula. As nodes of their own they would be folded, or stored
+between layers, at four bytes for each one. A zero point is an int, or a tensor that broadcasts.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import numpy as np
+
+from te import lang, ops
+from te.lang.dtypes import Array
+from te.lang.tensor import Tensor
+from te.ops.base import Operand, built_in
+from te.ops.checks import expect_dtype
+from te.ops.convolution import Convolution
+from te.ops.elementwise import broadcast
+from te.ops.formulas import expect_broadcast, reduce_axes
+from te.ops.layouts import AxisOrder
+from te.ops.quantization import PLAIN_ZERO_POINTS, centred, saturated
+from te.ops.transposed import transposed_sums
+from te.ops.windows import Padding, PerAxis
+from tuner.network.graph.constants import holding
+
+BYTES = ("uint8", "int8")
+Zero = Tensor | int
+
+_both_ends = lang.comm_reducer(
+    lambda a, b: (lang.min(a[0], b[0]), lang.max(a[1], b[1])),
+    lambda *_: (math.inf, -math.inf),
+    "range",
+)
+
+
+def as_zero(values: Array) -> Zero:
+    """Known zero points in their simplest form. Only plain ones make a layer unlike others."""
+    if not values.size or (values != values.flat[0]).any():
+        return holding(values, "zero_point")
+    only = int(values.flat[0])
+    return (
+        only if only in PLAIN_ZERO_POINTS else holding(np.array(only, values.dtype), "zero_point")
+    )
+
+
+def _centred(role: str, x: Tensor, zero: Any) -> Tensor:
+    expect_dtype(role, x, BYTES)
+    if isinstance(zero, Tensor):
+        expect_broadcast("zero point", zero, x.shape)
+    return broadcast(centred, f"{x.name}.centred", x, zero)
+
+
+@built_in(inputs=4)
+def integer_matmul(
+    a: Operand,
+    b: Operand,
+    a_zero: Operand | float = 0,
+    b_zero: Operand | float = 0,
+    *,
+    transpose_a: bool = False,
+    transpose_b: bool = False,
+) -> Tensor:
+    operands = _centred("a", a, a_zero), _centred("b", b, b_zero)
+    return ops.matmul(*operands, transpose_a=transpose_a, transpose_b=transpose_b)
+
+
+@built_in(inputs=4)
+def integer_conv(
+    x: Operand,
+    weights: Operand,
+    x_zero: Operand | float = 0,
+    w_zero: Operand | float = 0,
+    *,
+    strides: PerAxis = 1,
+    padding: Padding = 0,
+    dilations: PerAxis = 1,
+    groups: int = 1,
+    layout: str | None = None,
+    weight_layout: str | None = None,
+) -> Tensor:
+    operands = _centred("input", x, x_zero), _centred("weights", weights, w_zero)
+    steps: Any = {"strides": strides, "padding": padding, "dilations": dilations, "groups": groups}
+    checked = Convolution.of(*operands, None, **steps, layout=layout, weight_layout=weight_layout)
+    return AxisOrder(layout).stored(checked.sums())
+
+
+@built_in(inputs=4)
+def integer_conv_transpose(
+    x: Operand,
+    weights: Operand,
+    x_zero: Operand | float = 0,
+    w_zero: Operand | float = 0,
+    *,
+    strides: PerAxis = 1,
+    padding: Padding = 0,
+    dilations: PerAxis = 1,
+    groups: int = 1,
+    output_padding: PerAxis = 0,
+    output_size: PerAxis | None = None,
+    layout: str | None = None,
+    weight_layout: str | None = None,
+) -> Tensor:
+    operands = _centred("input", x, x_zero), _centred("weights", weights, w_zero)
+    steps: Any = {"strides": strides, "padding": padding, "dilations": dilations, "groups": groups}
+    steps |= {"output_padding": output_padding, "output_size": output_size}
+    sums = transposed_sums(*operands, None, **steps, layout=layout, weight_layout=weight_layout)
+    return AxisOrder(layout).stored(sums)
+
+
+@built_in(inputs=2, is_elementwise=True)
+def saturate(steps: Operand, zero: Operand | float = 0, *, dtype: str) -> Tensor:
+    """`quantize` of floats that are in steps of the scale already."""
+    return broadcast(lambda x, z: saturated(lang.round(x), z, dtype), "saturate", steps, zero)
+
+
+@built_in()
+def covering_quantization(x: Operand) -> tuple[Tensor, Tensor]:
+    """The scale and the zero point with which uint8 just covers a tensor's values, and 0."""
+    expect_dtype("input", x, ["float32"])
+    axes = reduce_axes(x.shape or (1,))
+    value = x(*axes[: x.ndim])
+    low, high = lang.compute((), lambda: _both_ends((value, value), axis=axes), "range")
+
+    def parameters() -> tuple[Any, Any]:
+        least, greatest = lang.min(low(), 0), lang.max(high(), 0)
+        scale = lang.if_then_else(greatest == least, 1.0, (greatest - least) / 255)
+        return scale, lang.round(-least / scale).astype("uint8")
+
+    scale, zero = lang.compute((), parameters, "quantization")
+    return scale, zero

@@ -1,0 +1,279 @@
+"""Rules that keep a quantized network in integers.
+
+A QDQ model spells each quantized operator as a float one between conversions. A product of
+dequantized bytes is the dequantized product of the bytes, and the rest is arithmetic on scales:
+
+    Q(conv(D(x, sx), D(w, sw)) + D(b, sx * sw), sy)          D dequantizes, and Q quantizes
+    Q(D(integer_conv(x, w), sx * sw) + D(b, sx * sw), sy)    multiply integers
+    Q(D(integer_conv(x, w) + b, sx * sw), sy)                add integers
+    saturate(D(integer_conv(x, w) + b, sx * sw / sy))        fold scale
+
+The last line is `QLinearConv`, to the bit. Each step stands alone, so a product with no `quantize`
+after it, or with a float bias or any activation in between, is still an integer one.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from te import ops
+from te.evaluator import evaluate
+from te.lang import dtypes
+from te.lang.dtypes import Array
+from te.lang.tensor import Tensor
+from te.ops.base import BuiltIn
+from tuner.network.graph.arithmetic import letters_of
+from tuner.network.graph.constants import holding, value_of
+from tuner.network.graph.graph import ModelGraph, Node
+from tuner.network.graph.integers import (
+    BYTES,
+    Zero,
+    as_zero,
+    integer_conv,
+    integer_conv_transpose,
+    integer_matmul,
+    saturate,
+)
+from tuner.network.graph.movement import REARRANGEMENTS
+
+_MATRIX_PRODUCTS = ops.matmul, ops.batch_matmul, ops.dense
+_INTEGER_PRODUCTS = integer_matmul, integer_conv, integer_conv_transpose
+# Sums and biases each keep below this, so that neither they nor their total wraps in int32.
+_LARGEST_SUM = 2**30
+# A bias scale this close to the sums' differs only by having been rounded.
+_SAME_SCALE = 1e-6
+# With scales in this range, no dequantized int32 overflows or is a denormal.
+_LEAST_SCALE, _GREATEST_SCALE = 1e-36, 1e28
+_DEEPEST_FOLD = 8
+
+
+class _Quantized(NamedTuple):
+    """Integers, and their scales and zero points, which are scalars unless there is an `axis`."""
+
+    integers: Tensor
+    scales: Array
+    zeros: Array
+    axis: int | None
+
+    @staticmethod
+    def of(dequantize: Node) -> _Quantized:
+        [x], given = dequantize.inputs, dequantize["quantization"]
+        scales, zeros = np.array(given.scales, np.float32), np.array(given.zero_points, x.dtype)
+        if len(scales) == 1:
+            return _Quantized(x, scales[0], zeros[0], None)
+        return _Quantized(x, scales, zeros, given.axis % x.ndim)
+
+    def aligned(self, values: Array) -> Array:
+        """Scales or zero points, in a shape that broadcasts with the integers."""
+        if self.axis is None:
+            return np.asarray(values)
+        return values.reshape(-1, *[1] * (self.integers.ndim - 1 - self.axis))
+
+    @property
+    def zero(self) -> Zero:
+        return as_zero(self.aligned(self.zeros))
+
+    @property
+    def reach(self) -> int:
+        """The furthest that a value can be from its zero point."""
+        low, high = dtypes.integer_range(self.integers.dtype)
+        return max(high - int(self.zeros.min()), int(self.zeros.max()) - low)
+
+    def dequantized(self) -> Tensor | None:
+        if not ((self.scales > _LEAST_SCALE) & (self.scales < _GREATEST_SCALE)).all():
+            return None
+        quantization = ops.Quantization(self.scales, self.zeros, self.axis, symmetric=False)
+        return ops.dequantize(self.integers, quantization)
+
+
+def is_quantized_table(tensor: Tensor) -> bool:
+    """Whether it is dequantized, and more than one number. Folding it would hide the integers."""
+    operator = tensor.operator
+    is_dequantized = isinstance(operator, BuiltIn) and operator.name == "dequantize"
+    return is_dequantized and any(extent.value != 1 for extent in tensor.extents)
+
+
+def multiply_integers(graph: ModelGraph, node: Node) -> Tensor | None:
+    """Both operands are dequantized bytes, whose scales do not vary along the sum."""
+    if not node.is_a(ops.conv, ops.conv_transpose, *_MATRIX_PRODUCTS):
+        return None
+    a, b = (_bytes_behind(graph, x) for x in node.inputs[:2])
+    if not a or not b or node.outputs[0].dtype != "float32":
+        return None
+    found = (_matrix_product if node.is_a(*_MATRIX_PRODUCTS) else _convolution)(node, a, b)
+    if not found:
+        return None
+    sums, bias_axis, terms = found
+    if not isinstance(terms, int) or terms * a.reach * b.reach >= _LARGEST_SUM:
+        return None
+    if (real := sums.dequantized()) is None or len(node.inputs) == 2:
+        return real
+    return ops.add(real, ops.reshape(node.inputs[2], (-1, *[1] * (real.ndim - 1 - bias_axis))))
+
+
+def add_integers(graph: ModelGraph, node: Node) -> Tensor | None:
+    """A constant bias of int32, which has the scales of the sums that it is added to."""
+    if not node.is_a(ops.add) or len(node.inputs) != 2:
+        return None
+    for real, other in (node.inputs, node.inputs[::-1]):
+        source, view = graph.exclusive(real, ops.dequantize), graph.producer(other, ops.reshape)
+        table = graph.producer(view.inputs[0] if view else other, ops.dequantize)
+        if not (source and table and graph.exclusive(source.inputs[0], *_INTEGER_PRODUCTS)):
+            continue
+        sums, bias = _Quantized.of(source), _Quantized.of(table)
+        values, [result] = value_of(bias.integers), node.outputs
+        if values is None or values.dtype != np.int32 or bias.zeros.any() or sums.zeros.any():
+            continue
+        if (real.extents, real.dtype, other.dtype) != (result.extents, "float32", "float32"):
+            continue
+        scales = np.broadcast_to(bias.aligned(bias.scales), values.shape).reshape(other.shape)
+        is_alike = np.allclose(scales, sums.aligned(sums.scales), rtol=_SAME_SCALE, atol=0)
+        if is_alike and np.abs(values, dtype=np.int64).max(initial=0) < _LARGEST_SUM:
+            addend = holding(values.reshape(other.shape), bias.integers.name)
+            return source.applied_to([ops.add(sums.integers, addend)])[0]
+    return None
+
+
+def drop_saturated_clip(graph: ModelGraph, node: Node) -> Tensor | None:
+    """A ReLU or a clip before a `quantize` does nothing if it cuts off only what saturates."""
+    if not node.is_a(ops.quantize) or node["quantization"].is_per_axis:
+        return None
+    clip = graph.exclusive(node.inputs[0], ops.relu, ops.clip)
+    if not clip or {clip.inputs[0].dtype, clip.outputs[0].dtype} != {"float32"}:
+        return None
+    low, high = (0, None) if clip.is_a(ops.relu) else (clip["low"], clip["high"])
+    bounds = np.array([-np.inf if low is None else low, np.inf if high is None else high], "f")
+    ends = tuple(evaluate(node.applied_to([holding(bounds, "bounds")])[0]).tolist())
+    if np.isnan(bounds).any() or ends != dtypes.integer_range(node.outputs[0].dtype):
+        return None
+    return node.applied_to(clip.inputs)[0]
+
+
+def fold_scale(graph: ModelGraph, node: Node) -> Tensor | None:
+    """The division of a `quantize` goes into the scales that its arithmetic starts from.
+
+    That is how a quantized operator is defined, and it saves a division for each element.
+    """
+    if not node.is_a(ops.quantize) or node["quantization"].is_per_axis or node["ties"] != "even":
+        return None
+    [x], [y], given = node.inputs, node.outputs, node["quantization"]
+    source = graph.producer(_before_moves(graph, x)[0], ops.dequantize)
+    is_plain_conversion = source and source.inputs[0].dtype != "int32"
+    if is_plain_conversion or y.dtype not in BYTES:
+        return None
+    if (steps := _divided(graph, x, np.float32(given.scales[0]), _DEEPEST_FOLD)) is None:
+        return None
+    return saturate(steps, as_zero(np.array(given.zero_points[0], y.dtype)), dtype=y.dtype)
+
+
+def _divided(graph: ModelGraph, x: Tensor, scale: np.float32, depth: int) -> Tensor | None:
+    """`x / scale`, if that needs only other constants."""
+    if x.dtype != "float32" or not depth:
+        return None
+    if (value := value_of(x)) is not None:
+        with np.errstate(all="ignore"):
+            quotient = np.asarray(value / scale)
+        return holding(quotient, x.name) if np.isfinite(quotient).all() else None
+    if source := graph.producer(x, ops.dequantize):
+        real = _Quantized.of(source)
+        with np.errstate(all="ignore"):
+            return real._replace(scales=real.scales / scale).dequantized()
+    if not (node := graph.exclusive(x)):
+        return None
+    is_binary = len(node.inputs) == 2
+    if node.is_a(ops.multiply) and is_binary:
+        choices: Sequence[Sequence[int]] = [[0], [1]]
+    elif node.is_a(ops.add, ops.subtract) and is_binary:
+        choices = [[0, 1]]
+    else:
+        is_proportional = node.is_a(ops.relu, ops.leaky_relu, ops.clip, *REARRANGEMENTS)
+        choices = [[0]] if is_proportional else []
+    for chosen in choices:
+        inputs = [
+            _divided(graph, y, scale, depth - 1) if n in chosen else y
+            for n, y in enumerate(node.inputs)
+        ]
+        if len(found := [y for y in inputs if y is not None]) < len(inputs):
+            continue
+        if not node.is_a(ops.clip):
+            return node.applied_to(found)[0]
+        with np.errstate(all="ignore"):
+            ends = [end and float(np.float32(end) / scale) for end in (node["low"], node["high"])]
+        return ops.clip(found[0], *ends)
+    return None
+
+
+def _before_moves(graph: ModelGraph, tensor: Tensor) -> tuple[Tensor, list[Node]]:
+    moves: list[Node] = []
+    while move := graph.producer(tensor, *REARRANGEMENTS):
+        tensor, moves = move.inputs[0], [move, *moves]
+    return tensor, moves
+
+
+def _bytes_behind(graph: ModelGraph, tensor: Tensor) -> _Quantized | None:
+    """What a tensor was dequantized from. With one scale, it may have been rearranged since."""
+    tensor, moves = _before_moves(graph, tensor)
+    source = graph.producer(tensor, ops.dequantize)
+    if not source or source.inputs[0].dtype not in BYTES or tensor.dtype != "float32":
+        return None
+    found = _Quantized.of(source)
+    for move in moves:
+        found = found._replace(integers=move.applied_to([found.integers])[0])
+    return None if moves and found.axis is not None else found
+
+
+class _Product(NamedTuple):
+    sums: _Quantized
+    bias_axis: int
+    terms: Any
+
+
+def _matrix_product(node: Node, a: _Quantized, b: _Quantized) -> _Product | None:
+    """Either operand, but not both, may have a scale for each of its rows or columns."""
+    flip_a, flip_b = (
+        bool(node["transpose_a"]),
+        bool(node["transpose_b"] or node["transpose_weights"]),
+    )
+    rank, left, right = node.outputs[0].ndim, a.integers.ndim, b.integers.ndim
+    if a.axis is None and b.axis is None:
+        axis = None
+    elif a.axis is None and right > 1 and b.axis == right - 1 - flip_b:
+        axis = rank - 1
+    elif b.axis is None and left > 1 and a.axis == left - 2 + flip_a:
+        axis = rank - 1 - (right > 1)
+    else:
+        return None
+    sums = integer_matmul(
+        a.integers, b.integers, a.zero, b.zero, transpose_a=flip_a, transpose_b=flip_b
+    )
+    terms = a.integers.shape[-2 if flip_a and left > 1 else -1]
+    return _Product(_sums(sums, a.scales, b.scales, axis), rank - 1, terms)
+
+
+def _convolution(node: Node, x: _Quantized, weights: _Quantized) -> _Product | None:
+    """The weights may have a scale for each filter. A transposed one's groups share theirs."""
+    is_transposed = node.is_a(ops.conv_transpose)
+    letters, spelling = letters_of(node), node["weight_layout"] or ("IO" if is_transposed else "OI")
+    if not (letters + spelling).isupper() or x.axis is not None:
+        return None
+    if weights.axis not in (None, filters := spelling.index("O")):
+        return None
+    product: Callable[..., Tensor] = integer_conv_transpose if is_transposed else integer_conv
+    assert isinstance(node.operator, BuiltIn)
+    settings = {name: value for name, value in node.operator.settings.items() if name != "bias"}
+    sums = product(x.integers, weights.integers, x.zero, weights.zero, **settings)
+    channels, scales = letters.index("C"), weights.scales
+    if is_transposed and weights.axis is not None:
+        scales = np.tile(scales, node["groups"])
+    terms = math.prod(n for axis, n in enumerate(weights.integers.shape) if axis != filters)
+    axis = None if weights.axis is None else channels
+    return _Product(_sums(sums, x.scales, scales, axis), channels, terms)
+
+
+def _sums(sums: Tensor, first: Array, second: Array, axis: int | None) -> _Quantized:
+    with np.errstate(all="ignore"):
+        return _Quantized(sums, first * second, np.zeros((), np.int32), axis)

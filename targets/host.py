@@ -1,13 +1,14 @@
 """All that is particular to Linux. A port to another system starts by rewriting this module.
 
-It has Linux's account of the machine (cores, quotas, caches), the names of system libraries, the
-numbers that native code passes to system calls, a lock among all the machine's processes, and what
-makes `fork` safe beside other threads. The rest of Tilewright assumes only POSIX, and that an
-exported library is for Linux too.
+It has Linux's account of the machine (cores, quotas, caches, Arm's extensions), the names of system
+libraries, the numbers that native code passes to system calls, a lock among all the machine's
+processes, and what makes `fork` safe beside other threads. The rest of Tilewright assumes only
+POSIX, and that an exported library is for Linux too.
 """
 
 from __future__ import annotations
 
+import ctypes
 import errno
 import functools
 
@@ -37,6 +38,10 @@ Lock = AbstractContextManager[Any]
 MATHS_LIBRARY, CUDA_DRIVER = "libm.so.6", "libcuda.so.1"
 # The runtime's LLVM IR names these with a dollar sign.
 NATIVE_CONSTANTS = {"CLOCK_MONOTONIC": time.CLOCK_MONOTONIC, "MADV_HUGEPAGE": mmap.MADV_HUGEPAGE}
+
+# Each extension's word of the auxiliary vector, and its bit there. See Linux's <asm/hwcap.h>.
+_AT_HWCAP, _AT_HWCAP2 = 16, 26
+_AARCH64_FEATURES = {"neon": (_AT_HWCAP, 1), "dotprod": (_AT_HWCAP, 20), "i8mm": (_AT_HWCAP2, 13)}
 
 _PACKAGES = "te", "schedules", "targets", "tuner"
 _fork_locks: list[Lock] = []
@@ -89,9 +94,22 @@ def _cpu_cgroups(root: Path) -> Iterator[tuple[Path, tuple[str, ...]]]:
 
 
 @functools.cache
-def cpu_model() -> str | None:
-    lines = Path("/proc/cpuinfo").read_text().splitlines()
-    return next((x.partition(":")[2].strip() for x in lines if x.startswith("model name")), None)
+def cpu_model(root: Path = Path("/")) -> str | None:
+    """The processor's name. An Arm one has only numbers, and may have cores of several kinds."""
+    lines = [x.partition(":") for x in (root / "proc/cpuinfo").read_text().splitlines()]
+    makers, parts, names = (
+        [value.strip() for key, _, value in lines if key.strip() == wanted]
+        for wanted in ("CPU implementer", "CPU part", "model name")
+    )
+    if kinds := sorted({f"{maker}:{part}" for maker, part in zip(makers, parts, strict=False)}):
+        return f"Arm {' '.join(kinds)}"
+    return names[0] if names else None
+
+
+def aarch64_features() -> dict[str, bool]:
+    """Whether this AArch64 process may use each extension that kernels need, by LLVM's names."""
+    getauxval = ctypes.CFUNCTYPE(ctypes.c_ulong, ctypes.c_ulong)(("getauxval", ctypes.CDLL(None)))
+    return {x: bool(getauxval(word) >> bit & 1) for x, (word, bit) in _AARCH64_FEATURES.items()}
 
 
 @functools.cache

@@ -34,8 +34,11 @@ class Machine:
 
 @functools.cache
 def host_machine() -> Machine:
-    features = llvm.get_host_cpu_features().flatten()
-    return Machine(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+    triple, features = llvm.get_process_triple(), llvm.get_host_cpu_features()
+    if triple.startswith("aarch64"):
+        # LLVM's own list leaves out the dot products, whatever the CPU.
+        features.update(host.aarch64_features())
+    return Machine(triple, llvm.get_host_cpu_name(), features.flatten())
 
 
 def optimized_ir(ir: str, machine: Machine) -> str:
@@ -85,7 +88,10 @@ def _target_machine(machine: Machine) -> Any:
 
 @functools.lru_cache(maxsize=1)
 def _engine(generation: int) -> Any:
-    return llvm.create_lljit_compiler(_target_machine(host_machine()), suppress_errors=True)
+    # JITLink maps a library in one piece. The older linker maps code and constants separately, and
+    # aborts the process if they land further apart than an instruction reaches: 2 GiB on x86-64.
+    target = _target_machine(host_machine())
+    return llvm.create_lljit_compiler(target, use_jit_link=True, suppress_errors=True)
 
 
 @contextmanager

@@ -58,6 +58,25 @@ def test_a_quota_limits_the_threads_and_the_workers(quota, threads, monkeypatch)
     assert parse_target("llvm -threads=8").threads == 8
 
 
+def arm_core(part):
+    return f"processor\t: 0\nCPU implementer\t: 0x41\nCPU variant\t: 0x1\nCPU part\t: {part}\n\n"
+
+
+@pytest.mark.parametrize(
+    ("text", "model"),
+    [
+        ("model\t\t: 2\nmodel name\t: AMD EPYC\n\n" * 2, "AMD EPYC"),
+        (arm_core("0xd0c") * 2, "Arm 0x41:0xd0c"),
+        (arm_core("0xd0b") + arm_core("0xd05") * 2, "Arm 0x41:0xd05 0x41:0xd0b"),
+        ("", None),
+    ],
+)
+def test_a_cpu_without_a_name_is_known_by_its_kinds_of_core(text, model, tmp_path):
+    (tmp_path / "proc").mkdir()
+    (tmp_path / "proc/cpuinfo").write_text(text)
+    assert host.cpu_model(tmp_path) == model
+
+
 def test_a_machine_lock_has_one_holder_at_a_time():
     with host.try_machine_lock(name := f"test {os.getpid()}"):
         assert host.try_machine_lock(name) is None

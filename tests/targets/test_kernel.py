@@ -358,6 +358,37 @@ def test_unknown_source_language_is_refused(symmetrize):
         symmetrize.source("c")
 
 
+def test_code_finds_its_constants_when_the_free_pages_are_gigabytes_apart():
+    answer = run_script("""
+        import ctypes, mmap
+        from targets.llvm import jit
+        code = jit.object_code('''
+            @table = internal constant [2 x i32] [i32 5, i32 7]
+            define i32 @look_up(i32 %n) nounwind {
+              %at = getelementptr i32, ptr @table, i32 %n
+              %value = load i32, ptr %at
+              ret i32 %value
+            }''', jit.host_machine())
+        first = jit.Library(code, ["look_up"])
+
+        libc, word = ctypes.CDLL(None), ctypes.c_long
+        libc.mmap.restype = word
+        def reserve(size):
+            return libc.mmap(None, word(size), 0, mmap.MAP_PRIVATE | mmap.MAP_ANON, -1, word(0))
+        # Linux fills the highest gap first. Leave it only single pages, 5 GiB from each other.
+        start = reserve(20 << 30)
+        for _ in range(100_000):
+            if reserve(mmap.PAGESIZE) < start:
+                break
+        for n in 1, 2, 3:
+            assert libc.munmap(word(start + n * (5 << 30)), word(mmap.PAGESIZE)) == 0
+
+        library = jit.Library(code, ["look_up"])
+        print(ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int)(library.address("look_up"))(1))
+    """)
+    assert answer == "7\n"
+
+
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it reads glibc's statistics")
 def test_dropped_kernels_give_their_memory_back_and_kept_ones_still_run():
     growth = run_script("""

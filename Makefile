@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo quick test lint docs fuzz tutorials bench gpu-check
+.PHONY: demo quick test lint docs fuzz tutorials bench gpu-check arm-check
 
 demo: $(VENV)/.base
 	$(BIN)/tune run matmul --seconds 20 --db $(VENV)/demo.db
@@ -46,6 +46,10 @@ bench: $(VENV)/.bench
 # pycuda is compiled when it is installed, so it is asked for only where there is a card.
 gpu-check: $(VENV)/.test $(if $(shell nvidia-smi -L 2>/dev/null),$(VENV)/.card)
 	$(BIN)/python -m benchmarks.gpu $(ARGS)
+
+# Needs qemu-user, gcc-aarch64-linux-gnu and micromamba. ARGS replaces its choice of tests.
+arm-check: | $(BIN)/python
+	$(BIN)/python scripts/arm_check.py $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

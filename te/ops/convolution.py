@@ -137,16 +137,20 @@ def _convolve(
     return AxisOrder(attributes["layout"]).stored(with_bias(sums, bias, x.dtype, "conv"))
 
 
-def _winograd_tactics(operator: BuiltIn, inputs: Descriptors) -> Sequence[Tactic]:
-    """The last two axes need constant extents, one window and stride, and no dilation."""
+def winograd_filterings(operator: BuiltIn, inputs: Descriptors) -> dict[int, winograd.Filtering]:
+    """By tactic. The last two axes need fixed extents, one window and stride, and no dilation."""
     settings = operator.attributes
     lengths = _spatial(inputs[0].shape, settings["layout"])[-2:]
     window = _spatial(inputs[1].shape, settings["weight_layout"])
     steps = [per_axis(name, settings[name], len(window)) for name in ("strides", "dilations")]
     (taps, stride, dilation), *unlike = set(list(zip(window, *steps, strict=True))[-2:])
     if settings["groups"] != 1 or min(lengths) <= 0 or unlike or dilation != 1:
-        return []
+        return {}
+    found = {n: winograd.Filtering.of(x, taps, stride) for n, x in _WINOGRAD_POINTS.items()}
+    return {n: filtering for n, filtering in found.items() if filtering}
 
+
+def _winograd_tactics(operator: BuiltIn, inputs: Descriptors) -> Sequence[Tactic]:
     def formula(filtering: winograd.Filtering, *tensors: Tensor) -> Any:
         def algorithm(checked: Convolution) -> Tensor:
             x, weights = widened(checked.x), widened(checked.weights)
@@ -155,10 +159,9 @@ def _winograd_tactics(operator: BuiltIn, inputs: Descriptors) -> Sequence[Tactic
         return operator.through(functools.partial(_convolve, algorithm), *tensors)
 
     tactics = []
-    for n, points in _WINOGRAD_POINTS.items():
-        if f := winograd.Filtering.of(points, taps, stride):
-            name, through = f"winograd F({f.tile}, {f.taps})", functools.partial(formula, f)
-            tactics.append(Tactic(n, name, formula=through, algorithm="winograd"))
+    for n, f in winograd_filterings(operator, inputs).items():
+        name, through = f"winograd F({f.tile}, {f.taps})", functools.partial(formula, f)
+        tactics.append(Tactic(n, name, formula=through, algorithm="winograd"))
     return tactics
 
 

@@ -250,7 +250,7 @@ def dequantize(x: Operand, quantization: Quantization, dtype: npt.DTypeLike = "f
 
     def element(*i: Any) -> Any:
         along = 0 if axis is None else i[axis]
-        steps = centred(x[i], zero_point(quantization.zero_points, along, exact), exact)
+        steps = centred(x[i], zero_point(quantization.zero_points, along, x.dtype), exact)
         scale = table(quantization.scales, along, working, "scale")
         return (steps.astype(working) * scale).astype(result)
 

@@ -245,7 +245,7 @@ def quantized_result(
 
     def operand(tensor: Tensor, quantization: Quantization) -> Tensor:
         def element(*i: Any) -> Any:
-            steps = centred(tensor[i], zero_point(quantization.zero_points, i[0], "int32"))
+            steps = centred(tensor[i], zero_point(quantization.zero_points, i[0], tensor.dtype))
             if rounding != "armnn":
                 return steps
             return steps.astype("float32") * table(quantization.scales, i[0], "float32", "scale")

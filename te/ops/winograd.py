@@ -17,6 +17,10 @@ of the input becomes a channel, whose window is that many times shorter.
 Every output of a tile is a difference of sums over all of the tile's inputs. So its error follows
 the largest of those, even one outside its own window, and a result that should be 0 seldom is.
 
+On integers it is exact. The weights' fractions are multiplied out, by 24 along each axis for
+F(4, 3), and transformed bytes fit int16. The sums wrap around, and come to 576 times the result,
+modulo 2³². Multiplying by the inverse of 9, and shifting by 6, gives any result that fits 26 bits.
+
 See Lavin and Gray, "Fast Algorithms for Convolutional Neural Networks" (2016); and for strides,
 Huang et al., "DWM: A Decomposable Winograd Method for Convolution Acceleration" (2020).
 """
@@ -44,6 +48,8 @@ Transform = Callable[..., Sequence[Any]]
 _LONGEST_TILE, _LEAST_SAVING = 4, 1.5
 # Weights that were designed, and not learned, have so few bits or so few magnitudes.
 _FEW_BITS, _FEW_MAGNITUDES, _SAMPLE = 10, 16, 1024
+# Transformed along two axes by rows whose magnitudes add up to this, 255 stays within int16.
+_LARGEST_WHOLE_ROW = 11
 
 
 class _Transforms(NamedTuple):
@@ -113,6 +119,45 @@ class Filtering(NamedTuple):
         return *others, last + sums[-1]
 
 
+class WholeFiltering(Filtering):
+    """For differences of bytes, in int16. Along each axis, it scales its outputs up."""
+
+    @property
+    def scale(self) -> int:
+        return math.lcm(*(round(1 / x) for x in _TRANSFORMS[self.points].weights.values()))
+
+    @property
+    def weights(self) -> list[list[float]]:
+        rows = zip(super().weights, self._deferred, strict=True)
+        return [[round(x * self.scale / factor) for x in row] for row, factor in rows]
+
+    @property
+    def fits(self) -> bool:
+        """Whether the factors that it has to defer divide its weights."""
+        return np.allclose(
+            self.weights * np.c_[self._deferred], np.multiply(super().weights, self.scale)
+        )
+
+    def lost_bits(self, axes: int) -> int:
+        """Of the 32 of its sums."""
+        return axes * ((self.scale & -self.scale).bit_length() - 1)
+
+    def outputs(self, *sums: Any) -> Sequence[Any]:
+        pairs = zip(sums, self._deferred, strict=True)
+        return super().outputs(*(x * factor if factor > 1 else x for x, factor in pairs))
+
+    def unscaled(self, total: Any, axes: int) -> Any:
+        shift = self.lost_bits(axes)
+        inverse = (pow(self.scale**axes >> shift, -1, 2**32) + 2**31) % 2**32 - 2**31
+        return (total * inverse if inverse != 1 else total) >> shift
+
+    @property
+    def _deferred(self) -> list[int]:
+        """For each point, the power of two that its sums get, since its weights have no room."""
+        sizes = np.abs(super().weights).sum(axis=1) * self.scale / _LARGEST_WHOLE_ROW
+        return [1 << max(math.ceil(math.log2(size)), 0) for size in sizes]
+
+
 def expects_exact_results(weights: Array) -> bool:
     """Whether the weights are those of a count, a box, a stencil or the like.
 
@@ -162,7 +207,13 @@ def sums(x: Tensor, weights: Tensor, window: Sequence[Slide], filtering: Filteri
 
     def of_products(n: Any, *rest: Any) -> Any:
         depth, (t, *at, o) = positions(direct, rest[:lead], taps), rest[lead:]
-        return lang.sum(inputs(n, *depth, t, *at, r) * filtered(*taps, *at, r, o), axis=[*taps, r])
+        a, b = inputs(n, *depth, t, *at, r), filtered(*taps, *at, r, o)
+        term = (
+            a.astype("int32") * b.astype("int32")
+            if isinstance(filtering, WholeFiltering)
+            else a * b
+        )
+        return lang.sum(term, axis=[*taps, r])
 
     shape = [batch, *counts(direct), product(tiles), *points, filters]
     names = [*place, *point, "o"]
@@ -174,6 +225,8 @@ def sums(x: Tensor, weights: Tensor, window: Sequence[Slide], filtering: Filteri
         total = _transformed(
             filtering.outputs, filtering.points, within, lambda *i: products(n, *depth, t, *i, o)
         )
+        if isinstance(filtering, WholeFiltering):
+            return filtering.unscaled(total, len(tiled))
         return lang.with_fma(total)
 
     return tabulate([batch, filters, *counts(window)], of_outputs, "sums")

@@ -99,7 +99,7 @@ def build_engine(model: Model, options: Options, report: Report = lambda progres
     if options.cluster is not None:
         _check_cluster(options)
     graph = ModelGraph(model.outputs)
-    rewrites = rewrite(graph)
+    rewrites = rewrite(graph, _byte_dtype(options.target))
     graph.separate_outputs()
     layers, allowed, programs = layers_of(graph, model.profiles[0].opt), model.formats, []
     for profile in model.profiles:
@@ -120,6 +120,12 @@ def build_engine(model: Model, options: Options, report: Report = lambda progres
     overrides = model.defaults and _overrides(model.defaults, interface, options)
     sources = {**model.sources, **database_files(options.db)}
     return Engine(interface, programs, rewrites, options.target, overrides, sources)
+
+
+def _byte_dtype(target: str) -> str:
+    """Weights are mostly int8. x86 multiplies those by uint8, and Arm and GPUs by int8."""
+    is_signed = any(row.fields == ("int8", "int8") for row in parse_target(target).instructions)
+    return "int8" if is_signed else "uint8"
 
 
 def _overrides(defaults: Defaults, interface: ExternOp, options: Options) -> Overrides:

@@ -29,6 +29,7 @@ from tuner.errors import TuningError
 from tuner.lookup import Lookup
 from tuner.network.formats import Formats
 from tuner.network.graph import fusion
+from tuner.network.graph.integers import integer_conv
 from tuner.options import Options
 from tuner.records.database import Database
 from tuner.task import Task
@@ -66,7 +67,8 @@ class DeclaredLayer:
             return self
         names = tuple(node.operator and node.name for node in self.layer.nodes)
         unsuitable = tuple(map(unsuitable_algorithms, applications(self.workload.outputs)))
-        return self.workload.key, tuple(self.profile.values()), names, unsuitable
+        promises = tuple(node["sum_bits"] for node in self.layer.nodes if node.is_a(integer_conv))
+        return self.workload.key, tuple(self.profile.values()), names, unsuitable, promises
 
     def constants(self, variant: Variant) -> Sequence[Array]:
         """Its own values, for the variant of what may be another, identical layer."""

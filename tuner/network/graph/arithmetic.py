@@ -91,7 +91,7 @@ def batch_norm_into_convolution(graph: ModelGraph, node: Node) -> Tensor | None:
     else:
         new = holding(exact.astype(dtypes.to_numpy(x.dtype)), old.name)
     inputs = x, new, holding(offsets, node.inputs[2].name)
-    return _changed(conv, inputs, roles=("x", "weights", "bias"))
+    return changed(conv, inputs, roles=("x", "weights", "bias"))
 
 
 def max_and_min_into_clip(graph: ModelGraph, node: Node) -> Tensor | None:
@@ -147,7 +147,7 @@ def _with_padding(graph: ModelGraph, node: Node, filler: float, **changes: Any) 
     pairs = zip((amounts[letter] for letter in "DHWL" if letter in amounts), own, strict=True)
     padding = tuple((a + c, b + d) for (a, b), (c, d) in pairs)
     x = widen(pad.inputs[0]) if widening else pad.inputs[0]
-    return _changed(node, [x, *node.inputs[1:]], padding=padding, **changes)
+    return changed(node, [x, *node.inputs[1:]], padding=padding, **changes)
 
 
 def _own_padding(node: Node) -> list[tuple[int, int]] | None:
@@ -162,9 +162,10 @@ def letters_of(node: Node) -> str:
     return str(node["layout"] or "NC" + "DHW"[5 - node.inputs[0].ndim :])
 
 
-def _changed(
+def changed(
     node: Node, inputs: Sequence[Tensor], roles: tuple[str, ...] = (), **attributes: Any
 ) -> Tensor:
+    """The node's operator, applied to other inputs and with other attributes."""
     operator = node.operator
     assert isinstance(operator, BuiltIn)
     settings = {k: x for k, x in {**operator.settings, **attributes}.items() if k not in roles}

@@ -10,7 +10,9 @@ between layers, at four bytes for each one. A zero point is an int, or a tensor 
 
 from __future__ import annotations
 
+import functools
 import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,9 +20,11 @@ import numpy as np
 from te import lang, ops
 from te.lang.dtypes import Array
 from te.lang.tensor import Tensor
-from te.ops.base import Operand, built_in
+from te.operator.definition import Descriptors, Tactic
+from te.ops import winograd
+from te.ops.base import BuiltIn, Operand, built_in
 from te.ops.checks import expect_dtype
-from te.ops.convolution import Convolution
+from te.ops.convolution import Convolution, winograd_filterings
 from te.ops.elementwise import broadcast
 from te.ops.formulas import expect_broadcast, reduce_axes
 from te.ops.layouts import AxisOrder
@@ -30,6 +34,8 @@ from te.ops.windows import Padding, PerAxis
 from tuner.network.graph.constants import holding
 
 BYTES = ("uint8", "int8")
+# The values of `sum_bits` that allow another tactic. With few of them, most layers are alike.
+SUM_BITS = (26, 30)
 Zero = Tensor | int
 
 _both_ends = lang.comm_reducer(
@@ -49,11 +55,11 @@ def as_zero(values: Array) -> Zero:
     )
 
 
-def _centred(role: str, x: Tensor, zero: Any) -> Tensor:
+def _centred(role: str, x: Tensor, zero: Any, dtype: str = "int32") -> Tensor:
     expect_dtype(role, x, BYTES)
     if isinstance(zero, Tensor):
         expect_broadcast("zero point", zero, x.shape)
-    return broadcast(centred, f"{x.name}.centred", x, zero)
+    return broadcast(lambda value, z: centred(value, z, dtype), f"{x.name}.centred", x, zero)
 
 
 @built_in(inputs=4)
@@ -70,7 +76,34 @@ def integer_matmul(
     return ops.matmul(*operands, transpose_a=transpose_a, transpose_b=transpose_b)
 
 
-@built_in(inputs=4)
+def _convolve(
+    filtering: winograd.WholeFiltering | None,
+    x: Tensor,
+    weights: Tensor,
+    x_zero: Any,
+    w_zero: Any,
+    sum_bits: int,
+    **geometry: Any,
+) -> Tensor:
+    dtype = "int16" if filtering else "int32"
+    operands = _centred("input", x, x_zero, dtype), _centred("weights", weights, w_zero, dtype)
+    x, weights, window, _ = checked = Convolution.of(*operands, None, **geometry)
+    sums = winograd.sums(x, weights, window, filtering) if filtering else checked.sums()
+    return AxisOrder(geometry["layout"]).stored(sums)
+
+
+def _winograd_tactics(operator: BuiltIn, inputs: Descriptors) -> Sequence[Tactic]:
+    tactics = []
+    for n, found in winograd_filterings(operator, inputs).items():
+        f = winograd.WholeFiltering(*found)
+        if f.fits and operator.attributes["sum_bits"] + f.lost_bits(2) <= 32:
+            formula = functools.partial(operator.through, functools.partial(_convolve, f))
+            name = f"exact F({f.tile}, {f.taps})"
+            tactics.append(Tactic(n, name, formula=formula, algorithm="winograd"))
+    return tactics
+
+
+@built_in(inputs=4, alternatives=_winograd_tactics)
 def integer_conv(
     x: Operand,
     weights: Operand,
@@ -83,11 +116,12 @@ def integer_conv(
     groups: int = 1,
     layout: str | None = None,
     weight_layout: str | None = None,
+    sum_bits: int = 32,
 ) -> Tensor:
-    operands = _centred("input", x, x_zero), _centred("weights", weights, w_zero)
+    """`sum_bits` is a promise that every sum fits so many bits, with its sign."""
     steps: Any = {"strides": strides, "padding": padding, "dilations": dilations, "groups": groups}
-    checked = Convolution.of(*operands, None, **steps, layout=layout, weight_layout=weight_layout)
-    return AxisOrder(layout).stored(checked.sums())
+    steps |= {"layout": layout, "weight_layout": weight_layout}
+    return _convolve(None, x, weights, x_zero, w_zero, sum_bits, **steps)
 
 
 @built_in(inputs=4)
@@ -111,6 +145,9 @@ def integer_conv_transpose(
     steps |= {"output_padding": output_padding, "output_size": output_size}
     sums = transposed_sums(*operands, None, **steps, layout=layout, weight_layout=weight_layout)
     return AxisOrder(layout).stored(sums)
+
+
+PRODUCTS: tuple[Callable[..., Tensor], ...] = integer_matmul, integer_conv, integer_conv_transpose
 
 
 @built_in(inputs=2, is_elementwise=True)

@@ -107,7 +107,7 @@ def move_quantized_values(graph: ModelGraph, node: Node) -> Tensor | None:
     if source := graph.producer(node.inputs[0], ops.dequantize):
         return source.inputs[0] if _undoes(node, source) else None
     move = graph.exclusive(node.inputs[0])
-    if not (move and _is_per_tensor(node) and _only_selects(move)):
+    if not (move and _is_per_tensor(node) and only_selects(move)):
         return None
     reals = [x for x in move.inputs if x.dtype in dtypes.FLOATS]
     sources = [x for real in reals if (x := graph.producer(real, ops.dequantize))]
@@ -151,7 +151,7 @@ def batch_to_space_into_depth_to_space(graph: ModelGraph, node: Node) -> Tensor 
     return y if same_shape(y.shape, node.outputs[0].shape) else None
 
 
-def _only_selects(node: Node) -> bool:
+def only_selects(node: Node) -> bool:
     """Whether each result is one of its operands' elements, even if those are rounded first."""
     if not isinstance(node.operator, BuiltIn) or len(node.outputs) > 1:
         return False

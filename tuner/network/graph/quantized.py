@@ -26,11 +26,13 @@ from te.lang import dtypes
 from te.lang.dtypes import Array
 from te.lang.tensor import Tensor
 from te.ops.base import BuiltIn
-from tuner.network.graph.arithmetic import letters_of
+from tuner.network.graph.arithmetic import changed, letters_of
 from tuner.network.graph.constants import holding, value_of
 from tuner.network.graph.graph import ModelGraph, Node
 from tuner.network.graph.integers import (
     BYTES,
+    PRODUCTS,
+    SUM_BITS,
     Zero,
     as_zero,
     integer_conv,
@@ -41,7 +43,6 @@ from tuner.network.graph.integers import (
 from tuner.network.graph.movement import REARRANGEMENTS
 
 _MATRIX_PRODUCTS = ops.matmul, ops.batch_matmul, ops.dense
-_INTEGER_PRODUCTS = integer_matmul, integer_conv, integer_conv_transpose
 # Sums and biases each keep below this, so that neither they nor their total wraps in int32.
 _LARGEST_SUM = 2**30
 # A bias scale this close to the sums' differs only by having been rounded.
@@ -61,9 +62,12 @@ class _Quantized(NamedTuple):
 
     @staticmethod
     def of(dequantize: Node) -> _Quantized:
-        [x], given = dequantize.inputs, dequantize["quantization"]
+        return _Quantized.by(dequantize.inputs[0], dequantize["quantization"])
+
+    @staticmethod
+    def by(x: Tensor, given: ops.Quantization) -> _Quantized:
         scales, zeros = np.array(given.scales, np.float32), np.array(given.zero_points, x.dtype)
-        if len(scales) == 1:
+        if len(scales) == 1 or given.axis is None:
             return _Quantized(x, scales[0], zeros[0], None)
         return _Quantized(x, scales, zeros, given.axis % x.ndim)
 
@@ -82,6 +86,11 @@ class _Quantized(NamedTuple):
         """The furthest that a value can be from its zero point."""
         low, high = dtypes.integer_range(self.integers.dtype)
         return max(high - int(self.zeros.min()), int(self.zeros.max()) - low)
+
+    def divided(self, scale: np.float32) -> Tensor | None:
+        """Dequantized, and in steps of another scale."""
+        with np.errstate(all="ignore"):
+            return self._replace(scales=self.scales / scale).dequantized()
 
     def dequantized(self) -> Tensor | None:
         if not ((self.scales > _LEAST_SCALE) & (self.scales < _GREATEST_SCALE)).all():
@@ -105,14 +114,53 @@ def multiply_integers(graph: ModelGraph, node: Node) -> Tensor | None:
     if not a or not b or node.outputs[0].dtype != "float32":
         return None
     found = (_matrix_product if node.is_a(*_MATRIX_PRODUCTS) else _convolution)(node, a, b)
-    if not found:
+    if not (found and found.is_small(a, b)):
         return None
-    sums, bias_axis, terms = found
-    if not isinstance(terms, int) or terms * a.reach * b.reach >= _LARGEST_SUM:
-        return None
-    if (real := sums.dequantized()) is None or len(node.inputs) == 2:
+    if (real := found.sums.dequantized()) is None or len(node.inputs) == 2:
         return real
-    return ops.add(real, ops.reshape(node.inputs[2], (-1, *[1] * (real.ndim - 1 - bias_axis))))
+    return ops.add(real, ops.reshape(node.inputs[2], (-1, *[1] * found.trailing)))
+
+
+def open_quantized_conv(graph: ModelGraph, node: Node) -> Tensor | None:
+    """With ONNX's rounding, it is the same steps that a QDQ convolution ends up as."""
+    if not node.is_a(ops.quantized_conv) or node["rounding"] != "onnx" or node["bias_quantization"]:
+        return None
+    [y], given, bias = (
+        node.outputs,
+        node["output_quantization"],
+        list(map(value_of, node.inputs[2:])),
+    )
+    x, weights = (
+        _Quantized.by(tensor, node[f"{role}_quantization"])
+        for tensor, role in zip(node.inputs, ("input", "weight"), strict=False)
+    )
+    if not {x.integers.dtype, weights.integers.dtype, y.dtype}.issubset(BYTES):
+        return None
+    found = _convolution(node, x, weights)
+    if not (found and found.is_small(x, weights) and all(map(_is_small_bias, bias))):
+        return None
+    sums = found.sums
+    for values in (
+        values.reshape(-1, *[1] * found.trailing) for values in bias if values is not None
+    ):
+        sums = sums._replace(integers=ops.add(sums.integers, holding(values, node.inputs[2].name)))
+    steps = sums.divided(np.float32(given.scales[0]))
+    return steps and saturate(steps, as_zero(np.array(given.zero_points, y.dtype)), dtype=y.dtype)
+
+
+def bound_sums(graph: ModelGraph, node: Node) -> Tensor | None:
+    """Known weights may keep a convolution's sums so small that Winograd's algorithm is exact."""
+    if not node.is_a(integer_conv) or node["sum_bits"] in SUM_BITS or node["groups"] != 1:
+        return None
+    weights, zero = value_of(node.inputs[1]), node["w_zero"]
+    zero = value_of(node.inputs[-1]) if zero is None else zero
+    spelling = node["weight_layout"] or "O"
+    if weights is None or zero is None or not spelling.isupper():
+        return None
+    within = tuple(axis for axis in range(weights.ndim) if axis != spelling.index("O"))
+    largest = 255 * np.abs(weights.astype(np.int16) - zero).sum(within, np.int64).max(initial=0)
+    bits = next((n for n in SUM_BITS if largest < 1 << n - 1), None)
+    return changed(node, node.inputs, sum_bits=bits) if bits else None
 
 
 def add_integers(graph: ModelGraph, node: Node) -> Tensor | None:
@@ -122,17 +170,16 @@ def add_integers(graph: ModelGraph, node: Node) -> Tensor | None:
     for real, other in (node.inputs, node.inputs[::-1]):
         source, view = graph.exclusive(real, ops.dequantize), graph.producer(other, ops.reshape)
         table = graph.producer(view.inputs[0] if view else other, ops.dequantize)
-        if not (source and table and graph.exclusive(source.inputs[0], *_INTEGER_PRODUCTS)):
+        if not (source and table and graph.exclusive(source.inputs[0], *PRODUCTS)):
             continue
         sums, bias = _Quantized.of(source), _Quantized.of(table)
         values, [result] = value_of(bias.integers), node.outputs
-        if values is None or values.dtype != np.int32 or bias.zeros.any() or sums.zeros.any():
+        if values is None or not _is_small_bias(values) or bias.zeros.any() or sums.zeros.any():
             continue
         if (real.extents, real.dtype, other.dtype) != (result.extents, "float32", "float32"):
             continue
         scales = np.broadcast_to(bias.aligned(bias.scales), values.shape).reshape(other.shape)
-        is_alike = np.allclose(scales, sums.aligned(sums.scales), rtol=_SAME_SCALE, atol=0)
-        if is_alike and np.abs(values, dtype=np.int64).max(initial=0) < _LARGEST_SUM:
+        if np.allclose(scales, sums.aligned(sums.scales), rtol=_SAME_SCALE, atol=0):
             addend = holding(values.reshape(other.shape), bias.integers.name)
             return source.applied_to([ops.add(sums.integers, addend)])[0]
     return None
@@ -179,9 +226,7 @@ def _divided(graph: ModelGraph, x: Tensor, scale: np.float32, depth: int) -> Ten
             quotient = np.asarray(value / scale)
         return holding(quotient, x.name) if np.isfinite(quotient).all() else None
     if source := graph.producer(x, ops.dequantize):
-        real = _Quantized.of(source)
-        with np.errstate(all="ignore"):
-            return real._replace(scales=real.scales / scale).dequantized()
+        return _Quantized.of(source).divided(scale)
     if not (node := graph.exclusive(x)):
         return None
     is_binary = len(node.inputs) == 2
@@ -227,9 +272,20 @@ def _bytes_behind(graph: ModelGraph, tensor: Tensor) -> _Quantized | None:
 
 
 class _Product(NamedTuple):
+    """`trailing` counts the axes after that of a bias."""
+
     sums: _Quantized
-    bias_axis: int
+    trailing: int
     terms: Any
+
+    def is_small(self, a: _Quantized, b: _Quantized) -> bool:
+        return isinstance(self.terms, int) and self.terms * a.reach * b.reach < _LARGEST_SUM
+
+
+def _is_small_bias(values: Array | None) -> bool:
+    if values is None or values.dtype != np.int32:
+        return False
+    return bool(np.abs(values, dtype=np.int64).max(initial=0) < _LARGEST_SUM)
 
 
 def _matrix_product(node: Node, a: _Quantized, b: _Quantized) -> _Product | None:
@@ -251,7 +307,7 @@ def _matrix_product(node: Node, a: _Quantized, b: _Quantized) -> _Product | None
         a.integers, b.integers, a.zero, b.zero, transpose_a=flip_a, transpose_b=flip_b
     )
     terms = a.integers.shape[-2 if flip_a and left > 1 else -1]
-    return _Product(_sums(sums, a.scales, b.scales, axis), rank - 1, terms)
+    return _Product(_sums(sums, a.scales, b.scales, axis), 0, terms)
 
 
 def _convolution(node: Node, x: _Quantized, weights: _Quantized) -> _Product | None:
@@ -263,15 +319,17 @@ def _convolution(node: Node, x: _Quantized, weights: _Quantized) -> _Product | N
     if weights.axis not in (None, filters := spelling.index("O")):
         return None
     product: Callable[..., Tensor] = integer_conv_transpose if is_transposed else integer_conv
-    assert isinstance(node.operator, BuiltIn)
-    settings = {name: value for name, value in node.operator.settings.items() if name != "bias"}
+    names = ["strides", "padding", "dilations", "groups", "layout", "weight_layout"]
+    settings = {
+        name: node[name] for name in names + ["output_padding", "output_size"] * is_transposed
+    }
     sums = product(x.integers, weights.integers, x.zero, weights.zero, **settings)
     channels, scales = letters.index("C"), weights.scales
     if is_transposed and weights.axis is not None:
         scales = np.tile(scales, node["groups"])
     terms = math.prod(n for axis, n in enumerate(weights.integers.shape) if axis != filters)
     axis = None if weights.axis is None else channels
-    return _Product(_sums(sums, x.scales, scales, axis), channels, terms)
+    return _Product(_sums(sums, x.scales, scales, axis), sums.ndim - 1 - channels, terms)
 
 
 def _sums(sums: Tensor, first: Array, second: Array, axis: int | None) -> _Quantized:

@@ -25,6 +25,7 @@ from te.ops.base import BuiltIn
 from tuner.network.graph import arithmetic, movement, quantized
 from tuner.network.graph.constants import folded, value_of
 from tuner.network.graph.graph import ModelGraph, Node
+from tuner.network.graph.signs import change_signs
 from tuner.network.graph.widening import widen, widen_for_each_reader
 
 Rule = Callable[[ModelGraph, Node], Tensor | None]
@@ -46,6 +47,8 @@ _ANYWHERE: list[Rule] = [
 ]
 _INTO_INTEGERS: list[Rule] = [
     quantized.multiply_integers,
+    quantized.open_quantized_conv,
+    quantized.bound_sums,
     quantized.add_integers,
     quantized.drop_saturated_clip,
     quantized.fold_scale,
@@ -83,7 +86,8 @@ class Rewrite(NamedTuple):
         return f"{self.rule} at '{self.tensor}'"
 
 
-def rewrite(graph: ModelGraph) -> list[Rewrite]:
+def rewrite(graph: ModelGraph, byte_dtype: str | None = None) -> list[Rewrite]:
+    """`byte_dtype` is the one that the device would rather have quantized activations in."""
     done: list[Rewrite] = []
     for phase in PHASES:
         pending = deque(graph.nodes[:: -1 if phase.consumers_first else 1])
@@ -98,6 +102,8 @@ def rewrite(graph: ModelGraph) -> list[Rewrite]:
                 # New nodes come before all that still wait, as producers must.
                 affected = graph.replace(dict(zip(node.outputs, results, strict=True)))
                 pending.extendleft(reversed(affected))
+    if byte_dtype:
+        done += [Rewrite(f"store as {byte_dtype}", x) for x in change_signs(graph, byte_dtype)]
     widen_for_each_reader(graph)
     return done
 

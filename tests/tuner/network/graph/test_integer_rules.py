@@ -89,10 +89,16 @@ def test_a_qdq_convolution_gives_the_bits_of_a_quantized_one():
     sums = Quantization(np.float32(0.0213) * np.float32([0.011, 0.007]), axis=0)
     image = te.placeholder((1, 4, 300, 300), "uint8")
     real = ops.conv(*map(ops.dequantize, (image, filters, addend), (x, w, sums)))
-    rewrite(graph := ModelGraph([ops.quantize(real, y)]))
     scheme = {"input_quantization": x, "weight_quantization": w, "output_quantization": y}
-    results = [*declared_again(graph), ops.quantized_conv(image, filters, addend, **scheme)]
+    whole = ops.quantized_conv(image, filters, addend, **scheme)
+    rewrite(graph := ModelGraph([ops.quantize(real, y)]))
+    results = [*declared_again(graph), whole]
     assert_same(*te.evaluate(results, arrays_for(results)))
+    assert rewritten(whole) == "integer_conv add dequantize saturate"
+    assert (
+        rewritten(ops.quantized_conv(image, filters, rounding="tflite", **scheme))
+        == "quantized_conv"
+    )
 
 
 def test_a_clip_goes_only_if_saturation_does_its_work():
@@ -137,3 +143,24 @@ def test_each_reader_dequantizes_for_itself():
     graph = ModelGraph([ops.quantize(y, C) for y in (total, ops.average_pool(real, 2))])
     rewrite(graph)
     assert [layer.outputs[0].dtype for layer in layers_of(graph)] == ["uint8"] * 3
+
+
+@pytest.mark.parametrize(("given", "wanted"), [("int8", "uint8"), ("uint8", "int8")])
+def test_bytes_that_only_the_engine_sees_take_the_dtype_that_the_device_prefers(given, wanted):
+    def stored(x, quantization=C):
+        return ops.quantize(x, quantization, given)
+
+    pooled = ops.max_pool(ops.pad(stored(ops.negative(X), A), 1, value=7), 2, padding=1)
+    real = ops.dequantize(ops.concat([pooled, pooled], 1), A)
+    inner = ops.dequantize(stored(ops.conv(real, table(3, 12, 3, 3), padding=1)), C)
+    square = stored(ops.matmul(inner, ops.transpose(inner, (0, 1, 3, 2))), Quantization(2**19))
+    joined = ops.concat([stored(X, B), te.placeholder(X.shape, given)])
+    outputs = [ops.reshape(square, -1), ops.dequantize(joined, A), ops.cast(stored(X), "int32")]
+    graph = ModelGraph(outputs)
+    changes = [x for x in rewrite(graph, wanted) if x.rule == f"store as {wanted}"]
+    products = [node for node in graph.nodes if node.name.startswith("integer")]
+    assert [node.inputs[0].dtype for node in products] == [wanted] * 2 and len(changes) == 6
+    arrays = arrays_for(outputs)
+    after = te.evaluate(declared_again(graph), arrays)
+    for got, want in zip(after, te.evaluate(outputs, arrays), strict=True):
+        assert_same(got, want)

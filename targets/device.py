@@ -44,6 +44,8 @@ class Device(ABC):
     """Whether its code runs in an emulator, where times mean nothing."""
     has_peak: ClassVar[bool] = False
     """Whether `peak_flops` can measure a limit to compare kernels with."""
+    updates_in_place: ClassVar[bool] = False
+    """Whether an input may be the array of an output, with no copy."""
     exports_sequences: ClassVar[bool] = False
     """Whether `export` takes a routine of several steps."""
 
@@ -89,7 +91,8 @@ class Device(ABC):
     ) -> LoadedKernel:
         """Load a schedule's code, to be checked and timed on these arrays and no others.
 
-        `binary` and `bound`, from `Compilation.bind`, may have been made in another process.
+        `binary` and `bound`, from `Compilation.bind`, may have been made in another process. If
+        an input is the array of an output, the code is still that for distinct arrays.
         """
 
     @abstractmethod

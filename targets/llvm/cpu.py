@@ -24,7 +24,7 @@ from te.lang.tensor import Tensor
 
 
 class Cpu(CpuDescription):
-    has_peak = exports_sequences = True
+    has_peak = updates_in_place = exports_sequences = True
 
     def compile(self, schedule: Schedule, args: Sequence[Tensor]) -> Compilation:
         assembled = self.pipeline.lower(schedule, args, "assemble")
@@ -45,7 +45,11 @@ class Cpu(CpuDescription):
     ) -> LoadedKernel:
         graph = graph_of(schedule)
         executable = CpuExecutable(binary, stored_constants(graph), graph, len(arrays))
-        arguments = [runtime.Argument(x.dtype, y.shape, x.is_output) for x, y in arrays.items()]
+        outputs = {id(y): n for n, (x, y) in enumerate(arrays.items()) if x.is_output}
+        arguments = [
+            runtime.Argument(x.dtype, y.shape, x.is_output, target=outputs.get(id(y)))
+            for x, y in arrays.items()
+        ]
         call = functools.partial(executable.entry_point(arguments, *bound), *arrays.values())
 
         def run() -> None:

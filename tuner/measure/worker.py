@@ -29,8 +29,9 @@ from typing import Any, NamedTuple
 
 from targets.compilation import Binary
 from targets.errors import DeviceError
+from targets.parameter import Parameter
 from targets.target import parse_target
-from targets.timing import LoadedKernel
+from targets.timing import LoadedKernel, Timing
 from te.errors import OperatorError, OutOfBoundsError, TilewrightError
 from te.lang.dtypes import Array
 from te.lang.profiles import Profile
@@ -38,6 +39,7 @@ from te.lang.tensor import Tensor
 from tuner.measure.buffers import Arrays, Buffers
 from tuner.measure.inputs import has_long_sum, random_inputs
 from tuner.measure.payload import OPERATOR_RAISED, PackedWorkload, pack_error, unpack_functions
+from tuner.measure.updates import passed_over, updated_inputs
 from tuner.measure.verify import Verifier, WrongAnswer
 from tuner.records.schema import Entry
 from tuner.workload import Workload
@@ -149,7 +151,11 @@ class Worker:
     def remeasure(
         self, candidates: Sequence[CompiledCandidate], seconds: float
     ) -> list[float | str]:
-        """Time finalists in turns, so all meet the same drift. A wrong one gives its fault."""
+        """Time finalists in turns, so all meet the same drift.
+
+        A wrong one gives its fault, and one that `updates` passes over an infinite time. The first
+        is the default, which keeps its own.
+        """
         results: dict[int, float | str] = {}
         running: dict[int, LoadedKernel] = {}
         stop = time.monotonic() + seconds
@@ -159,7 +165,13 @@ class Worker:
                 running[n] = loaded.kernel
             except WrongAnswer as fault:
                 results[n] = str(fault)
-        times = _in_turns(running, stop) if running else {}
+        in_place = {n: kernel for n in running if (kernel := self._load_in_place(candidates[n]))}
+        if len(in_place) == len(running) > 1:
+            times = _in_turns(running, (time.monotonic() + stop) / 2)
+            losers = passed_over(times, _in_turns(in_place, stop))
+            times |= dict.fromkeys(losers - {0}, math.inf)
+        else:
+            times = _in_turns(running, stop) if running else {}
         return [results.get(n) or times[n] for n in range(len(candidates))]
 
     def _use_random_inputs(self, reference: CompiledCandidate) -> _Loaded:
@@ -201,12 +213,36 @@ class Worker:
         return loaded
 
     def _load(self, candidate: CompiledCandidate) -> _Loaded:
+        arrays, everything = self._arrays(candidate)
+        is_as_declared = self._packed[candidate.entry.variant].is_as_declared
+        return _Loaded(self._load_on(candidate, everything), arrays, is_as_declared)
+
+    def _load_in_place(self, candidate: CompiledCandidate) -> LoadedKernel | None:
+        """With outputs that stand for inputs too, if it may be an update. It is only for timing."""
+        _, arrays = self._arrays(candidate)
+        pairs = updated_inputs(self._workloads[candidate.entry.variant], arrays)
+        if not (pairs and self._device.updates_in_place):
+            return None
+        kernel = self._load_on(candidate, arrays | {x: arrays[y] for y, x in pairs.items()})
+
+        def time_from_the_start(seconds: float) -> Timing:
+            for output, source in pairs.items():
+                arrays[output][...] = arrays[source]
+            return kernel.time(seconds)
+
+        return kernel._replace(time=time_from_the_start)
+
+    def _arrays(self, candidate: CompiledCandidate) -> tuple[Arrays, dict[Parameter, Array]]:
+        workload = self._workloads[variant := candidate.entry.variant]
+        arrays = self._buffers.for_workload(workload, self._packed[variant].inputs)
+        everything = zip(workload.parameters, [*arrays.inputs, *arrays.outputs], strict=True)
+        return arrays, dict(everything)
+
+    def _load_on(
+        self, candidate: CompiledCandidate, arrays: Mapping[Parameter, Array]
+    ) -> LoadedKernel:
         (variant, trace), binary, bound, _, _ = candidate
-        packed, workload = self._packed[variant], self._workloads[variant]
-        arrays = self._buffers.for_workload(workload, packed.inputs)
-        everything = dict(zip(workload.parameters, [*arrays.inputs, *arrays.outputs], strict=True))
-        kernel = self._device.load(workload.replay(trace), binary, bound, everything)
-        return _Loaded(kernel, arrays, packed.is_as_declared)
+        return self._device.load(self._workloads[variant].replay(trace), binary, bound, arrays)
 
 
 def _check(loaded: _Loaded) -> float:

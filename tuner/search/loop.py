@@ -447,7 +447,7 @@ class _Run:
             if failure.status == "crash":
                 self._overrule(self._crashing(finalists))
             raise
-        results = dict(zip(finalists, outcomes, strict=True))
+        results = {x: y for x, y in zip(finalists, outcomes, strict=True) if y != math.inf}
         eligible = {trial.entry for trial in self._eligible()}
         # A winner whose tactic is no longer offered has lost too.
         beaten = [

@@ -48,13 +48,20 @@ def spread_prefetches(stmt: Stmt) -> Stmt:
 
 
 def _as_one_loop(stmt: Stmt) -> For | None:
-    """A nest of constant extents around a prefetch, fused."""
+    """A nest of constant extents around a prefetch, fused.
+
+    Each iteration then costs divisions, so a short row stays whole, with one address for its lines.
+    """
     loops = []
     while isinstance(stmt, For) and stmt.count:
         loops.append(stmt)
         stmt = stmt.body
     if not loops or not isinstance(stmt, Prefetch):
         return None
+    *outer, row = loops
+    if any(_trips(x) > 1 for x in outer) and 1 < _trips(row) <= _BURST:
+        stmt = block([substitute(stmt, {row.var: row.start + n}) for n in range(int(_trips(row)))])
+        loops = outer
     extents = [loop.stop - loop.start for loop in loops]
     line = Var("line", 0, product(extents) - 1)
     values = {x.var: x.start + n for x, n in zip(loops, unravel(line.index, extents), strict=True)}
@@ -63,23 +70,24 @@ def _as_one_loop(stmt: Stmt) -> For | None:
 
 def _spread(run: For, count: int, stmt: Stmt) -> Stmt:
     """`stmt`, with a run of at most `count` prefetches shared among its iterations."""
+    burst = _BURST // len(ir.children(run.body) or [run.body])
     match stmt:
-        case Block(body, buffers) if count > _BURST and body:
+        case Block(body, buffers) if count > burst and body:
             longest = max(body, key=_work)
             return block([_spread(run, count, x) if x is longest else x for x in body], buffers)
-        case If(condition, then, ir.NOTHING) if count > _BURST and _has_loop(then):
+        case If(condition, then, ir.NOTHING) if count > burst and _has_loop(then):
             return when(condition, _spread(run, count, then))
-        case For(kind=LoopKind.SERIAL) if count > _BURST and _trips(stmt) < math.inf:
+        case For(kind=LoopKind.SERIAL) if count > burst and _trips(stmt) < math.inf:
             share = math.ceil(count / _trips(stmt))
             start = run.start + (stmt.var.index - stmt.var.first) * share
             # A reduction has no time for bounds, and a few lines too many do no harm.
-            if stmt.reduces and share <= _BURST:
-                burst = (substitute(run.body, {run.var: start + n}) for n in range(share))
-                return replace(stmt, body=block([*burst, stmt.body]))
+            if stmt.reduces and share <= burst:
+                asked = (substitute(run.body, {run.var: start + n}) for n in range(share))
+                return replace(stmt, body=block([*asked, stmt.body]))
             if not stmt.reduces or _has_loop(stmt.body):
                 part = replace(run, start=start, stop=minimum(start + share, run.stop))
                 return replace(stmt, body=_spread(part, share, stmt.body))
-    is_short = run.count is not None and run.count <= _BURST
+    is_short = run.count is not None and run.count <= burst
     return block([replace(run, kind=LoopKind.UNROLLED) if is_short else run, stmt])
 
 

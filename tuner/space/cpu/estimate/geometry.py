@@ -89,18 +89,23 @@ class Geometry:
         rows = self.product(self.tiling.register, self.is_row & (access.strides == 1))
         in_quads = access.in_quads | (joins_rows & (rows >= QUAD))
         cost = self.strided_cost(np.where(self.is_vector, access.strides, 0).sum(axis=1), in_quads)
-        misses = (self.lines_too_many(access, self.is_vector) > 0) * self.lanes
+        # An epilogue that finishes apart stores one vector at a time.
+        is_apart = self.tiling.finish_apart & (access.source is self.group.epilogue.stage)
+        most = np.where(is_apart, self.lanes, np.inf)
+        misses = (self.lines_too_many(access, self.is_vector, most) > 0) * self.lanes
         return cost + self.figures.miss_loads * misses / np.where(in_quads, QUAD, 1)
 
-    def lines_too_many(self, access: Access, is_along: Array) -> Array:
-        """In a set of L1, for the register tile's elements along one axis.
+    def lines_too_many(
+        self, access: Access, is_along: Array, most: Array | float = np.inf
+    ) -> Array:
+        """In a set of L1, for the register tile's elements along one axis, or `most` of them.
 
         Those that are a multiple of a way apart evict each other before their lines are used up.
         """
         way, count = self.figures.way_bytes, self.product(self.tiling.register, is_along)
         stride = np.where(is_along & np.isfinite(access.strides), access.strides, 0).sum(axis=1)
         sets = way / np.gcd((stride * access.item_bytes % way).astype(int), way)
-        excess = count / sets - self.cpu.caches[0] / way + self.figures.spare_ways
+        excess = np.minimum(count, most) / sets - self.cpu.caches[0] / way + self.figures.spare_ways
         return np.asarray((stride > 0) * np.maximum(excess, 0))
 
     def strided_cost(self, stride: Array, in_quads: Array | bool = False) -> Array:

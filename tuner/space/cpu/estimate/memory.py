@@ -68,12 +68,15 @@ def memory_cycles(g: Geometry) -> Array:
 
     # What is fetched a whole task ahead has to wait in the cache, and pushes the present task out.
     room = np.maximum(1 - figures.prefetch_room * occupied[_TASK] / g.cpu.caches[1], -0.5)
+    # Asking for the output gains as much again, if it is as large as the inputs.
+    written = 2 * g.group.store.size_bytes * figures.store_weight / moved[-1]
+    asked = np.where(g.tiling.prefetch > 1, 1 + np.minimum(written, 1), g.tiling.prefetch)
     cycles = g.zeros.copy()
     for level, capacity in enumerate(g.cpu.caches):
         misses = share_of_misses(occupied / capacity, figures)
         waiting = (misses * saved).sum(axis=0) / figures.bytes_per_cycle[level]
         if level:
-            waiting *= figures.prefetch_weight ** (g.tiling.prefetch * room * ~is_straight)
+            waiting *= figures.prefetch_weight ** (asked * room * ~is_straight)
             waiting *= figures.streams_weight ** (g.tiling.blocked == STREAMS).any(axis=1)
         cycles += waiting
         g.features[f"traffic {level}"] = 100 * waiting * g.lanes / g.extents.prod()
@@ -93,8 +96,12 @@ def prefetch_cycles(g: Geometry, sketch: TilingSketch) -> Array:
     cycles = g.zeros.copy()
     for access in sketch.streamed:
         is_asked = g.tiling.prefetch >= sketch.prefetch_level(access)
-        lines = _lines(access, g.task)[0] / CACHE_LINE * g.trips(g.task)
-        cycles += is_asked * lines * g.figures.prefetch_cycles
+        lines = _lines(access, g.task)[0] / CACHE_LINE
+        # The start of each row is found by division, if more than one dimension tells them apart.
+        outer = access.extents(g.task)[:, :-1]
+        rows = outer.prod(axis=1) * ((outer > 1).sum(axis=1) > 1)
+        each = lines * g.figures.prefetch_cycles + rows * g.figures.loop_cycles
+        cycles += is_asked * each * g.trips(g.task)
     return cycles + sum(_panel_cycles(g, producer.use) for producer in sketch.large_constants)
 
 

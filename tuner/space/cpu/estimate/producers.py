@@ -53,12 +53,23 @@ def _before_the_tasks(g: Geometry, producer: Producer, cycles: Array) -> Array:
     if loops := anchor.block_loops:  # then it stays on its core, and a copy may serve many blocks
         around = loops if producer.summary else anchor.loops_around(producer.use)
         return cycles / math.prod(x.trips for x in loops[len(around) :])
-    passed = max([size, *(x.size_bytes for x in producer.sources)])
+    passed = np.maximum(size, _largest_read(g, producer))
     cycles = cycles + size * g.figures.handover_cycles_per_byte
     cycles += passed * g.figures.root_passes * cycles_per_byte(g.cpu, passed)
     if producer.is_worth_threads:
         return cycles / g.cpu.threads + 2 * g.figures.launch_cycles
     return cycles
+
+
+def _largest_read(g: Geometry, producer: Producer) -> Array:
+    """The bytes of the largest stored tensor that it reads, itself or through inlined producers."""
+    largest = g.zeros
+    for access in producer.sources:
+        size = g.zeros + access.size_bytes
+        if (source := g.group.producer_of(access)) and source.summary:
+            size = np.where(g.place_of(source) == INLINE, _largest_read(g, source), size)
+        largest = np.maximum(largest, size)
+    return largest
 
 
 def _as_a_stage(g: Geometry, producer: Producer, region: Array) -> tuple[Array, Array]:

@@ -56,10 +56,10 @@ def sabotage(monkeypatch):
     def install(code_for):
         compile_all, numbers = LocalRunner.compile, itertools.count()
 
-        def compile_some_badly(runner, traces):
+        def compile_some_badly(runner, *arguments):
             return [
                 x._replace(binary=replace(x.binary, code=code)) if (code := code_for(n)) else x
-                for x, n in zip(compile_all(runner, traces), numbers, strict=False)
+                for x, n in zip(compile_all(runner, *arguments), numbers, strict=False)
             ]
 
         monkeypatch.setattr(LocalRunner, "compile", compile_some_badly)

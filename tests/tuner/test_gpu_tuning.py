@@ -65,8 +65,8 @@ def test_a_faulting_candidate_costs_one_worker_and_one_that_spills_is_not_run(
         [],
     )
 
-    def compile_some_badly(runner, entries):
-        pairs = zip(compile_all(runner, entries), numbers, strict=False)
+    def compile_some_badly(runner, *arguments):
+        pairs = zip(compile_all(runner, *arguments), numbers, strict=False)
         return [x._replace(**changes[n]) if n in changes else x for x, n in pairs]
 
     monkeypatch.setattr(LocalRunner, "compile", compile_some_badly)

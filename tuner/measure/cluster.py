@@ -211,7 +211,10 @@ class ClusterRunner:
     def add(self, variant: str, payload: Payload) -> None:
         self._setup.append(("add", (variant, payload)))
 
-    def compile(self, entries: Sequence[Entry]) -> list[CompiledCandidate | Failure]:
+    def compile(
+        self, entries: Sequence[Entry], until: float = math.inf
+    ) -> list[CompiledCandidate | Failure]:
+        """Each worker gets its share at once, so `until` cuts nothing short."""
         self._workers = self._cluster.workers()
         step = max(math.ceil(len(entries) / max(len(self._workers), 1)), 1)
         parts = [entries[n : n + step] for n in range(0, len(entries), step)]

@@ -61,7 +61,7 @@ class LocalRunner:
         self._reference: CompiledCandidate | None = None
         self._default: CompiledCandidate | None = None
         self._patience = math.inf
-        self._calibration_seconds = 0.0
+        self._calibration_seconds = self._measuring_seconds = 0.0
 
     def __enter__(self) -> LocalRunner:
         # They import while the caller does its own preparations.
@@ -76,13 +76,21 @@ class LocalRunner:
         """Make a variant's workload known."""
         self._variants[variant] = payload
 
-    def compile(self, entries: Sequence[Entry]) -> list[CompiledCandidate | Failure]:
+    def compile(
+        self, entries: Sequence[Entry], until: float = math.inf
+    ) -> list[CompiledCandidate | Failure]:
+        """The last entries are left out once those before need the time `until` to be measured."""
         results: dict[int, CompiledCandidate | Failure] = {}
         waiting = deque(enumerate(entries))
         busy: dict[int, tuple[int, float]] = {}  # for each worker: its job, and when that is due
         patience = _COMPILE_SECONDS if self._default else _DAY
         try:
             while waiting or busy:
+                begun = len(results) + len(busy)
+                if begun and time.monotonic() + begun * self._measuring_seconds >= until:
+                    waiting.clear()
+                    if not busy:
+                        break
                 for slot in range(self.size):
                     if waiting and slot not in busy:
                         job, entry = waiting.popleft()
@@ -100,7 +108,7 @@ class LocalRunner:
         finally:
             for slot in busy:  # their answers would be taken for those of later calls
                 self._workers[slot].kill()
-        return [results[job] for job in range(len(entries))]
+        return [results[job] for job in range(len(results))]
 
     def calibrate(self, reference: CompiledCandidate) -> None:
         """Check the kernel whose outputs the others' will be compared with."""
@@ -115,7 +123,8 @@ class LocalRunner:
         seconds: float = self._call(self._timer(default), patience, "set_baseline", default)
         self._default = default
         self._workers[0].knows.add("baseline")
-        took = time.monotonic() - start + self._calibration_seconds
+        self._measuring_seconds = time.monotonic() - start
+        took = self._measuring_seconds + self._calibration_seconds
         self._patience = _HANG_SECONDS + _HANG_FACTOR * took
         return seconds
 

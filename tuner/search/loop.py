@@ -304,7 +304,7 @@ class _Run:
             count = int(min(each * max(self.runner.size, 2), *limits))
             batch, by_hand = by_hand or self._next_batch(count), []
             entries = [Entry(x.default.variant, proposal.trace) for x, proposal in batch]
-            for source, trial in zip(batch, self._tried(entries), strict=True):
+            for source, trial in zip(batch, self._tried(entries, until), strict=False):
                 self._store(trial, source)
                 if progress.stopped_because or time.monotonic() >= until:
                     return
@@ -371,14 +371,14 @@ class _Run:
             return Failure("error", f"it spills {compiled.spill_bytes} bytes of registers")
         return compiled
 
-    def _tried(self, entries: Sequence[Entry]) -> Iterator[Trial]:
-        compiled = list(map(self._within_limits, self.runner.compile(entries)))
+    def _tried(self, entries: Sequence[Entry], until: float) -> Iterator[Trial]:
+        compiled = list(map(self._within_limits, self.runner.compile(entries, until)))
         ratios = self.runner.measure_all(
             [x for x in compiled if isinstance(x, CompiledCandidate)],
             lambda: (self.progress.best or self.unit) / self.unit,
         )
         with closing(ratios):
-            for entry, candidate in zip(entries, compiled, strict=True):
+            for entry, candidate in zip(entries, compiled, strict=False):
                 ratio = candidate if isinstance(candidate, Failure) else next(ratios)
                 if isinstance(ratio, Failure):
                     yield Trial(entry.trace, ratio.status, error=str(ratio))

@@ -30,12 +30,13 @@ from schedules.lower.program import Program
 from te.arith import Index, invert, prove
 
 
-class _Site(NamedTuple):
+class Site(NamedTuple):
     """A statement, the loops around it, and indices that its guards show not to be negative."""
 
     stmt: ir.Stmt
     loops: tuple[ir.For, ...]
     facts: tuple[Index, ...]
+    is_exact: bool  # whether it runs wherever the facts hold
 
     def elements(self, buffer: ir.Buffer) -> list[ir.Load]:
         values = ir.parts(ir.own_values(self.stmt))
@@ -47,9 +48,9 @@ def can_overwrite(program: Program, source: int, target: int) -> bool:
     old, new = program.arguments[source], program.arguments[target]
     if (old.dtype, old.shape) != (new.dtype, new.shape):
         return False
-    readers: list[tuple[_Site, ir.Load]] = []
+    readers: list[tuple[Site, ir.Load]] = []
     is_written = False
-    for site in _sites(program.body, (), ()):
+    for site in sites(program.body):
         reads = site.elements(old)
         if reads and is_written:
             return False
@@ -72,20 +73,26 @@ def overwriting(program: Program, targets: Mapping[int, int]) -> Program:
     return program.redirected({arguments[x]: arguments[y] for x, y in targets.items()})
 
 
-def _sites(stmt: ir.Stmt, loops: tuple[ir.For, ...], facts: tuple[Index, ...]) -> Iterator[_Site]:
+def sites(
+    stmt: ir.Stmt,
+    loops: tuple[ir.For, ...] = (),
+    facts: tuple[Index, ...] = (),
+    is_exact: bool = True,
+) -> Iterator[Site]:
     """The statements that access memory, in the order of the text."""
     if ir.own_values(stmt) and not isinstance(stmt, ir.Prefetch):
-        yield _Site(stmt, loops, facts)
+        yield Site(stmt, loops, facts, is_exact)
     if isinstance(stmt, ir.For):
         loops = (*loops, stmt)
-    elif ir.is_guard(stmt):
-        tests = conjuncts(stmt.condition)
-        facts = (*facts, *(x.index for x in tests if isinstance(x, ir.Predicate)))
+    elif isinstance(stmt, ir.If):
+        tests = conjuncts(stmt.condition) if ir.is_guard(stmt) else []
+        known = [x.index for x in tests if isinstance(x, ir.Predicate)]
+        facts, is_exact = (*facts, *known), is_exact and 0 < len(known) == len(tests)
     for child in ir.children(stmt):
-        yield from _sites(child, loops, facts)
+        yield from sites(child, loops, facts, is_exact)
 
 
-def _in_one_iteration(reader: _Site, read: ir.Load, writer: _Site, write: ir.Load) -> bool:
+def _in_one_iteration(reader: Site, read: ir.Load, writer: Site, write: ir.Load) -> bool:
     """Whether the loops around both are at the same values whenever the two meet at an element."""
     shared = [loop.var for loop in writer.loops if loop in reader.loops]
     if isinstance(reader.stmt, ir.Invoke) or isinstance(writer.stmt, ir.Invoke):

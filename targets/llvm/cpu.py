@@ -16,6 +16,7 @@ from targets.llvm.description import CpuDescription
 from targets.llvm.executable import CpuExecutable, compile_program
 from targets.llvm.kernel import CpuKernel
 from targets.llvm.sequence import CpuSequence
+from targets.llvm.specializations import LAST_SHARED_PASS
 from targets.parameter import Parameter, stored_constants
 from targets.steps import Routine
 from targets.timing import LoadedKernel, time_calls, wall_clock
@@ -27,7 +28,7 @@ class Cpu(CpuDescription):
     has_peak = updates_in_place = exports_sequences = True
 
     def compile(self, schedule: Schedule, args: Sequence[Tensor]) -> Compilation:
-        assembled = self.pipeline.lower(schedule, args, "assemble")
+        assembled = self.pipeline.lower(schedule, args, LAST_SHARED_PASS)
         code = compile_program(self.pipeline.run(assembled), schedule, args, self)
         return replace(code, assembled=assembled)
 

@@ -34,6 +34,9 @@ from te.arith import Index
 from te.lang.dtypes import Array
 from te.lang.shapes import Sizes, concrete_shape
 
+# All arrangements start from the loops after it, and so have the same scratch.
+LAST_SHARED_PASS = "keep_scratch_in_outputs"
+
 
 class Arrangement(NamedTuple):
     """How arguments, by position, differ from dense and distinct arrays."""
@@ -102,7 +105,9 @@ class Specializations:
     @cached_property
     def _program(self) -> Program:
         code = self._code
-        return code.assembled or self._cpu.pipeline.lower(code.schedule, code.args, "assemble")
+        return code.assembled or self._cpu.pipeline.lower(
+            code.schedule, code.args, LAST_SHARED_PASS
+        )
 
     @cached_property
     def _must_be_dense(self) -> set[ir.Buffer]:

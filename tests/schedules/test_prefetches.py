@@ -47,6 +47,14 @@ def test_the_next_panel_is_asked_for_evenly_over_the_steps_that_read_this_one():
     assert bursts(s, [a, b, c]) == [*([line] for line in range(160, 640)), []]
 
 
+def test_the_lines_of_a_short_row_are_asked_for_together_if_finding_it_takes_divisions():
+    x = te.placeholder((2, 10, 8 * LINE), name="x")
+    y = te.compute((2, 10, 3 * LINE), lambda p, i, j: x[p, i, j] + 1, name="y")
+    s = schedules.create_schedule(y)
+    s[y].prefetch(x, y.op.axis[0], 1)
+    assert bursts(s, [x, y]) == [*([n, n + 1, n + 2] for n in range(80, 240, 8)), []]
+
+
 def test_reads_that_wrap_around_do_not_prefetch_the_whole_tensor():
     A = te.placeholder((512, 512), name="A")
 

@@ -1,6 +1,7 @@
 """Tuning among wrong, crashing, hanging and lucky candidates, and when it is itself cut short."""
 
 import itertools
+import math
 import os
 import resource
 import signal
@@ -20,7 +21,10 @@ from targets.target import parse_target
 from targets.timing import LoadedKernel, Timing
 from tests.tuner.common import TUNE, assert_multiplies, matmul, python, recorded, tune_command
 from tuner.measure import worker
+from tuner.measure.payload import Packer
 from tuner.measure.pool import LocalRunner
+from tuner.records.schema import Entry
+from tuner.workload import Workload
 
 SMALL = ["run", "matmul", "m=32", "n=32", "k=32"]
 
@@ -228,6 +232,14 @@ def test_a_finalist_that_drops_out_does_not_win_when_the_machine_slows():
 
     finalists = {0: costing(1.5), 1: costing(1.0)}
     assert worker._in_turns(finalists, time.monotonic() + 1000) == {0: 4.5, 1: 3.0}
+
+
+def test_a_batch_is_not_compiled_past_the_time_to_measure_it():
+    workload = Workload.of(matmul())
+    entries = [Entry("", workload.boundary)] * 20
+    with LocalRunner(Packer(workload, "llvm").pack(), None, math.inf) as runner:
+        assert len(runner.compile(entries, until=0)) == runner.size
+        assert len(runner.compile(entries[:8])) == 8
 
 
 def test_a_worker_that_is_killed_while_idle_is_replaced(monkeypatch, db):

@@ -242,7 +242,7 @@ def test_the_default_softmax_stores_no_whole_intermediate():
 def test_the_default_softmax_of_long_rows_computes_each_exponential_once(shape):
     x = te.placeholder(shape)
     target = "llvm -mtriple=x86_64-linux-gnu -mcpu=skylake-avx512 -threads=1"
-    assert "powers = " in default_loops([x, te.ops.softmax(x)], target)
+    assert default_loops([x, te.ops.softmax(x)], target).count("exp(") == 1
 
 
 def test_a_strided_winograd_with_few_channels_has_no_gathers():

@@ -4,7 +4,7 @@ LLVM's own vectorizer and unroller are off, so what the last pass leaves is what
 """
 
 from schedules.lower import passes, words
-from schedules.lower.cpu import edges, narrowing, prefetches, tiles, vectors
+from schedules.lower.cpu import edges, narrowing, outputs, prefetches, tiles, vectors
 from schedules.lower.nest.backend import Backend
 from schedules.lower.pipeline import Pipeline, on_loops
 
@@ -14,6 +14,7 @@ def pipeline(vector_bytes: int) -> Pipeline:
     return Pipeline(
         Backend(),
         [
+            outputs.keep_scratch_in_outputs,
             on_loops(passes.serialize_inner_parallel_loops),
             on_loops(passes.check_unrolling),
             on_loops(passes.narrow_loops),

@@ -15,6 +15,7 @@ Hand-written matrix kernels interleave their prefetches with the arithmetic in t
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 from schedules.lower import ir
@@ -50,7 +51,7 @@ def spread_prefetches(stmt: Stmt) -> Stmt:
 def _as_one_loop(stmt: Stmt) -> For | None:
     """A nest of constant extents around a prefetch, fused.
 
-    Each iteration then costs divisions, so a short row stays whole, with one address for its lines.
+    If an address then takes divisions, a short row stays whole, and its lines share one.
     """
     loops = []
     while isinstance(stmt, For) and stmt.count:
@@ -58,14 +59,18 @@ def _as_one_loop(stmt: Stmt) -> For | None:
         stmt = stmt.body
     if not loops or not isinstance(stmt, Prefetch):
         return None
-    *outer, row = loops
-    if any(_trips(x) > 1 for x in outer) and 1 < _trips(row) <= _BURST:
-        stmt = block([substitute(stmt, {row.var: row.start + n}) for n in range(int(_trips(row)))])
-        loops = outer
+    run, (*outer, row) = _fused(loops, stmt), loops
+    if ir.loads(run)[0].indices[0].stride(run.var) is None and _trips(row) <= _BURST:
+        lines = (substitute(stmt, {row.var: row.start + n}) for n in range(row.count or 0))
+        return _fused(outer, block(lines))
+    return run
+
+
+def _fused(loops: Sequence[For], body: Stmt) -> For:
     extents = [loop.stop - loop.start for loop in loops]
     line = Var("line", 0, product(extents) - 1)
     values = {x.var: x.start + n for x, n in zip(loops, unravel(line.index, extents), strict=True)}
-    return For(line, ZERO, product(extents), LoopKind.SERIAL, substitute(stmt, values))
+    return For(line, ZERO, product(extents), LoopKind.SERIAL, substitute(body, values))
 
 
 def _spread(run: For, count: int, stmt: Stmt) -> Stmt:

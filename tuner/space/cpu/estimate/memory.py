@@ -19,6 +19,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from schedules.lower.cpu.outputs import LEAST_SHARED_BYTES
 from schedules.lower.ir import CACHE_LINE
 from targets.llvm.cpu import Cpu
 from targets.llvm.figures import CpuFigures
@@ -185,18 +186,34 @@ def _uses(g: Geometry) -> Iterator[_Use]:
         is_stored = place != INLINE
         is_packed = is_blocked | (is_stored & (place != ROOT))
         most = np.where(is_stored[:, None], g.box_at(place), g.whole)
-        weight = once * (is_stored if producer.summary else 1)
+        weight = once * (is_stored & ~_is_in_output(g, producer, access) if producer.summary else 1)
         yield _Use(access, weight, g.micro, most, is_packed, is_stored & group.anchor.reduces)
-    # A tensor comes from memory once, however many stages of the group read it.
-    fetched = {x.tensor: once > 0 for x in group.anchor.accesses if not group.producer_of(x)}
+    # What several stages read comes from memory once, if L2 holds it for the next.
+    earlier = [(x, once > 0) for x in group.anchor.accesses if not group.producer_of(x)]
     for producer in (x for x in group.producers if not x.is_constant):
         place = _evaluated_at(g, producer)
         is_inside = (place != ROOT) & ((place != INLINE) | bool(producer.summary))
         for source in [through(producer, x) for x in producer.sources] or [producer.use]:
             if not (producer.summary and group.producer_of(source)):
-                is_there = fetched.get(source.tensor, once < 0)
-                yield _Use(source, once * (is_inside & ~is_there), g.box_at(place))
-                fetched[source.tensor] = is_there | is_inside
+                elements = source.extents(box := g.box_at(place)).prod(axis=1)
+                stays = elements * source.item_bytes <= g.cpu.caches[1]
+                others = (
+                    x.extents(box).prod(axis=1) * y for x, y in earlier if x.tensor is source.tensor
+                )
+                shared = np.minimum(np.max([g.zeros, *others], axis=0) / elements, 1)
+                yield _Use(source, is_inside * (1 - shared * stays), box)
+                earlier.append((source, is_inside & stays))
+
+
+def _is_in_output(g: Geometry, producer: Producer, access: Access) -> Array:
+    """Whether lowering will keep it in the lines of the output, which are counted already."""
+    store, place = g.group.store, g.place_of(producer)
+    is_alike = access.indices == store.indices and access.item_bytes == store.item_bytes
+    if g.group.anchor.reduces or not (is_alike and store.source.is_output):
+        return g.zeros > 0
+    region, own = (x.extents(g.box_at(place)) for x in (producer.use, store))
+    is_large = region.prod(axis=1) * access.item_bytes >= LEAST_SHARED_BYTES
+    return np.asarray(is_large & (region == own).all(axis=1))
 
 
 def _evaluated_at(g: Geometry, producer: Producer) -> Array:

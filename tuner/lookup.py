@@ -95,11 +95,8 @@ class Lookup(Generic[Compiled]):
             selection = self._selection(variant, trace)
             if limit == math.inf or (needed := selection.compiled.workspace_bytes) <= limit:
                 return selection
-        why = (
-            ""
-            if variant.space.policy.styles
-            else ". The tuner fuses across reductions only for a CPU"
-        )
+        hint = ". The tuner fuses across reductions only for a CPU"
+        why = hint if variant.space.leaves_chains_unfused else ""
         raise TuningError(
             f"the default schedule needs {needed} bytes of workspace, and the limit is {limit}{why}"
         )

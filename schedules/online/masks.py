@@ -105,6 +105,12 @@ def conjuncts(condition: Expr) -> list[Expr]:
     return found
 
 
+def tests_indices(condition: Expr) -> bool:
+    """Whether indices alone can settle it, one way or the other, so that loops may skip work."""
+    parts = (*conjuncts(condition), *conjuncts(~condition))
+    return any(isinstance(x, Axis) for x in nodes([x for x in parts if not x.reads_data]))
+
+
 def all_of(masks: Iterable[Expr]) -> Expr:
     """Each mask guards the reads of those after it."""
 

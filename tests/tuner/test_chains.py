@@ -156,6 +156,25 @@ def test_a_gpu_says_why_it_cannot_meet_the_limit():
         tuner.build(nearest(120), target="cuda -emulate", workspace_limit=8_000)
 
 
+def test_a_gpu_does_not_blame_fusion_where_a_cpu_would_not_fuse_either():
+    X, k = te.placeholder((64, 64)), te.reduce_axis((0, 64))
+    P = te.compute(X.shape, lambda i, j: te.sum(X[i, k] * X[k, j], axis=k))
+    Y = te.compute(X.shape, lambda i, j: te.sum(P[i, k] * P[k, j], axis=k))
+    with pytest.raises(TuningError, match=r"the limit is 8000$"):
+        tuner.build([X, Y], target="cuda -emulate", workspace_limit=8_000)
+
+
+def test_a_mask_on_indices_is_seen_beside_one_on_data():
+    X, Keep, k = te.placeholder((4, 4)), te.placeholder((4,), "bool"), te.reduce_axis((0, 4))
+    S = te.compute(X.shape, lambda i, j: te.sum(X[i, k] * X[k, j], axis=k))
+
+    def flops(mask):
+        Y = te.compute(X.shape, lambda i, j: te.if_then_else(mask(i, j), S[i, j], 0.0))
+        return peak.product_flops(Workload([Y]))
+
+    assert flops(lambda i, j: Keep[j]) == 128 and flops(lambda i, j: Keep[j] & (j <= i)) == 0
+
+
 @pytest.mark.parametrize("spelling", SPELLINGS)
 def test_masked_products_do_not_count_towards_the_machines_peak(spelling):
     def flops(mask):

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import math
 
+from schedules.online.masks import tests_indices
 from targets.errors import TargetError
 from targets.peak import peak_flops
 from targets.target import parse_target
 from te.lang import dtypes
-from te.lang.expr import Call, Const, Expr, Op, nodes
+from te.lang.expr import Call, Op, nodes
 from te.lang.tensor import ComputeOp, Tensor
 from te.operator.graph import constant_tensors
 from tuner.records.schema import Record
@@ -39,21 +40,17 @@ def product_flops(workload: Workload) -> int:
 
 
 def _may_skip_products(workload: Workload) -> bool:
-    """Whether a reduction has a `where`, or indices select among its terms or its results."""
+    """Whether indices select among the terms of a reduction, or among its results."""
     reduced: set[Tensor] = set()
     for op in (x for x in workload.operations if isinstance(x, ComputeOp)):
-        if op.reduction is not None and not isinstance(op.reduction.where, Const):
+        if op.reduction is not None and tests_indices(op.reduction.where):
             return True
         if op.reduction is not None or not reduced.isdisjoint(op.input_tensors):
             reduced.update(op.outputs)
             selections = (x for x in nodes(op.body) if isinstance(x, Call) and x.op is Op.SELECT)
-            if any(_is_mask(*x.operands) for x in selections):
+            if any(tests_indices(x.operands[0]) for x in selections):
                 return True
     return False
-
-
-def _is_mask(test: Expr, *branches: Expr) -> bool:
-    return not test.reads_data and any(isinstance(x, Const) for x in branches)
 
 
 def is_from_here(record: Record) -> bool:

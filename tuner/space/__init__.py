@@ -35,6 +35,7 @@ from te.lang.shapes import Sizes
 from te.lang.tensor import Tensor
 from tuner.space import cpu, gpu
 from tuner.space.base import Alternatives, Space
+from tuner.space.chains import find_chains
 from tuner.space.outline import PLAIN, Outline, Problem, outlines_to_try, problems_to_try
 from tuner.space.sketch import Policy
 
@@ -80,6 +81,13 @@ class DerivedSpace(Alternatives):
         yield self
         if all(outline.name != PLAIN for outline in self._outlines):
             yield Outline(self._problem)
+
+    @property
+    def leaves_chains_unfused(self) -> bool:
+        """Whether it stores a tensor whole that another kind of device would take in blocks."""
+        plain = Outline(self._problem)
+        chains = find_chains(plain.groups, plain.movable, plain.problem.sizes, least_bytes=0)
+        return bool(chains) and not self.policy.styles
 
     def rough_seconds(self) -> float:
         """About what `default_seconds` would give, at a fraction of the work."""

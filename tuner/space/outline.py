@@ -21,7 +21,7 @@ from te.lang.shapes import Sizes
 from te.lang.tensor import Tensor
 from tuner.space.analysis import Block, Summary
 from tuner.space.base import Estimate, Knob, Space
-from tuner.space.chains import Chain, Cutter, Style, find_chains, stage_bytes
+from tuner.space.chains import Chain, Cutter, Style, always_pays, find_chains, stage_bytes
 from tuner.space.fusion import form_groups
 from tuner.space.hill_climbing import hill_climb
 from tuner.space.products import pack_products
@@ -29,8 +29,8 @@ from tuner.space.rules import apply_rules, factor_reductions
 from tuner.space.sketch import GroupSpace, Policy
 
 # A chain is tried if the tensor that it spares is at least this part of a core's cache, and this
-# part of the rest of its data. From this multiple of the rest on, the plain outline is not.
-_PART_OF_CACHE, _PART_OF_REST, _MULTIPLE_OF_REST = 1 / 8, 1 / 4, 2
+# part of the rest of its data.
+_PART_OF_CACHE, _PART_OF_REST = 1 / 8, 1 / 4
 
 PLAIN = "plain"
 
@@ -70,7 +70,7 @@ def outlines_to_try(plain: Outline) -> list[Outline]:
         if is_short_of_room or chain.spared_bytes >= chain.outside_bytes * _PART_OF_REST
     ]
     outlines = [Outline(plain.problem, style, chains) for style in policy.styles if chains]
-    if all(x.spared_bytes < max(cache, x.outside_bytes * _MULTIPLE_OF_REST) for x in chains):
+    if not any(always_pays(x.spared_bytes, x.outside_bytes, cache) for x in chains):
         outlines.insert(0, plain)
     fitting = [x for x in outlines if x.workspace_bytes <= limit]
     return fitting or [min(outlines, key=lambda x: x.workspace_bytes)]

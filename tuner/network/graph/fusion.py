@@ -32,11 +32,12 @@ from te.walk import postorder
 from tuner.network.graph.constants import value_of
 from tuner.network.graph.graph import ModelGraph, Node
 from tuner.network.graph.widening import is_widening
+from tuner.space.chains import always_pays, has_shrunk
 
 # Larger layers gain nothing, and are slow to analyse.
 _MOST_NODES, _MOST_REDUCTIONS = 24, 3
-# Layers of a chain; and the tensor that makes one, which would not stay in a core's cache.
-_LONGEST_CHAIN, _LEAST_SPARED_BYTES = 5, 1 << 20
+# Layers of a chain; and a core's cache, taken to be the same everywhere so that the layers are.
+_LONGEST_CHAIN, _CACHE_BYTES = 5, 1 << 20
 
 
 class Kind(enum.IntEnum):
@@ -157,8 +158,11 @@ class _Fusion:
             if first.kind is not Kind.HEAVY or self._groups[first.members[0]] is not first:
                 continue
             chain, large = [first], size(first.members[0].outputs[0])
-            while len(chain) < _LONGEST_CHAIN and 2 * size(chain[-1].members[0].outputs[0]) > large:
-                if not (reader := self._sole_reader(chain[-1].members[0])):
+            while len(chain) < _LONGEST_CHAIN:
+                last = chain[-1].members[0]
+                if has_shrunk(size(last.outputs[0]), large) or not (
+                    reader := self._sole_reader(last)
+                ):
                     break
                 chain.append(reader)
             members = [node for group in chain for node in group.members]
@@ -166,7 +170,7 @@ class _Fusion:
             ends = {x for node in members for x in node.inputs} - own | {
                 *chain[-1].members[0].outputs
             }
-            is_large = large >= max(_LEAST_SPARED_BYTES, 2 * sum(map(size, ends)))
+            is_large = always_pays(large, sum(map(size, ends)), _CACHE_BYTES)
             if is_large and all(map(self._keeps_rows_apart, members)):
                 for group in chain[:-1]:
                     self._join(group, chain[-1])

@@ -20,7 +20,7 @@ that of Welder (Shi et al., OSDI 2023).
 """
 
 from tuner.space.chains.cutting import Cutter, Style
-from tuner.space.chains.finding import Chain, find_chains
+from tuner.space.chains.finding import Chain, always_pays, find_chains, has_shrunk
 from tuner.space.chains.sources import stage_bytes
 
-__all__ = ["Chain", "Cutter", "Style", "find_chains", "stage_bytes"]
+__all__ = ["Chain", "Cutter", "Style", "always_pays", "find_chains", "has_shrunk", "stage_bytes"]

@@ -11,6 +11,8 @@ from te.lang.tensor import ComputeOp
 from tuner.space.chains.sources import MOST_STAGES, Sources, readers_in, stage_bytes
 from tuner.space.fusion import Group
 
+_MULTIPLE_OF_REST = 2
+
 
 class Chain(NamedTuple):
     """By the positions of stages: where it ends, and the largest tensor that it spares storing."""
@@ -19,6 +21,16 @@ class Chain(NamedTuple):
     spared: int
     spared_bytes: float
     outside_bytes: float  # that it reads and writes, fused or not
+
+
+def always_pays(spared_bytes: float, outside_bytes: float, cache_bytes: float) -> bool:
+    """Whether the spared tensor would fill a core's cache, and dwarfs the rest of the data."""
+    return spared_bytes >= max(cache_bytes, outside_bytes * _MULTIPLE_OF_REST)
+
+
+def has_shrunk(size: float, spared: float) -> bool:
+    """Whether a tensor is small enough, beside the one that is spared, to end the chain."""
+    return 2 * size <= spared
 
 
 def find_chains(
@@ -59,7 +71,7 @@ def _end(
             break
         if pending == {stage} and stage is not large and not stage.inlined:
             last = stage
-            if 2 * stage_bytes(stage, sizes) <= stage_bytes(large, sizes):
+            if has_shrunk(stage_bytes(stage, sizes), stage_bytes(large, sizes)):
                 last = epilogues.get(stage, stage)
                 break
         if not (stage.inlined or stage.position in movable):

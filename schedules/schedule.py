@@ -6,7 +6,7 @@ import json
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from schedules import dataflow, online, trace, words
+from schedules import dataflow, narrow, online, trace, words
 from schedules.errors import MAX_OPERATIONS, ScheduleError
 from schedules.stage import Axes, Stage, checked_scope
 from schedules.state import Graph, StageState
@@ -19,7 +19,7 @@ Source = Tensor | Operation
 
 # All that a trace may call. Every public method of a stage is a primitive.
 _SCHEDULE_PRIMITIVES = {
-    *("cache_read", "cache_write", "rfactor"),
+    *("cache_read", "cache_write", "cache_unpacked", "rfactor"),
     *("merge_online", "pack_terms", "unroll_reduction"),
 }
 _STAGE_PRIMITIVES = {name for name, x in vars(Stage).items() if callable(x) and name[0] != "_"}
@@ -340,6 +340,51 @@ class Schedule:
         state = self._find(tensor)
         dataflow.unroll_reduction(self._graph, state)
         self._steps.append(Step("unroll_reduction", None, [state.outputs[0]], {}, ()))
+
+    def cache_unpacked(self, tensor: Tensor) -> tuple[Tensor, ...]:
+        """Give the unpacking of narrow weights a stage that runs at each call, not at build.
+
+        ```text
+        at build:                      ->   at build:
+            D[j, k] = W[j, k] * S[j]            D_part0[k, j] = W[j, k];  D_part1[j] = S[j]
+        Y[j] = sum(X[k] * D[j, k])          D_unpacked[k, j] = D_part0[k, j] * D_part1[j]
+                                            Y[j] = sum(X[k] * D_unpacked[k, j])
+        ```
+
+        Each constant float in the terms is cut where the fewest bits cross, through all the
+        unscheduled stages that it reads. The parts below the cut can be laid out at will. Those
+        with at most 16 values are packed into words of uint32, along a reduce axis. Inline the
+        stage that unpacks them to do so in registers, or attach it to fill a panel at a time.
+
+        Weights that are arguments have no parts. They get a stage if the terms do more than cast
+        them, and several results share each one.
+
+        Args:
+            tensor: The result of a reduction.
+
+        Returns:
+            For each such float, the tensor that unpacks it, and then its parts. Their dimensions
+            are the reduce axes on which they depend, and then the spatial ones.
+
+        Raises:
+            ScheduleError: If no such float in the terms follows from about half as many bits, or if
+                the stage is tensorized.
+
+        Examples:
+            >>> X, k = te.placeholder((64,), name="X"), te.reduce_axis((0, 64), name="k")
+            >>> W = te.constant(np.ones((3, 64), "uint8"), name="W")
+            >>> D = te.compute((3, 64), lambda j, k: (W[j, k] & 15).astype("float32"), name="D")
+            >>> Y = te.compute((3,), lambda j: te.sum(X[k] * D[j, k], axis=k), name="Y")
+            >>> s = schedules.create_schedule(Y)
+            >>> unpacked, words = s.cache_unpacked(Y)
+            >>> words
+            Tensor('D.part0', shape=(8, 3), dtype=uint32)
+            >>> s[unpacked].compute_inline()
+        """
+        state = self._find(tensor)
+        new = tuple(x.outputs[0] for x in narrow.cache_unpacked(self._graph, state))
+        self._steps.append(Step("cache_unpacked", None, [state.outputs[0]], {}, new))
+        return new
 
     def to_json(self) -> str:
         """The steps so far, as data for `replay`. It holds no code.

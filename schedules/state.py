@@ -116,6 +116,8 @@ class StageState:
     scope: str = "global"
     double_buffered: bool = False
     slides: bool = False  # along its attach point
+    # If it unpacks constants, at each call: for each dimension, the elements that share a word.
+    unpacking_periods: tuple[int, ...] | None = None
     layout: Layout | None = None
     # The outputs of an extern have a shape each, and so a layout each.
     output_layouts: dict[Tensor, Layout] = field(default_factory=dict)
@@ -269,6 +271,8 @@ class Graph:
             if not isinstance(stage.op, ComputeOp | ConstantOp) or any(
                 x in passed for x in stage.outputs
             ):
+                continue
+            if stage.unpacking_periods is not None:
                 continue
             symbolic = any(extent.terms for extent in stage.stored_extents(stage.outputs[0]))
             if found.issuperset(self.inputs(stage)) and not (

@@ -3,7 +3,7 @@
 `cpu` is the way in. From there, in the order in which a kernel meets them:
 
     codegen      statements: loops, buffers, parallel tasks
-    values       expressions and memory accesses, with `shuffles` for the strided ones
+    values       expressions and memory accesses, with `shuffles` and `tables` in place of gathers
     operations   each elementwise operation, with `maths` and `halves`
     builder      the IR's text
     jit          LLVM's optimiser, code generator and linker

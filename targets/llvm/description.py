@@ -100,6 +100,11 @@ class CpuDescription(Device):
         return {"avx512bw", "avx512vl"} <= self.features
 
     @property
+    def permuted_lanes(self) -> int:
+        """The floats that one instruction permutes by a vector of indices, if there is one."""
+        return self.vector_bytes // 4 if "avx2" in self.features else 0
+
+    @property
     def converts_float16(self) -> bool:
         return "f16c" in self.features or self.architecture == "aarch64"
 

@@ -45,6 +45,7 @@ class CpuFigures(NamedTuple):
     edge_slowdown: float = 0.5  # of a tile that keeps its tests of indices
     comfortable_statements: float = 48.0  # in an unrolled body; more strain the instruction cache
     long_code_slowdown: float = 0.02  # for each further multiple of that
+    unpacking_weight: float = 0.6  # of an instruction that widens weights, against a multiply-add
     scanline_weight: float = 0.6  # of the count for scanlines, which knows no narrow lanes
 
     # Empirical: caches.

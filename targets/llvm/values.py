@@ -7,7 +7,7 @@ index allows. With `j` as the lane:
     A[i]          the same in every lane     a scalar load
     A[8*i + j]    a ramp of stride 1         a vector load
     A[3*j]        constant distances         a few vector loads, and shuffles
-    A[B[j]]       anything else              a gather
+    A[B[j]]       anything else              a gather; or if A is small, a permutation
 
 A condition that differs between lanes becomes a mask, as in ispc (Pharr and Mark, "ispc: A SPMD
 compiler for high-performance CPU programming", 2012). `mask` holds the lanes that the guards have
@@ -25,12 +25,13 @@ from typing import NamedTuple
 
 from schedules.errors import check_repeated_operations
 from schedules.lower import ir, words
-from targets.llvm import shuffles
+from targets.llvm import shuffles, tables
 from targets.llvm.builder import I1, I64, VOID, Function, SSAValue, Type
 from targets.llvm.description import CpuDescription
 from targets.llvm.operations import Operations, floor_divmod, memory_type, register_type
-from te.arith import Atom, Compound, Div, Index, Max, Min, Mod, Var
+from te.arith import ZERO, Atom, Compound, Div, Index, Max, Min, Mod, Var
 from te.lang import dtypes
+from te.lang.opcodes import Op
 from te.walk import Recursion, each, postorder, unwind
 
 
@@ -203,9 +204,45 @@ class ValueWriter:
                 return ir.Load(element.buffer, [base + offset]).speculatable
 
             return shuffles.gathered(partial(self._read, element, base), offsets, exists)
+        if table := self._as_table(element):
+            indices = self.index(element.indices[0]).convert("trunc", "i32")
+            # A lane that is masked off may have any index, even poison.
+            return tables.looked_up(table, f.emit(indices.type, f"freeze {indices}"))
         addresses = self.address(element)
         name = f"llvm.masked.gather.{vector.suffix}.{addresses.type.suffix}"
         return f.call(vector, name, addresses, mask or f.constant(vector.of("i1"), 1), zeros)
+
+    def _as_table(self, element: ir.Load) -> list[SSAValue]:
+        """All of a small buffer of floats, in registers; else nothing."""
+        assert self.lanes is not None
+        buffer, lanes = element.buffer, self.cpu.permuted_lanes
+        size = buffer.shape[0].value or 0
+        is_small = 1 < size <= tables.MOST_REGISTERS * lanes and size % lanes != 1
+        if not is_small or buffer.scope == ir.REGISTER:
+            return []
+        if element.dtype != "float32" or self.lanes.width > lanes:
+            return []
+        runs = (self._read(element, ZERO, n, min(lanes, size - n)) for n in range(0, size, lanes))
+        return [run.shuffle([n % run.type.lanes for n in range(lanes)]) for run in runs]
+
+    def _tabulated(self, node: ir.Apply) -> Recursion[SSAValue | None]:
+        """A float that follows from a few bits: it is computed for each of their values at once."""
+        lanes = self.cpu.permuted_lanes
+        if node.dtype != "float32" or not self.lanes or self.lanes.width > lanes:
+            return None
+        if not (found := tables.sole_field(node, lanes)):
+            return None
+        field, mask = found
+        bits = yield self._value(field.operands[0])
+        if bits.type.lanes == 1:
+            return None
+        numbers = self.function.vector(bits.type.element, [n & mask for n in range(lanes)])
+        writer = ValueWriter(self.function, self.operations, self.fail, self.cpu)
+        writer.known[field] = numbers
+        [table] = writer.values([node])  # which LLVM folds
+        return tables.looked_up(
+            [table], self.operations.apply(Op.CAST, field.dtype, "int32", [bits])
+        )
 
     def _load_run(self, element: ir.Load, first: Index, lanes: Lanes) -> SSAValue:
         """LLVM loads 14 lanes as 8, 4 and 2, and joins them. Under a mask they are one load.
@@ -319,6 +356,8 @@ class ValueWriter:
             return row.apply(*_equally_wide(operands))
         if node.op in words.OPERATIONS:
             return (yield from self._value(words.written_out(node)))
+        if looked_up := (yield from self._tabulated(node)):
+            return looked_up
         if fused := node.multiply_add():
             x, y, z = _equally_wide((yield from each(map(self._value, fused))))
             return x.intrinsic("fmuladd", y, z)

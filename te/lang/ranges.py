@@ -10,12 +10,15 @@ from __future__ import annotations
 
 import itertools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from te.lang import dtypes
-from te.lang.opcodes import Op
+from te.lang.expr import Call, Const, Expr, Op, nodes
+from te.lang.indexing import exact_index
 
+# At 32 bits and above, only signed integers convert to floats in one instruction.
+_BY_PREFERENCE = ("uint8", "int8", "uint16", "int16", "int32", "uint32", "int64", "uint64")
 _LARGEST_EXACT = 1 << 24  # in float32
 
 
@@ -36,6 +39,31 @@ class Range(NamedTuple):
             return dtype not in dtypes.HALVES and max(-self.low, self.high) <= _LARGEST_EXACT
         low, high = dtypes.integer_range(dtype)
         return low <= self.low and self.high <= high
+
+
+def holding(values: Range, least_bytes: int = 1) -> str:
+    """The narrowest dtype for them."""
+    wide_enough = (x for x in _BY_PREFERENCE if dtypes.size_of(x) >= least_bytes)
+    return next(x for x in wide_enough if values.fits(x))
+
+
+def formula_ranges(roots: Sequence[Expr]) -> dict[Expr, Range]:
+    """Of all the parts of some formulas that are integers or bools."""
+    ranges: dict[Expr, Range] = {}
+    for node in (x for x in nodes(roots) if x.dtype not in dtypes.FLOATS):
+        found, known = None, [ranges[x] for x in node.operands if x in ranges]
+        if isinstance(node, Const):
+            found = Range(int(node.value), int(node.value))
+        elif (index := exact_index(node)) and index.high - index.low < 2**64:
+            found = Range(int(index.low), int(index.high))
+        elif isinstance(node, Call) and len(known) == len(node.operands):
+            if node.op is Op.SELECT:
+                found = known[1] | known[2]
+            elif node.op in RULES:
+                found = RULES[node.op](*known)
+        fits = found is not None and found.fits(node.dtype)
+        ranges[node] = found if found and fits else Range(*dtypes.integer_range(node.dtype))
+    return ranges
 
 
 def at_corners(function: Callable[..., int], *operands: Range) -> Range:

@@ -100,7 +100,9 @@ def workloads():
     """Between them, they meet every part of the analytic models."""
     table, rows = te.placeholder((5000,)), te.placeholder((300, 700), "int32")
     image, filtered = builtin.conv2d()
+    few, weights = te.placeholder((4, 256)), te.constant(np.ones((256, 256), "int8"))
     declared = [
+        [few, te.ops.matmul(few, te.ops.cast(weights, "float32"))],
         builtin.dense(125, 768, 3070),
         builtin.matmul(1024, 1024, 1024, "float16"),
         builtin.conv2d(1, 112, 112, 16, 24, 3, 2),

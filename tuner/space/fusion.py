@@ -75,6 +75,30 @@ class Producer:
         return self.summary is not None and self.summary.reduces
 
     @property
+    def unpacks(self) -> bool:
+        """Whether it widens narrow constants, its parts."""
+        return self.summary is not None and self.summary.stage.unpacking_periods is not None
+
+    @property
+    def constants(self) -> list[Access]:
+        """What it is a copy of, or the parts that it unpacks, against the anchor's axes."""
+        if self.unpacks:
+            return [through(self, x) for x in self.sources]
+        return [self.use] if self.is_constant else []
+
+    @property
+    def own_periods(self) -> Sequence[int]:
+        """Per dimension: the elements that it unpacks from one word."""
+        periods = self.summary and self.summary.stage.unpacking_periods
+        return periods or [1] * len(self.use.shape)
+
+    @property
+    def periods(self) -> Array:
+        """The same, per axis of the anchor."""
+        steps = np.array(self.own_periods)[:, None] * (self.use.slopes == 1)
+        return np.asarray(steps.max(axis=0, initial=1))
+
+    @property
     def is_worth_threads(self) -> bool:
         work: float = self.use.shape.prod() * self.terms
         return work >= _PRODUCER_WORTH_THREADS and not self.is_constant
@@ -217,7 +241,8 @@ def form_groups(
         if not stage.attachment and stage not in taken:
             nests = {nest for nest, _ in readers[stage]}
             group = nests.pop() if len(nests) == 1 and stage.position in movable else None
-            group = group if group and _is_in_the_same_block(group.epilogue, summary) else None
+            if group and stage.unpacking_periods is None:  # an unpacker goes with its reader
+                group = group if _is_in_the_same_block(group.epilogue, summary) else None
             users = list(dict.fromkeys(reader for _, reader in readers[stage]))
             pair = summary, group.epilogue if group else summary
             if group and (fuses_selectors or not any(x.is_selector.any() for x in pair)):

@@ -25,7 +25,7 @@ from tuner.space.chains import Chain, Cutter, Style, always_pays, find_chains, s
 from tuner.space.fusion import form_groups
 from tuner.space.hill_climbing import hill_climb
 from tuner.space.products import pack_products
-from tuner.space.rules import apply_rules, factor_reductions
+from tuner.space.rules import apply_rules, factor_reductions, keep_weights_narrow
 from tuner.space.sketch import GroupSpace, Policy
 
 # A chain is tried if the tensor that it spares is at least this part of a core's cache, and this
@@ -87,6 +87,7 @@ class Outline(Space):
         self.problem, self.name = problem, prefix.removesuffix(", ") or PLAIN
         schedule, blocks = schedules.replay(outputs, start), dict[StageState, Block]()
         factor_reductions(schedule, sizes, device, policy)
+        keep_weights_narrow(schedule, sizes, device, policy)
         if style is None:
             self.movable, scans = apply_rules(schedule, sizes, device, policy)
         else:

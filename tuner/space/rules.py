@@ -7,7 +7,8 @@
    share a nest. For `Y[i] = S[i // 8, i % 8]`, the loop over i is split by 8.
 4. Store an intermediate in the order of its source: the padding of HWC data is HWC too.
 5. Set aside the stages that share a scan's loop over time; see `scans`.
-6. Whatever the device's `Policy` adds.
+6. Leave large weights narrow until they are read, with a stage of its own to unpack them.
+7. Whatever the device's `Policy` adds.
 
 After them, a view or a layout looks to the sketches like a formula that was written in that order.
 The first two are Ansor's rules "reduction factorization" and "always inline".
@@ -24,15 +25,18 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from schedules import Schedule, Stage
+from schedules.narrow import Operand, is_cheap, narrow_operands
 from schedules.schedule import graph_of
 from schedules.state import Graph, StageState
 from te.arith import ZERO, Div, Index, Mod, Var
+from te.lang import dtypes
 from te.lang.expr import Axis, Call, Op, nodes
 from te.lang.indexing import exact_index
 from te.lang.shapes import Sizes
 from te.lang.tensor import ComputeOp, Read
 from te.walk import postorder
 from tuner.space.analysis import Access, Summary, constant_stages, element_count, summarize
+from tuner.space.chains import stage_bytes
 from tuner.space.emitter import permute
 from tuner.space.scans import ScanGroup, scan_groups
 from tuner.space.sketch import D, Policy
@@ -41,12 +45,16 @@ PARTS_PER_THREAD = 4  # of a reduction that is factored
 _LONG_ROW, _LARGE = 16, 1 << 14  # elements
 # What follows from constants is stored, unless it is this many times larger than they are.
 _CONSTANT_GROWTH = 8
+# Wide constants are kept if they are this small; or if they fit a core's cache, and are used so
+# often that it would be a pity to unpack them again for each tile.
+_SMALL_CONSTANT_BYTES, _MUCH_REUSE = 1 << 15, 512
+_REUSE_WORTH_A_PANEL = 16
 # Views that do not cancel, such as reshapes between transposes, multiply the size of an index.
 _LARGEST_INLINED_INDEX, _MOST_INLINED_COPIES = 150, 16
 
 
 def factor_reductions(schedule: Schedule, sizes: Sizes, device: D, policy: Policy[D]) -> None:
-    """The first rule, and the only one that adds stages for all outlines alike.
+    """The first rule. Like `keep_weights_narrow`, it adds stages for all outlines alike.
 
     It cuts a reduction's first axis, which keeps the terms in order.
     """
@@ -72,6 +80,31 @@ def factor_reductions(schedule: Schedule, sizes: Sizes, device: D, policy: Polic
         elif device.threads > 1 and policy.is_narrow(size(stage), terms, device):
             parts, _ = schedule[stage.op].split(long[0], nparts=PARTS_PER_THREAD * device.threads)
             schedule.rfactor(stage.outputs[0], parts)
+
+
+def keep_weights_narrow(schedule: Schedule, sizes: Sizes, device: D, policy: Policy[D]) -> None:
+    """The sixth rule. The sketches then place each stage that unpacks, as they do any producer."""
+    graph = graph_of(schedule)
+    recurrent = {stage for scan in graph.scans() for stage in graph.cell(scan)}
+
+    def pays(stage: StageState, operand: Operand) -> bool:
+        results = math.prod(x.extent.at(sizes) for x in (*stage.op.axis, *stage.op.reduce_axis))
+        size, reuse = operand.wide.size_bits / 8, results / math.prod(operand.wide.shape)
+        if size <= _SMALL_CONSTANT_BYTES:
+            return False
+        if operand.is_constant:
+            return reuse < _MUCH_REUSE or size > policy.cache_bytes(device)
+        return reuse >= _REUSE_WORTH_A_PANEL
+
+    for stage in graph.in_order() if policy.unpacks_weights else ():
+        is_reduction = stage.op.reduce_axis and stage not in recurrent
+        is_free = is_reduction and is_untouched(stage, but_for_layout=True)
+        if is_free and any(pays(stage, x) for x in narrow_operands(graph, stage)):
+            summary = summarize(graph, stage, sizes)
+            # A product shares each input among several weights, and is the anchor of a nest.
+            inputs = (x for x in summary.step.accesses if x.source not in constant_stages(graph))
+            if any(map(summary.reuses, inputs)):
+                schedule.cache_unpacked(stage.outputs[0])
 
 
 def apply_rules(
@@ -103,7 +136,8 @@ def apply_rules(
         elif movable.isdisjoint([stage, *(x.source for x in reads)]):
             for rule in policy.elementwise_rules:
                 rule(schedule, summary, sizes, device)
-    for stage in (x for x in graph.in_order() if x in constant):
+    parts = {x for y in stages if y.unpacking_periods is not None for x in graph.inputs(y)}
+    for stage in (x for x in graph.in_order() if x in constant and x not in parts):
         for constant_rule in policy.constant_rules:
             constant_rule(schedule, stage)
     return {stage.position for stage in movable}, scans
@@ -114,7 +148,10 @@ def _inline(schedule: Schedule, sizes: Sizes, kept: set[StageState]) -> None:
     graph = graph_of(schedule)
     evaluations: Counter[StageState] = Counter()
     pinned, constant = _pinned(graph) | kept, constant_stages(graph)
+    unpackers = {x for x in graph.stages if x.unpacking_periods is not None}
+    pinned |= unpackers.union(*map(graph.inputs, unpackers))
     read_at_each_call: set[StageState] = set()
+    unpacking: set[StageState] = set()
     # How often each stage would be written out in the copies that read it, if only copies do.
     copies: dict[StageState, float] = defaultdict(float)
     hardest_reads: dict[StageState, list[Index]] = {}
@@ -129,6 +166,10 @@ def _inline(schedule: Schedule, sizes: Sizes, kept: set[StageState]) -> None:
         terms = math.prod(axis.extent.at(sizes) for axis in op.reduce_axis)
         is_precomputed = stage in constant and stage in read_at_each_call
         is_precomputed &= elements <= _CONSTANT_GROWTH * sum(map(size, graph.inputs(stage)))
+        if is_precomputed and evaluations[stage] <= elements and _only_widens(graph, stage, sizes):
+            # As for a table of embeddings. The integers that lead to its floats go with them.
+            is_precomputed = stage not in unpacking and op.body[0].dtype not in dtypes.FLOATS
+            unpacking.update(() if is_precomputed else graph.inputs(stage))
         inlined_reads = _reads_at(op, hardest_reads.get(stage))
         is_small = _size([x for read in inlined_reads for x in read]) <= _LARGEST_INLINED_INDEX
         is_free = is_untouched(stage) and stage not in pinned and not is_precomputed
@@ -136,8 +177,8 @@ def _inline(schedule: Schedule, sizes: Sizes, kept: set[StageState]) -> None:
             is_free &= isinstance(op.body[0], Read)
         if is_small and is_free and op.reduction is None:
             is_view = not any(isinstance(x, Call) and x.reads_data for x in nodes(op.body))
-            is_cheap = evaluations[stage] <= (2 if is_view else 1) * elements
-            if is_cheap or (op.is_copy and copies[stage] <= _MOST_INLINED_COPIES):
+            is_rare = evaluations[stage] <= (2 if is_view else 1) * elements
+            if is_rare or (op.is_copy and copies[stage] <= _MOST_INLINED_COPIES):
                 schedule[op].compute_inline()
         words = (x for x in nodes(op.body) if isinstance(x, Call) and x.op is Op.WORD)
         joined = op.reads if stage.inlined and stage in fields else [x.operands[0] for x in words]
@@ -150,6 +191,17 @@ def _inline(schedule: Schedule, sizes: Sizes, kept: set[StageState]) -> None:
             hardest_reads[source] = max(hardest_reads.get(source, place), place, key=_size)
         if stage not in constant or (stage.inlined and stage in read_at_each_call):
             read_at_each_call.update(graph.inputs(stage))
+
+
+def _only_widens(graph: Graph, stage: StageState, sizes: Sizes) -> bool:
+    """Whether a large constant follows cheaply from ones that take much less room."""
+    behind = postorder([stage], graph.inputs)
+    formulas = [x.op for x in behind if isinstance(x.op, ComputeOp)]
+    given = sum(stage_bytes(x, sizes) for x in behind if not isinstance(x.op, ComputeOp))
+    if stage_bytes(stage, sizes) <= max(1.5 * given, _SMALL_CONSTANT_BYTES):
+        return False
+    calls = (x for op in formulas for x in nodes(op.body) if isinstance(x, Call) and x.reads_data)
+    return all(map(is_cheap, calls)) and not any(op.reduce_axis for op in formulas)
 
 
 def _reads_at(op: ComputeOp, element: Sequence[Index] | None) -> list[list[Index]]:

@@ -111,6 +111,8 @@ class Policy(Generic[D]):
     # The ways to cut chains into blocks, and the bytes that a block should stay within.
     styles: Sequence[Style] = ()
     cache_bytes: Callable[[D], float] = lambda _: 0
+    # Whether its sketches can place the stages that unpack narrow constants.
+    unpacks_weights: bool = False
     # More rules that always apply: to an elementwise stage that will be alone in its nest, and to
     # a stage that runs at build.
     elementwise_rules: Sequence[Callable[[Schedule, Summary, Sizes, D], None]] = ()

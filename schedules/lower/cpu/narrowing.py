@@ -30,14 +30,12 @@ from schedules.lower.ir import Buffer, Stmt, Value
 from schedules.state import LoopKind
 from te.lang import dtypes
 from te.lang.opcodes import COMPARISONS, Op
-from te.lang.ranges import Range
+from te.lang.ranges import Range, holding
 from te.walk import Recursion, each, unwind
 
 # So many operations on narrow lanes pay for widening their result.
 WORTH_WIDENING = 3
 
-# At 32 bits and above, only signed integers convert to floats in one instruction.
-_BY_PREFERENCE = ("uint8", "int8", "uint16", "int16", "int32", "uint32", "int64", "uint64")
 # The low bits of these follow from the low bits of their operands.
 _MODULAR = frozenset({Op.ADD, Op.SUB, Op.MUL, Op.NEG, Op.NOT, Op.AND, Op.OR, Op.XOR, Op.SELECT})
 # These mean the same in any dtype that holds their operands and their result.
@@ -58,7 +56,7 @@ def narrow_integers(stmt: Stmt, vector_bytes: int) -> Stmt:
     integers = {x for x in candidates if x.dtype in dtypes.INTEGERS}
     while True:
         held = buffer_ranges(stmt, candidates | integers)
-        fitted = {x: replace(x, dtype=_holding(held[x])) for x in candidates & held.keys()}
+        fitted = {x: replace(x, dtype=holding(held[x])) for x in candidates & held.keys()}
         narrower = {
             x: y for x, y in fitted.items() if dtypes.size_of(y.dtype) < dtypes.size_of(x.dtype)
         }
@@ -83,11 +81,6 @@ def _movable_scratch(body: Stmt) -> set[Buffer]:
         elif isinstance(stmt, ir.For) and stmt.kind is LoopKind.VECTORIZED and stmt.reduces:
             fixed |= ir.written(stmt)
     return scratch - fixed - {x.buffer.memory for x in ir.loads(body) if x.buffer.base}
-
-
-def _holding(values: Range, least_bytes: int = 1) -> str:
-    wide_enough = (x for x in _BY_PREFERENCE if dtypes.size_of(x) >= least_bytes)
-    return next(x for x in wide_enough if values.fits(x))
 
 
 class _Rewriter:
@@ -139,7 +132,7 @@ class _Values:
         # The operations, in each value, that 16 bits would do for.
         self._savings = Counter[Value]()
         for value in ir.parts(roots):
-            if value in self.ranges and dtypes.size_of(_holding(self.ranges[value])) <= 2:
+            if value in self.ranges and dtypes.size_of(holding(self.ranges[value])) <= 2:
                 own = isinstance(value, ir.Apply) and value.op is not Op.CAST
                 inside = sum(self._savings[x] for x in value.operands)
                 self._savings[value] = min(own + inside, WORTH_WIDENING)
@@ -202,7 +195,7 @@ class _Values:
         needed = self.ranges[value]
         if op not in _MODULAR:
             needed = functools.reduce(operator.or_, map(self.ranges.__getitem__, data), needed)
-        size, room = dtypes.size_of(_holding(needed)), dtypes.size_of(wanted)
+        size, room = dtypes.size_of(holding(needed)), dtypes.size_of(wanted)
         is_for_integer = wanted in dtypes.INTEGERS
         if op in _MODULAR and is_for_integer:
             size = min(size, room)
@@ -215,7 +208,7 @@ class _Values:
                 return None
         elif size >= dtypes.size_of(declared):
             return None
-        dtype = _holding(needed, size)
+        dtype = holding(needed, size)
         if dtypes.size_of(dtype) > size or (op in _MODULAR and is_for_integer and room == size):
             return wanted if room == size else f"uint{8 * size}"
         return dtype

@@ -32,7 +32,7 @@ from te.lang.expr import Op
 LONGEST_RUN = 512
 # Merging at the end of a block of the schedule's own is free, but for a very short one.
 _SHORTEST_RUN = 32
-_MOST_PLAIN_MERGES = 64
+MOST_PLAIN_MERGES = 64
 
 
 class Cut(NamedTuple):
@@ -80,7 +80,7 @@ def _steps(loops: Sequence[Loop]) -> float:
 
 
 def needs_compensation(around_runs: Sequence[Loop]) -> bool:
-    return _steps(around_runs) > _MOST_PLAIN_MERGES
+    return _steps(around_runs) > MOST_PLAIN_MERGES
 
 
 def compensated_sum(total: Value, partial: Value, lost: Value) -> tuple[Value, Value]:

@@ -57,6 +57,8 @@ class Sources:
         for stage in reversed(graph.in_order()):
             if not (readers[stage] and readers[stage] <= inside) or stage in constant:
                 continue
+            if stage.unpacking_periods is not None:  # as good as a constant
+                continue
             uses = [x for x in self.reads(self._reads) if x.source is stage]
             is_free = stage.position in movable and len(self.producers) < MOST_STAGES
             if stage.inlined:

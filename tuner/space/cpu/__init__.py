@@ -86,6 +86,7 @@ POLICY = Policy(
     largest_state=math.inf,
     styles=[Style(64, 256, rows_in_lanes=True), Style(192, 512, rows_in_lanes=False)],
     cache_bytes=lambda cpu: cpu.caches[1],
+    unpacks_weights=True,
     elementwise_rules=[_lengthen_rows],
     constant_rules=[_vectorize_constant],
 )

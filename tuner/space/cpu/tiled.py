@@ -32,7 +32,7 @@ from schedules import Stage
 from schedules.lower.ir import CACHE_LINE
 from te.lang.dtypes import Array
 from te.lang.expr import Axis
-from te.lang.tensor import Tensor
+from te.lang.tensor import ComputeOp, Tensor
 from tuner.space.analysis import NO_AXIS, Access
 from tuner.space.cpu.estimate import estimate
 from tuner.space.cpu.tiling import INLINE, ROOT, ROW, STREAMS, TILE, Tiling, TilingSketch
@@ -97,21 +97,30 @@ class _TiledNest:
             anchor_loops = self._schedule_anchor()
             if t.finish_apart:
                 owner, loops = e.anchor, anchor_loops
+        for producer in (x for x in self.places if x.unpacks):
+            self._lay_out_parts(producer)
+        points: dict[Producer, tuple[Stage, Axis]] = {}
         for producer, tensor in stored.items():
             self._schedule_producer(producer, stage := e.s[tensor])
             if (place := self.places[producer]) == ROW:
-                stage.compute_at(owner, loops.middle[-2])
+                points[producer] = owner, loops.middle[-2]
             elif place == TILE and loops.blocks and not producer.read_after_reducing:
-                stage.compute_at(owner, loops.blocks[0])
+                points[producer] = owner, loops.blocks[0]
             elif place == TILE:
-                stage.compute_at(e.epilogue, tasks[0])
+                points[producer] = e.epilogue, tasks[0]
             elif not producer.is_constant:
                 e.place_outside(stage, None if producer.summary else producer.use)
-        if t.looks_ahead:
-            for constant in (x for x in self.sketch.large_constants if x in stored):
-                moving = [x for x in loops.middle if constant.use.depends[loops.along[x]]]
-                inner = loops.blocks + moving
-                stage, loop = (owner, inner[-1]) if inner else (e.epilogue, tasks[0])
+            if producer in points:
+                stage.compute_at(*points[producer])
+        for constant in self.sketch.large_constants if t.looks_ahead else ():
+            moving = [x for x in loops.middle if constant.use.depends[loops.along[x]]]
+            inner = loops.blocks + moving
+            around = (owner, inner[-1]) if inner else (e.epilogue, tasks[0])
+            stage, loop = points.get(constant, around)
+            if constant.unpacks:
+                for part in (x for x in constant.constants if x.depends[self.order].any()):
+                    stage.prefetch(e.read_by(part), loop, 1)
+            elif constant in stored:
                 stage.prefetch(stored[constant], loop, 1)
         if t.prefetch:
             copies: dict[Producer | None, Tensor] = {
@@ -233,6 +242,8 @@ class _TiledNest:
         elif along != NO_AXIS:
             loops.vector = [axes.pop(-1 if is_blocked else along)]
         loops.rows = [axes.pop(n) for n in np.flatnonzero(producer.is_selector)[::-1]][::-1]
+        if producer.unpacks:
+            self._unroll_words(producer, stage, loops)
         loops.apply(stage)
         threads = self.sketch.threads
         if is_root and producer.is_worth_threads and threads > 1 and axes:
@@ -247,11 +258,16 @@ class _TiledNest:
         For a tile of 16 columns, `B[k, j]` is stored at `[j // 16, k, j % 16]`. Returns the new
         axes in the order of the old ones, in which the producer's own inputs lie.
         """
-        t, use, dimensions = self.t, producer.use, range(len(producer.use.exact))
+        t, use = self.t, producer.use
         tiled = [n for n in (t.row_axis, t.vector_axis) if n in use.exact and n in self.spatial]
         sizes = {use.exact.index(n): t.register[n] for n in tiled if t.register[n] > 1}
         if self.blocked[producer] == STREAMS:
             sizes[use.exact.index(t.vector_axis)] = CACHE_LINE // use.item_bytes
+        return self._in_blocks(stage, use, sizes)
+
+    def _in_blocks(self, stage: Stage, use: Access, sizes: dict[int, int]) -> list[Axis]:
+        """Lay a stage out in blocks that have these sizes along some of its dimensions."""
+        dimensions = range(len(use.shape))
         # The dimension that the innermost loop of the reduction moves comes last.
         depths = [np.flatnonzero(slopes[self.order]).max(initial=-1) for slopes in use.slopes]
         order = sorted(dimensions, key=depths.__getitem__)
@@ -262,6 +278,33 @@ class _TiledNest:
 
         axes = stage.transform_layout(mapping)
         return [*(axes[order.index(d)] for d in dimensions), *axes[len(order) :]]
+
+    def _unroll_words(self, unpacker: Producer, stage: Stage, loops: _Levels) -> None:
+        """Fill a panel from top to bottom, with a constant shift for each field of a word."""
+        axes = loops.tasks
+        is_term = [any(slopes[self.order]) for slopes in unpacker.use.slopes]
+        for n, period in enumerate(unpacker.own_periods[: len(axes)]):
+            if period > 1 and is_term[n]:
+                axes[n], field = stage.split(axes[n], period)
+                loops.rows.append(field)
+        axes[:] = [axes[n] for n in sorted(range(len(axes)), key=lambda n: any(is_term[n : n + 1]))]
+
+    def _lay_out_parts(self, unpacker: Producer) -> None:
+        """Store narrow constants in the order in which they are unpacked, as `_pack` would."""
+        t, use = self.t, unpacker.use
+        tiled = (n for n in (t.vector_axis, t.row_axis) if n in use.exact and n in self.spatial)
+        if (n := next(tiled, None)) is None:
+            return
+        for access, part in zip(unpacker.sources, unpacker.constants, strict=True):
+            if not (isinstance(part.source.op, ComputeOp) and part.depends[self.order].any()):
+                continue
+            stage, width = self.e.s[self.e.read_by(part)], t.register[n]
+            if self.places[unpacker] == INLINE and n == t.vector_axis and not t.looks_ahead:
+                line = CACHE_LINE // part.item_bytes
+                width = line if width % line == 0 else width  # for several streams
+            d = next((d for d, x in enumerate(access.exact) if x == use.exact.index(n)), None)
+            if d is not None:
+                stage.vectorize(self._in_blocks(stage, part, {d: width})[-1])
 
     def _stagger_rows(self, stage: Stage, length: int, access: Access) -> None:
         """Rows that are an odd number of cache lines apart spread over all the sets of a cache."""

@@ -93,6 +93,8 @@ class TilingSketch(Sketch[Cpu]):
             self._longest = longest = max(reduced, key=lambda n: self.extents[n])
             others = [n for n in reduced if n != longest]
             self.orders += [x for x in ([longest, *others], [*others, longest]) if x != reduced]
+        for unpacker in (x for x in group.producers if x.unpacks and reduced):  # word by word
+            self.orders = [x for x in self.orders if unpacker.periods[x[-1]] > 1] or self.orders
 
     def knobs(self) -> Options:
         by_hand, extents = self.group.epilogue.stage.kinds.values(), self.extents
@@ -118,7 +120,7 @@ class TilingSketch(Sketch[Cpu]):
             "parallel": [0, 1] if can_parallelize else [0],
         }
         for n, producer in enumerate(self.group.producers):
-            knobs[f"place of {n}"] = _PLACES[_places(producer)].tolist()
+            knobs[f"place of {n}"] = _PLACES[_places(producer, self._reuse(producer))].tolist()
             knobs[f"blocks in {n}"] = _blockings(producer, self.anchor.reduces)
         return {name: options or [NO_AXIS] for name, options in knobs.items()}
 
@@ -147,6 +149,8 @@ class TilingSketch(Sketch[Cpu]):
         if (longest := self._longest) != NO_AXIS:
             rolled = ~vector_reduces & (unrolled[:, longest] < self.extents[longest])
             parts[:, longest] = np.where(rolled, choices["reduction blocks"], 1)
+        for producer in (x for x in self.group.producers if x.unpacks):  # in whole words
+            unit = np.lcm(unit.astype(int), producer.periods)
         tile = np.ceil(np.ceil(self.extents / unit) / parts) * unit
         has_tasks = ((tile < self.extents) & self.is_spatial).any(axis=1)
         is_cut = ((tile < self.extents) & ~self.is_spatial).any(axis=1)
@@ -243,9 +247,12 @@ class TilingSketch(Sketch[Cpu]):
 
     def _is_worth_a_look_ahead(self, producer: Producer) -> bool:
         """Without reuse, there is no arithmetic to hide the wait behind."""
-        reuse = self.extents[self.is_spatial & ~producer.use.depends].prod()
-        is_large = producer.is_constant and producer.use.size_bytes > self.device.caches[1] / 2
-        return bool(is_large and self.anchor.reduces and reuse >= _LEAST_REUSE)
+        is_large = sum(x.size_bytes for x in producer.constants) > self.device.caches[1] / 2
+        return bool(is_large and self.anchor.reduces and self._reuse(producer) >= _LEAST_REUSE)
+
+    def _reuse(self, producer: Producer) -> float:
+        """The results that share each of its elements."""
+        return float(self.extents[self.is_spatial & ~producer.use.depends].prod())
 
 
 def _streamed(group: Group, cpu: Cpu) -> list[Access]:
@@ -263,9 +270,11 @@ def divisions(extent: float) -> list[int]:
     return sorted({n for n in ladder if n < extent} | {max(int(extent), 1)})
 
 
-def _places(producer: Producer) -> list[int]:
+def _places(producer: Producer, reuse: float) -> list[int]:
     if producer.is_constant:
         return [ROOT, INLINE]
+    if producer.unpacks:
+        return [TILE, ROW, INLINE] if reuse > 1 else [INLINE]
     if producer.is_selector.any():  # which only pays if all its choices are computed together
         return [ROOT, TILE]
     places = [ROOT] if producer.use.wraps else [ROOT, TILE, ROW]
@@ -275,5 +284,7 @@ def _places(producer: Producer) -> list[int]:
 def _blockings(producer: Producer, anchor_reduces: bool) -> list[int]:
     if producer.summary is None:
         return [PANELS, STREAMS] if producer.is_constant else [PANELS]
+    if producer.unpacks:
+        return [PANELS]
     is_simple = not (producer.reduces or producer.is_selector.any())
     return [0, PANELS] if anchor_reduces and producer.anchor_reads and is_simple else [0]

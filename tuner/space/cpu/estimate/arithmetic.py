@@ -15,12 +15,15 @@ from __future__ import annotations
 
 import numpy as np
 
+from schedules.lower.nest.runs import LONGEST_RUN, MOST_PLAIN_MERGES
+from te.lang import dtypes
 from te.lang.dtypes import Array
 from tuner.space.analysis import Access
 from tuner.space.cpu.estimate.geometry import Geometry
 from tuner.space.cpu.tiling import INLINE
 
 _LOOP_INSTRUCTIONS = 3  # to count, compare and branch
+_COMPENSATION_CYCLES = 4  # for each vector that is merged
 _SOFTNESS = 8  # the order of the norm that stands for a maximum
 
 
@@ -78,6 +81,13 @@ def finish_cycles(g: Geometry) -> Array:
         # Between the blocks of a reduction, the tile goes out to memory and comes back.
         reloads = ((g.blocks - 1) * 2 * store + (g.blocks > 1)) * count
         cycles += g.blocks * 2 * figures.loop_cycles + reloads
+        if not group.is_fused and group.store.tensor.dtype in dtypes.FLOATS:
+            # So it does between the runs of a long sum, where no rows are transposed together.
+            runs = np.ceil(g.product(g.tile / g.tiling.register, ~g.is_spatial) / LONGEST_RUN)
+            strided = g.vector_cost(group.store, joins_rows=False) - 1
+            cycles += (g.blocks * runs - 1) * 2 * strided * count
+        if group.anchor.store.tensor.dtype in dtypes.FLOATS:  # many blocks need Kahan's sum
+            cycles += (g.blocks > MOST_PLAIN_MERGES) * g.blocks * count * _COMPENSATION_CYCLES
     g.features["store cost"] = store
     return np.asarray(g.register_tiles * cycles + g.trips(g.row) * figures.loop_cycles)
 
@@ -94,6 +104,10 @@ def _registers_needed(g: Geometry, accumulators: Array, window: Array) -> Array:
         one_row = g.product(g.registers, g.is_vector & access.depends) * window
         shared = g.is_row.any(axis=1) & ~(g.is_row & access.depends).any(axis=1)
         needed += np.where(shared, one_row, (window > 1) * (one_row - 1))
+    for unpacker in (x for x in g.group.producers if x.unpacks):  # its words and its scales
+        lasting = (x for x in unpacker.constants if (x.slopes[:, ~g.is_spatial] < 1).all())
+        held = sum(g.product(g.registers, x.depends) for x in lasting)
+        needed += (g.place_of(unpacker) == INLINE) * (held + 2)
     return np.asarray(needed)
 
 

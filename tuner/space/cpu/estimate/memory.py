@@ -103,7 +103,8 @@ def prefetch_cycles(g: Geometry, sketch: TilingSketch) -> Array:
         rows = outer.prod(axis=1) * ((outer > 1).sum(axis=1) > 1)
         each = lines * g.figures.prefetch_cycles + rows * g.figures.loop_cycles
         cycles += is_asked * each * g.trips(g.task)
-    return cycles + sum(_panel_cycles(g, producer.use) for producer in sketch.large_constants)
+    constants = (x for producer in sketch.large_constants for x in producer.constants)
+    return cycles + sum(_panel_cycles(g, x) for x in constants)
 
 
 def _panel_cycles(g: Geometry, constant: Access) -> Array:
@@ -201,7 +202,7 @@ def _uses(g: Geometry) -> Iterator[_Use]:
                     x.extents(box).prod(axis=1) * y for x, y in earlier if x.tensor is source.tensor
                 )
                 shared = np.minimum(np.max([g.zeros, *others], axis=0) / elements, 1)
-                yield _Use(source, is_inside * (1 - shared * stays), box)
+                yield _Use(source, is_inside * (1 - shared * stays), box, None, producer.unpacks)
                 earlier.append((source, is_inside & stays))
 
 

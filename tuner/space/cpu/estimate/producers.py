@@ -122,9 +122,24 @@ def _inlined(g: Geometry, producer: Producer, counts: dict[Producer, Array]) -> 
         reads += counts[user] * sum(
             x.count for x in user.sources if x.source is producer.use.source
         )
+    if producer.unpacks:
+        return reads, _unpacking_in_registers(g, producer, reads)
     loads = sum(x.count * _inlined_load_cost(g, producer, x) for x in producer.sources)
     # One load is the reader's own, and is counted there.
     return reads, reads * _vector_cycles(g, producer, np.maximum(loads - 1, 0))
+
+
+def _unpacking_in_registers(g: Geometry, unpacker: Producer, reads: Array) -> Array:
+    """An unrolled body loads each word and each scale once. Its shifts are known if it is whole."""
+    parts = unpacker.constants
+    loads = sum(g.product(np.ceil(g.body * x.slopes.sum(axis=0)), x.depends) for x in parts)
+    is_whole = (g.tiling.unrolled % unpacker.periods == 0).all(axis=1)
+    # LLVM starts on all the words of a body at once, and runs out of registers.
+    crowding = 1 + 0.03 * (np.ceil(g.tiling.unrolled / unpacker.periods).prod(axis=1) - 1)
+    # Unlike the anchor's multiply-adds, much of this can go to ports that would be idle.
+    instructions = reads * unpacker.instructions * np.where(is_whole, crowding, 1.5)
+    instructions += g.bodies * loads + reads  # the first widens a load, or picks a field
+    return np.asarray(instructions * g.figures.unpacking_weight / g.figures.arithmetic_per_cycle)
 
 
 def _distinct_reads(g: Geometry, producer: Producer, accesses: list[Access], body: Array) -> Array:
@@ -150,4 +165,5 @@ def _inlined_load_cost(g: Geometry, producer: Producer, access: Access) -> Array
 def _vector_cycles(g: Geometry, producer: Producer, loads: Array) -> Array:
     """For one vector of its formula."""
     arithmetic = producer.instructions / g.figures.arithmetic_per_cycle
-    return arithmetic + loads / g.figures.loads_per_cycle
+    weight = g.figures.unpacking_weight if producer.unpacks else 1
+    return (arithmetic + loads / g.figures.loads_per_cycle) * weight

@@ -216,7 +216,7 @@ def quantize(
         along = 0 if axis is None else i[axis]
         steps = x[i].astype(working) / table(quantization.scales, along, working, "scale")
         whole = lang.round(steps) if ties == "even" else round_half_away(steps)
-        zero = zero_point(quantization.zero_points, along, "int32")
+        zero = zero_point(quantization.zero_points, along, result)
         return saturated(whole.astype("float64") if result == "int32" else whole, zero, result)
 
     return tabulate(x.shape, element, "quantize")

@@ -264,7 +264,7 @@ def quantized_result(
     def element(n: Any, c: Any, *at: Any) -> Any:
         convention = {"onnx": _onnx, "armnn": _arm_nn, "tflite": _tflite}[rounding]
         steps = convention(sums(n, c, *at), None if bias is None else bias[c], c, scheme, largest)
-        return saturated(steps, zero_point(scheme.output.zero_points, 0, "int32"), dtype)
+        return saturated(steps, zero_point(scheme.output.zero_points, 0, dtype), dtype)
 
     return tabulate(sums.shape, element, name)
 

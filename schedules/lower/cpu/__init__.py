@@ -4,7 +4,7 @@ LLVM's own vectorizer and unroller are off, so what the last pass leaves is what
 """
 
 from schedules.lower import passes, words
-from schedules.lower.cpu import edges, narrowing, outputs, prefetches, tiles, vectors
+from schedules.lower.cpu import edges, narrowing, outputs, prefetches, rounding, tiles, vectors
 from schedules.lower.nest.backend import Backend
 from schedules.lower.pipeline import Pipeline, on_loops
 
@@ -22,6 +22,7 @@ def pipeline(vector_bytes: int) -> Pipeline:
             passes.flatten_buffers,
             on_loops(words.load_whole_words),
             on_loops(narrowing.narrow_integers, vector_bytes=vector_bytes),
+            on_loops(rounding.round_by_addition),
             on_loops(vectors.split_vectors, vector_bytes=vector_bytes),
             on_loops(vectors.unroll_patterns),
             on_loops(prefetches.spread_prefetches),

@@ -36,6 +36,8 @@ from tuner.space.rules import is_untouched
 _TERM_COST, _WORD_COST = 2.5, 6
 # A word whose fields are not neighbours takes a load, a shift and an `or` for each.
 _SCATTERED_FIELD_COST = 2
+# A run of neighbouring fields is copied by whole vectors, however short it is.
+_RUN_COST = 128
 # Packing is tried if it costs at most this part of the declared formula, and alone below this part.
 _WORTH_TRYING, _SURELY_BETTER = 1.25, 0.4
 
@@ -101,6 +103,8 @@ def _cost(packing: Packing, row: Instruction, stage: StageState, sizes: Sizes) -
         cost += math.prod(extents) * (
             scattering + (not is_in_place) * _WORD_COST + operand.flips_sign
         )
+        if is_last and not is_in_place:
+            cost += math.prod(extents) / max(words, 1) * _RUN_COST
         if other.offset is not None:
             sums = math.prod(x.extent.at(sizes) for x in operand.spatial_axes)
             cost += sums * others * words * (row.cost + 1 + scattering)

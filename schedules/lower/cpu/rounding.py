@@ -1,8 +1,8 @@
 """Rounding floats to integers of 8 or 16 bits, as quantization does, with no conversion.
 
-From 2²³ to 2²⁴ the floats are the whole numbers. So adding M = 1.5 · 2²³ rounds a float to even, and
-leaves the result in the low bits of the sum. The bits of positive floats are in the order of their
-values, so the upper limit can be an integer one:
+From 2²³ to 2²⁴ the floats are the whole numbers. So adding M = 1.5 · 2²³ rounds a float to even,
+and leaves the result in the low bits of the sum. The bits of positive floats are in the order of
+their values, so the upper limit can be an integer one:
 
     uint8(round(x) + z)   ->   uint8(min(bits(max(x, -z) + M), bits(M) + 255 - z) + z)
 

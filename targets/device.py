@@ -30,6 +30,7 @@ from targets.sequence import KernelSequence
 from targets.steps import Routine
 from targets.timing import LoadedKernel
 from te.lang.dtypes import Array
+from te.lang.opcodes import Op
 from te.lang.tensor import Tensor
 
 
@@ -68,6 +69,11 @@ class Device(ABC):
     def instructions(self) -> Sequence[Instruction]:
         """Those for sums of products that it has and may use, the better ones first."""
         return ()
+
+    @property
+    def lane_instructions(self) -> Mapping[Op, Instruction]:
+        """The best of those for each operation on words, if it has one that works lane by lane."""
+        return {}
 
     @abstractmethod
     def check_runs_here(self) -> None:

@@ -19,7 +19,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TypeGuard
+from typing import NamedTuple, TypeGuard
 
 from schedules.state import LoopKind
 from te.arith import ONE, ZERO, Index, Var, maximum
@@ -237,13 +237,34 @@ class Prefetch:
     element: Load
 
 
+class Tile(NamedTuple):
+    """A register tile of dots, `depth` words a step. If `is_swapped`, its columns come first."""
+
+    op: Op
+    rows: int
+    columns: int
+    depth: int
+    is_swapped: bool
+
+
+class TileStep(NamedTuple):
+    """What an instruction that multiplies a whole tile does: "begin", "multiply" or "end"."""
+
+    action: str
+    tile: Tile
+
+    @property
+    def name(self) -> str:
+        return f"{self.action}_tile"
+
+
 @dataclass(frozen=True, eq=False)
 class Invoke:
-    """A call of the function of stage number `stage`. A `Load` passes its address."""
+    """A call. A `Load` passes its address. A function of the user's is that of stage `stage`."""
 
-    stage: int
-    callee: ExternOp | TensorIntrin
+    callee: ExternOp | TensorIntrin | TileStep
     arguments: tuple[Value, ...]
+    stage: int = -1
 
 
 @dataclass(frozen=True, eq=False)

@@ -72,7 +72,7 @@ class Pipeline:
         return program
 
 
-def on_loops(function: Callable[..., Stmt], **options: int) -> Pass:
+def on_loops(function: Callable[..., Stmt], **options: object) -> Pass:
     """The pass that applies a function to a program's loops: those of its body and of `prepare`."""
 
     @functools.wraps(function)

@@ -73,7 +73,7 @@ class LoopPrinter:
             case ir.Assign(targets, values):
                 texts, n = self._texts(*targets, *values), len(targets)
                 self._line(f"{', '.join(texts[:n])} = {', '.join(texts[n:])}")
-            case ir.Invoke(_, callee, arguments):
+            case ir.Invoke(callee, arguments):
                 self._call(self.names.of(callee, callee.name), arguments)
             case ir.Fragment(is_left, _, arguments):
                 self._call("load_left" if is_left else "load_right", arguments)

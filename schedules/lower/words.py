@@ -19,8 +19,8 @@ from te.arith import ONE, ZERO, Index
 from te.lang import dtypes
 from te.lang.opcodes import Op
 
-_DOTS = DOTS.keys() - {Op.MUL}
-OPERATIONS = _DOTS | {Op.WORD}
+DOT_OPERATIONS = DOTS.keys() - {Op.MUL}
+OPERATIONS = DOT_OPERATIONS | {Op.WORD}
 
 
 def load_whole_words(stmt: Stmt) -> Stmt:
@@ -66,31 +66,29 @@ def first_of_whole_word(value: Value) -> ir.Load | None:
     return first if are_neighbours else None
 
 
-class AccumulatedDot(NamedTuple):
-    """`total + op(left, right)`."""
+class DotChain(NamedTuple):
+    """`total + dots[0] + dots[1] + ...`, which is an instruction for each dot."""
 
-    op: Op
     total: Value
-    left: Value
-    right: Value
+    dots: list[Apply]
 
 
-def accumulated_dot(node: Apply) -> AccumulatedDot | None:
-    """The node as one step of an instruction, if it is a dot or adds one.
-
-    A term that is a sum of dots is added a dot at a time.
-    """
-    match node:
-        case Apply(op=op, operands=(left, right)) if op in _DOTS:
-            return AccumulatedDot(op, Literal(0, node.dtype), left, right)
-        case Apply(op=Op.ADD, operands=(total, Apply(op=op, operands=(left, right)))) if (
-            op in _DOTS
-        ):
-            return AccumulatedDot(op, total, left, right)
-        case Apply(op=Op.ADD, operands=(total, Apply(op=Op.ADD, operands=(rest, Apply() as last)))):
-            if last.op in _DOTS and node.dtype == "int32":
-                return AccumulatedDot(last.op, Apply(Op.ADD, "int32", total, rest), *last.operands)
+def dot_chain(node: Value) -> DotChain | None:
+    """The node as a chain, if it is a dot, a sum of dots, or something else and such a sum."""
+    if dots := _dots_in(node):
+        return DotChain(Literal(0, node.dtype), dots)
+    if isinstance(node, Apply) and node.op is Op.ADD and (dots := _dots_in(node.operands[1])):
+        return DotChain(node.operands[0], dots)
     return None
+
+
+def _dots_in(node: Value) -> list[Apply]:
+    """The terms of a sum, if all are dots. Only integers may be added in another order."""
+    if not isinstance(node, Apply):
+        return []
+    if node.op is Op.ADD and node.dtype == "int32" and (last := _dots_in(node.operands[1])):
+        return (first := _dots_in(node.operands[0])) and first + last
+    return [node] if node.op in DOT_OPERATIONS else []
 
 
 def written_out(node: Apply) -> Value:

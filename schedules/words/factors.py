@@ -74,14 +74,9 @@ class Product:
         if not self.is_integer and any(x.narrow.dtype not in dtypes.HALVES for x in self.factors):
             self.factors = []
 
-    def moving_only(self, side: int) -> set[Axis]:
-        """The spatial axes that move one factor and not the other: a matrix product's m, or n."""
-        own, other = self.factors[side].axes, self.factors[1 - side].axes
-        return {axis for axis in own - other if not axis.is_reduction}
-
     @property
     def depths(self) -> list[Axis]:
-        """The reduce axes that move both factors: its k."""
+        """The reduce axes that move both factors: a matrix product's k."""
         common = self.factors[0].axes & self.factors[1].axes
         return [axis for axis in self.reduction.axes if axis in common]
 

@@ -16,7 +16,7 @@ from __future__ import annotations
 import functools
 import operator
 from collections.abc import Callable, Sequence
-from typing import NoReturn
+from typing import NoReturn, TypeVar
 
 from schedules import dataflow
 from schedules.errors import ScheduleError
@@ -45,6 +45,8 @@ from te.lang.ranges import RULES, Range, at_corners
 from te.lang.reductions import Reduce, plain_reducer
 from te.lang.sharing import merged
 from te.lang.tensor import ComputeOp, Read, Safety, Tensor, spatial_axes
+
+_T = TypeVar("_T")
 
 
 def pack_terms(graph: Graph, stage: StageState, axis: Axis, fields: Sequence[str]) -> list[Tensor]:
@@ -200,12 +202,6 @@ class Operand:
         return proved
 
     @property
-    def spatial_axes(self) -> list[Axis]:
-        """Those of the product that move its fields."""
-        moving = axes_in(self.value)
-        return [axis for axis in self._packing.op.axis if axis in moving]
-
-    @property
     def _stored_dtype(self) -> str:
         """That of the fields. A word takes only their bits, so their signs do not matter."""
         is_as_wide = dtypes.size_of(self.value.dtype) * 8 == self.field.bits
@@ -241,24 +237,31 @@ class Operand:
         return (word >> half if n else word) & self.field.in_each((1 << half) - 1)
 
     def sums(self) -> Expr:
-        """The sum of its fields over all terms. It has a stage, over the axes that move it.
+        """The sum of its fields over all terms: first along the depth, and then over a window.
 
-        That makes its own words, so that the product alone decides how `words` are laid out.
+        It makes its own words, so that the product alone decides how `words` are laid out.
         """
-        packing, positions = self._packing, self.coordinates.positions
+        packing, depth, name = self._packing, self.coordinates.depth, f"{self.name}.sums"
+        axes = self._axes(ZERO)
 
         def own(step: Axis, n: int) -> Expr:
-            return self._joined(positions, step * packing.words_per_step + n)
+            return self._joined(axes, step * packing.words_per_step + n)
 
         def ones(*_: object) -> Expr:
             return Const(self.field.in_each(1), WORD)
 
-        is_left = self is packing.operands[0]
-        total = packing.sum_of_dots(packing.op.reduce_axis, [own, ones] if is_left else [ones, own])
-        spatial = self.spatial_axes
-        axes = dataflow.spatial_copies(spatial)
-        body = dataflow.substitute([total], dict(zip(spatial, axes, strict=True)))
-        packing.new.append(ComputeOp(f"{self.name}.sums", axes, merged(body)))
+        words = [own, ones] if self is packing.operands[0] else [ones, own]
+        total = packing.sum_of_dots([packing.depth], words)
+        packing.new.append(ComputeOp(name, _without(axes, depth), merged([total])))
+        total = Read(packing.new[-1].output(0), _without(self.coordinates.positions, depth))
+        if not (window := [axis for axis in packing.op.reduce_axis if axis is not packing.depth]):
+            return total
+        moving = axes_in(total)
+        spatial = [axis for axis in packing.op.axis if axis in moving]
+        total = Reduce(plain_reducer(Op.ADD, "int32"), [total], window, TRUE)
+        copies = dataflow.spatial_copies(spatial)
+        body = dataflow.substitute([total], dict(zip(spatial, copies, strict=True)))
+        packing.new.append(ComputeOp(f"{self.name}.totals", copies, body))
         return Read(packing.new[-1].output(0), spatial)
 
     def _fields_formula(self) -> ComputeOp | None:
@@ -302,6 +305,10 @@ def _proved(axes: Sequence[Axis], formula: Expr, may_check: bool = False) -> Exp
     reads = [x for x in nodes([proved]) if isinstance(x, Read)]
     is_unsafe = any(x.deferred or (x.safety is Safety.CHECKED and not may_check) for x in reads)
     return None if is_unsafe else proved
+
+
+def _without(items: Sequence[_T], position: int) -> list[_T]:
+    return [*items[:position], *items[position + 1 :]]
 
 
 def _holds(room: Range, values: Range) -> bool:

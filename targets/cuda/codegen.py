@@ -26,19 +26,19 @@ from typing import NamedTuple
 
 from schedules.errors import ScheduleError
 from schedules.lower import ir
-from schedules.lower.gpu.fragments import COLUMNS, TRANSPOSED, tensor_core
+from schedules.lower.gpu.fragments import COLUMNS, TRANSPOSED
 from schedules.lower.gpu.vectors import WIDEST_ACCESS, common_factor
 from schedules.lower.program import Program
 from schedules.state import THREADS, LoopKind
 from targets.cuda.description import MOST_LOCAL_BYTES, STATIC_SHARED_BYTES, GpuDescription
 from targets.cuda.expressions import STORED_TYPES, ExpressionWriter, variable_type
+from targets.cuda.instructions import TABLE
 from targets.cuda.nvrtc import HEADER
 from targets.errors import TargetError
 from targets.export.names import Identifiers
 from targets.intrinsics import check_pattern
 from te.arith import Index, Var
 from te.lang import dtypes
-from te.lang.dtypes import HALVES
 from te.lang.expr import Op
 from te.lang.intrinsic import TensorIntrin
 
@@ -89,14 +89,16 @@ def generate(program: Program, gpu: GpuDescription) -> CudaSource:
 def _check_callee(call: ir.Invoke, gpu: GpuDescription) -> None:
     if not isinstance(callee := call.callee, TensorIntrin):
         raise TargetError(f"extern '{callee.name}' runs on the CPU, so it cannot be built for cuda")
-    known = [tensor_core(dtype, flipped) for dtype in HALVES for flipped in (False, True)]
-    match = next((intrinsic for intrinsic in known if intrinsic.name == callee.name), None)
-    if match is None:
-        names = ", ".join(intrinsic.name for intrinsic in known)
+    patterns = [(row.intrinsic(flipped), row) for row in TABLE for flipped in (False, True)]
+    known = {pattern.name: (pattern, row) for pattern, row in patterns}
+    if callee.name not in known:
+        names = ", ".join(known)
         raise TargetError(f"there is no intrinsic {callee.name!r}: the cuda target has {names}")
-    check_pattern(callee, match.op.output(0))
-    if not gpu.has_tensor_cores:
-        raise TargetError(f"intrinsic {callee.name!r} needs sm_80 or later, not {gpu.arch}")
+    pattern, row = known[callee.name]
+    check_pattern(callee, pattern.op.output(0))
+    if row not in gpu.instructions:
+        needed = " and ".join(row.features)
+        raise TargetError(f"intrinsic {callee.name!r} needs {needed} or later, not {gpu.arch}")
 
 
 class _KernelWriter:
@@ -197,7 +199,7 @@ class _KernelWriter:
                 flags = [_is_in_rows(stmt)] + ([] if is_left else [is_transposed])
                 name = f"load_{'left' if is_left else 'right'}<{', '.join(map(str, flags))}>"
                 self._call(name.lower(), arguments)
-            case ir.Invoke(_, callee, arguments):
+            case ir.Invoke(callee, arguments):
                 self._call(callee.name.removesuffix(TRANSPOSED), arguments)
 
     def _call(self, function: str, arguments: Sequence[ir.Value]) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Self
@@ -11,6 +12,7 @@ from schedules.lower.pipeline import Pipeline
 from targets.cuda import nvrtc
 from targets.cuda.driver import bus_address, describe_gpu
 from targets.cuda.figures import GpuFigures
+from targets.cuda.instructions import TABLE, GpuInstruction
 from targets.device import Device
 from targets.errors import TargetError
 
@@ -78,8 +80,10 @@ class GpuDescription(Device):
         return _ARCHITECTURES[self.arch][1]
 
     @property
-    def has_tensor_cores(self) -> bool:
-        return int(self.arch[3:]) >= 80
+    def instructions(self) -> Sequence[GpuInstruction]:
+        """Each architecture has all the features of those before it."""
+        names = list(_ARCHITECTURES)
+        return [x for x in TABLE if x.features.issubset(names[: names.index(self.arch) + 1])]
 
     @cached_property
     def threads(self) -> int:  # type: ignore[override]

@@ -189,6 +189,8 @@ class Function:
         self.in_this_block: dict[Hashable, SSAValue] = {}
         self._header = header
         self._allocations: list[str] = []
+        self._locals: dict[str, SSAValue] = {}
+        self._on_return: list[Callable[[], object]] = []
         self._lines: list[str] = []
         self.block = "entry"
         self._last_loop: str | None = None
@@ -229,6 +231,19 @@ class Function:
         self._allocations.append(f"  {name} = alloca [{size} x i8], align 64")
         return SSAValue(self, PTR, name)
 
+    def local(self, key: str, on_return: Callable[[], object]) -> SSAValue:
+        """The address of an `i32` that starts as 0. The function ends with `on_return`."""
+        if key not in self._locals:
+            self._locals[key] = self.allocate(4)
+            self._allocations.append(f"  store i32 0, {self._locals[key]}")
+            self._on_return.append(on_return)
+        return self._locals[key]
+
+    def variable(self, name: str) -> SSAValue:
+        """The address of an `i32` of the module's, which starts as 0."""
+        self.module.variables[name] = f"@{name} = internal global i32 0, align 4"
+        return SSAValue(self, PTR, f"@{name}")
+
     def offset(self, pointer: SSAValue, element: str, count: SSAValue | int) -> SSAValue:
         """The address `count` elements on; a vector of counts gives a vector of addresses."""
         count = count if isinstance(count, SSAValue) else self.constant(I64, count)
@@ -241,7 +256,16 @@ class Function:
         self.emit(VOID, f"store {value}, {address}, align {alignment(value.type)}")
 
     def ret(self, value: SSAValue | None = None) -> None:
+        for finish in self._on_return:
+            finish()
         self.emit(VOID, f"ret {value or VOID}")
+
+    def return_unless(self, condition: SSAValue, value: SSAValue) -> None:
+        leave, stay = self._labels("leave", "stay")
+        self._jump_if(condition, stay, leave)
+        self._begin(leave)
+        self.ret(value)
+        self._begin(stay)
 
     @contextmanager
     def loop(self, start: SSAValue, stop: SSAValue) -> Iterator[SSAValue]:
@@ -317,11 +341,14 @@ class Module:
     def __init__(self) -> None:
         self._functions: dict[str, Function] = {}
         self._declarations: dict[str, str] = {}
+        self.variables: dict[str, str] = {}
 
     def __str__(self) -> str:
         external = [x for name, x in self._declarations.items() if name not in self._functions]
         functions = map(str, self._functions.values())
-        return "\n\n".join([*functions, "\n".join(external), _ALIGNED_LOOP])
+        return "\n\n".join(
+            [*self.variables.values(), *functions, "\n".join(external), _ALIGNED_LOOP]
+        )
 
     def define(
         self,

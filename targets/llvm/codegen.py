@@ -34,10 +34,12 @@ from contextlib import contextmanager
 
 from schedules.lower import ir
 from schedules.lower.program import Program
+from schedules.lower.words import DOT_OPERATIONS
 from schedules.state import LoopKind
 from targets.llvm import intrinsics
 from targets.llvm.builder import I32, I64, PTR, VOID, Function, Module, SSAValue, Type
 from targets.llvm.description import CpuDescription
+from targets.llvm.matrices import Words
 from targets.llvm.operations import Operations
 from targets.llvm.values import Lanes, ValueWriter
 from targets.workspace import Place, Workspace
@@ -49,6 +51,7 @@ from te.lang.tensor import ExternOp
 
 KERNEL, PREPARE = "tilewright_kernel", "tilewright_prepare"
 PARALLEL_FOR = "tilewright_parallel_for"
+REFUSED = "the operating system does not let this process use AMX; build without -mattr"
 
 # Per function. Anything more goes in the workspace.
 _MAX_STACK_BYTES = 32 << 10
@@ -98,6 +101,7 @@ class ModuleWriter:
         for n, size in enumerate(self.program.sizes):
             known[size] = f.load(I64, f.offset(sizes, "i64", n))
         f.store(f.constant(I32, 0), known[_STATUS])
+        writer.ask_for_units(body)
         writer.stages(body)
         f.ret(f.load(I32, known[_STATUS]))
         return writer.workspace.size
@@ -112,6 +116,14 @@ class _StatementWriter:
         self.workspace = workspace
         self.stack_bytes = _MAX_STACK_BYTES
         self.values = ValueWriter(function, unit.operations, self._fail, unit.cpu)
+
+    def ask_for_units(self, body: ir.Stmt) -> None:
+        """Return at once, with a failure, if the operating system refuses an instruction."""
+        f, rows = self.function, self.unit.cpu.tile_instructions
+        calls = (x.callee for x in ir.statements(body) if isinstance(x, ir.Invoke)) if rows else ()
+        for row in dict.fromkeys(rows[x.tile.op] for x in calls if isinstance(x, ir.TileStep)):
+            if (allowed := row.unit.allowed(f)) is not None:
+                f.return_unless(allowed, self._failure(REFUSED))
 
     def stages(self, body: ir.Stmt) -> None:
         """Each stage at the root gets a function, since LLVM is slow on a long one.
@@ -178,8 +190,21 @@ class _StatementWriter:
             with values.scope():
                 values.lanes = lanes
                 values.known[lanes.var] = self.function.vector("i64", lanes.iterations)
-                for stmt in run:
-                    self.write(*ir.children(stmt))
+                bodies = [body for stmt in run for body in ir.children(stmt)]
+                if self.unit.uses.has_dots:
+                    self._side_by_side(bodies)
+                    continue
+                for body in bodies:
+                    self.write(body)
+
+    def _side_by_side(self, statements: Sequence[ir.Stmt]) -> None:
+        """The updates of a register tile compute their dots together, and then finish in turn."""
+        for batch in _independent_updates(statements):
+            with self.values.scope():
+                if batch[1:]:
+                    self.values.interleave_dots([x for y in batch for x in ir.own_values(y)])
+                for stmt in batch:
+                    self.write(stmt)
 
     def _invoke(self, call: ir.Invoke) -> None:
         values, f, callee = self.values, self.function, call.callee
@@ -187,12 +212,24 @@ class _StatementWriter:
             values.address(x) if isinstance(x, ir.Load) else values.values([x])[0]
             for x in call.arguments
         ]
+        if isinstance(callee, ir.TileStep):
+            self._tile_step(callee, *arguments)
+            return
         if isinstance(callee, ExternOp) and not is_c_function(callee.function):
             with f.when(f.call(I32, intrinsics.symbol(call.stage), *arguments).compare("ne", 0)):
                 self._fail(f"extern '{callee.name}' raised an exception")
             return
-        own = isinstance(callee, TensorIntrin) and intrinsics.built_in(callee, self.unit.module)
+        own = isinstance(callee, TensorIntrin) and intrinsics.built_in(callee, values)
         f.call(VOID, own or intrinsics.symbol(call.stage), *arguments)
+
+    def _tile_step(self, step: ir.TileStep, first: SSAValue, *operands: SSAValue) -> None:
+        tile, unit = step.tile, self.unit.cpu.tile_instructions[step.tile.op].unit
+        sums = Words(first, self.function.constant(I64, tile.columns))
+        if step.action == "multiply":
+            rows, *panels = map(Words, operands[::2], operands[1::2])
+            unit.multiply(tile, sums, rows, panels)
+        else:
+            (unit.begin if step.action == "begin" else unit.end)(tile, sums)
 
     def _scoped(self, stmt: ir.Stmt) -> None:
         with self.values.scope():
@@ -280,9 +317,12 @@ class _StatementWriter:
         return self.function.offset(self.values.known[_WORKSPACE], "i8", self.values.index(offset))
 
     def _fail(self, message: str) -> None:
-        code = self.unit.failures.setdefault(message, len(self.unit.failures) + 1)
-        status = self.values.known[_STATUS]
-        self.function.emit(VOID, f"store atomic i32 {code}, {status} monotonic, align 4")
+        code, status = self._failure(message), self.values.known[_STATUS]
+        self.function.emit(VOID, f"store atomic {code}, {status} monotonic, align 4")
+
+    def _failure(self, message: str) -> SSAValue:
+        failures = self.unit.failures
+        return self.function.constant(I32, failures.setdefault(message, len(failures) + 1))
 
 
 def _lanes_of(stmt: ir.Stmt) -> Lanes | None:
@@ -290,6 +330,22 @@ def _lanes_of(stmt: ir.Stmt) -> Lanes | None:
         assert stmt.count is not None
         return Lanes(stmt.var, stmt.start, stmt.count, stmt.reduces)
     return None
+
+
+def _independent_updates(statements: Sequence[ir.Stmt]) -> Iterator[list[ir.Stmt]]:
+    """Runs of assignments to distinct vectors of one tile, none of which reads another's."""
+    batch: dict[Index | None, ir.Stmt] = {}
+    tile = None
+    for stmt in statements:
+        target = stmt.targets[0] if isinstance(stmt, ir.Assign) and not stmt.targets[1:] else None
+        buffer = target.buffer if target and target.buffer.scope == ir.REGISTER else None
+        offsets = {x.offset for x in ir.loads(stmt) if x.buffer is buffer}
+        buffer, offset = (buffer, *offsets) if len(offsets) == 1 else (None, None)
+        if batch and (buffer is None or buffer is not tile or offset in batch):
+            yield list(batch.values())
+            batch = {}
+        tile, batch[offset] = buffer, stmt
+    yield list(batch.values())
 
 
 def _stages(body: ir.Stmt) -> tuple[list[ir.Stmt], set[ir.Buffer]]:
@@ -321,6 +377,7 @@ class _Uses:
         variables = sorted({var for x in indices for var in x.variables}, key=lambda var: var.name)
         used: list[ir.Buffer | Var] = [x.buffer.memory for x in values if isinstance(x, ir.Load)]
         used += [var for var in variables if not isinstance(var, ir.DataVar)]
+        self.has_dots = any(isinstance(x, ir.Apply) and x.op in DOT_OPERATIONS for x in values)
         self.names = [name for name in dict.fromkeys(used) if name not in defined]
 
         # For each loop variable, the parts of indices that have it and are equal in all lanes.

@@ -14,7 +14,7 @@ from targets.device import Device
 from targets.errors import TargetError
 from targets.host import cache_sizes, cpu_model, usable_cores
 from targets.llvm.figures import CpuFigures
-from targets.llvm.instructions import TABLE, CpuInstruction
+from targets.llvm.instructions import TABLE, LaneInstruction, TileInstruction
 from targets.llvm.jit import LLVM_VERSION, Machine, host_machine
 from te.lang.opcodes import Op
 
@@ -109,19 +109,24 @@ class CpuDescription(Device):
         return "f16c" in self.features or self.architecture == "aarch64"
 
     @functools.cached_property
-    def instructions(self) -> Sequence[CpuInstruction]:
+    def instructions(self) -> Sequence[LaneInstruction | TileInstruction]:
         able = (x for x in TABLE[self.architecture] if x.features <= self.features)
         return [x for x in able if x.has_run or not x.features.isdisjoint(self.added)]
 
     @functools.cached_property
-    def lane_instructions(self) -> dict[Op, CpuInstruction]:
+    def lane_instructions(self) -> dict[Op, LaneInstruction]:
         """The best row for each operation on words that has any."""
-        return {x.op: x for x in reversed(self.instructions)}
+        return {x.op: x for x in reversed(self.instructions) if isinstance(x, LaneInstruction)}
+
+    @functools.cached_property
+    def tile_instructions(self) -> dict[Op, TileInstruction]:
+        return {x.op: x for x in self.instructions if isinstance(x, TileInstruction)}
 
     @property
     def identity(self) -> str:
         """This machine, running code for this CPU."""
-        features = hashlib.sha256(" ".join(sorted(self.features)).encode()).hexdigest()[:6]
+        opted = [x.name for x in self.instructions if not x.has_run]
+        features = hashlib.sha256(" ".join(sorted(self.features) + opted).encode()).hexdigest()[:6]
         return f"{self.model} ({self.name}, features {features})"
 
     @property
@@ -131,14 +136,18 @@ class CpuDescription(Device):
             x: own for x in known if (own := _features_of(x, self.architecture)) <= self.features
         }
         name = self.name if self.name in able else max(able, key=lambda x: len(able[x]))
-        used = (x.features for x in self.lane_instructions.values())
+        used = (
+            x.features for x in (*self.lane_instructions.values(), *self.tile_instructions.values())
+        )
         missing = self.added.union(*used) - able[name]
         mattr = f" -mattr={','.join(_enabled(missing))}" if missing else ""
         return f"llvm -mtriple={self.machine.triple} -mcpu={name}{mattr} -threads={self.threads}"
 
     @property
     def pipeline(self) -> Pipeline:
-        return cpu.pipeline(self.vector_bytes)
+        return cpu.pipeline(
+            self.vector_bytes, {op: x.shapes for op, x in self.tile_instructions.items()}
+        )
 
     @property
     def least_peak(self) -> float:

@@ -14,6 +14,7 @@ from schedules.lower.program import Program
 from schedules.schedule import Schedule
 from schedules.state import Graph
 from targets.compilation import Binary, Compilation
+from targets.errors import TargetError
 from targets.llvm import codegen, intrinsics, jit, runtime
 from targets.llvm.description import CpuDescription
 from targets.llvm.runtime import Argument
@@ -78,7 +79,8 @@ class CpuExecutable:
         if status and (error := vars(intrinsics.raised).pop("error", None)):
             raise error
         if status:
-            raise OutOfBoundsError(self._binary.failures[status - 1])
+            message = self._binary.failures[status - 1]
+            raise (TargetError if message == codegen.REFUSED else OutOfBoundsError)(message)
 
     def _link(self, binary: Binary) -> jit.Library:
         imports = runtime.imports() | {name: address_of(x) for name, x in self._functions.items()}

@@ -11,55 +11,59 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 
 import te
+from schedules.lower import ir
 from schedules.state import Graph
+from schedules.words.dots import DOTS, FIELDS, WORD
 from targets.errors import TargetError
 from targets.intrinsics import check_pattern
-from targets.llvm.builder import I64, PTR, VOID, Function, Module, Type
+from targets.llvm.builder import I32, I64, PTR, VOID, Type
 from targets.llvm.operations import memory_type
-from targets.llvm.shuffles import joined
+from targets.llvm.values import ValueWriter
 from te.lang import dtypes
 from te.lang.foreign import call_extern, extern_sizes, is_c_function
 from te.lang.formats import stored_shape
 from te.lang.intrinsic import FUNCTIONS, TensorIntrin
+from te.lang.opcodes import Op
 from te.lang.shapes import concrete_shape
 from te.lang.tensor import ExternOp
 
 
 class _Dot(NamedTuple):
-    """`c[i] += a · b[i]` in int32, for eight short rows: one or two instructions on most CPUs."""
+    """`c[i] += a · b[i]` in int32, for eight rows of one word: one vector of dots."""
 
-    a: str
-    b: str
-    depth: int
+    op: Op
     rows: int = 8
 
+    @property
+    def fields(self) -> tuple[str, str]:
+        return DOTS[self.op][:2]
+
     def pattern(self) -> te.Tensor:
-        a = te.placeholder((self.depth,), self.a, name="a")
-        b = te.placeholder((self.rows, self.depth), self.b, name="b")
-        k = te.reduce_axis((0, self.depth), name="k")
+        depth = FIELDS[self.fields[0]].per_word
+        a = te.placeholder((depth,), self.fields[0], name="a")
+        b = te.placeholder((self.rows, depth), self.fields[1], name="b")
+        k = te.reduce_axis((0, depth), name="k")
 
         def dot(i: Any) -> Any:
             return te.sum(a[k].astype("int32") * b[i, k].astype("int32"), axis=k)
 
         return cast(te.Tensor, te.compute((self.rows,), dot, name="c"))
 
-    def write(self, f: Function) -> None:
+    def write(self, values: ValueWriter) -> None:
+        f = values.function
         a_at, b_at, c_at, stride = f.parameters
-        a = f.load(Type(memory_type(self.a), self.depth), a_at)
-        a = a.shuffle(list(range(self.depth)) * self.rows)
-        row = Type(memory_type(self.b), self.depth)
+        field = memory_type(self.fields[1])
         # With a constant stride, LLVM merges the loads of adjoining rows.
-        parts = [f.load(row, f.offset(b_at, row.element, stride * n)) for n in range(self.rows)]
-        b = joined(parts).convert("sext", "i32")
-        products = a.convert("sext" if self.a in dtypes.SIGNED else "zext", "i32") * b
-        while products.type.lanes > self.rows:
-            even, odd = (products.shuffle(range(n, products.type.lanes, 2)) for n in (0, 1))
-            products = even + odd
-        f.store(f.load(products.type, c_at) + products, c_at)
+        rows = [f.load(I32, f.offset(b_at, field, stride * n), 1) for n in range(self.rows)]
+        a, b, c = map(ir.Value, (WORD, WORD, "int32"))
+        values.known |= {a: f.load(I32, a_at, 1), b: f.pack(rows)}
+        values.known[c] = f.load(Type("i32", self.rows), c_at)
+        [total] = values.values([ir.Apply(Op.ADD, "int32", c, ir.Apply(self.op, "int32", a, b))])
+        f.store(total, c_at)
         f.ret()
 
 
-BUILT_IN = {"dot_int16": _Dot("int16", "int16", 2), "dot_uint8_int8": _Dot("uint8", "int8", 4)}
+BUILT_IN = {"dot_int16": _Dot(Op.DOT_S16), "dot_uint8_int8": _Dot(Op.DOT_U8_S8)}
 
 # What a Python extern raised, for the call that is under way on this thread.
 raised = threading.local()
@@ -70,8 +74,8 @@ def symbol(stage: int) -> str:
     return f"tilewright_function{stage}"
 
 
-def built_in(intrinsic: TensorIntrin, module: Module) -> str | None:
-    """The name of a function of `module` that computes an intrinsic, unless the user has one."""
+def built_in(intrinsic: TensorIntrin, caller: ValueWriter) -> str | None:
+    """The name of a new function that computes an intrinsic, unless the user has one."""
     if intrinsic.name in FUNCTIONS:
         check_pattern(intrinsic, FUNCTIONS[intrinsic.name][0].op.output(0))
         return None
@@ -81,10 +85,12 @@ def built_in(intrinsic: TensorIntrin, module: Module) -> str | None:
             f"{' and '.join(BUILT_IN)}, and this program has declared no C function so named"
         )
     check_pattern(intrinsic, BUILT_IN[intrinsic.name].pattern())
-    function = module.define(
+    function = caller.function.module.define(
         intrinsic.name, VOID, [PTR, PTR, PTR, I64], internal=True, attributes="alwaysinline"
     )
-    BUILT_IN[intrinsic.name].write(function)
+    BUILT_IN[intrinsic.name].write(
+        ValueWriter(function, caller.operations, caller.fail, caller.cpu)
+    )
     return function.name
 
 

@@ -99,6 +99,28 @@ class ValueWriter:
         self.known.update(item for item in reversed(recent) if not isinstance(item[0], ir.Value))
         return results
 
+    def interleave_dots(self, roots: Sequence[ir.Value]) -> None:
+        """Compute the chains of dots in some values side by side: all first dots, all second...
+
+        The rows of a register tile share their words. Row by row, each word would be needed from
+        the first row to the last, and they would not fit the registers.
+        """
+        chains: dict[ir.Value, words.DotChain] = {}
+
+        def outside_chains(node: ir.Value) -> Sequence[ir.Value]:
+            if (chain := self._native_chain(node)) and chain.dots[1:]:
+                chains[node] = chain
+                return ()
+            return _always_needed(node)
+
+        postorder(roots, outside_chains)
+        totals = {node: self.values([chain.total])[0] for node, chain in chains.items()}
+        for step in range(max((len(chain.dots) for chain in chains.values()), default=0)):
+            for node, chain in chains.items():
+                for dot in chain.dots[step : step + 1]:
+                    totals[node] = self._add_dot(totals[node], dot, self.values(dot.operands))
+        self.known.update(totals.items())
+
     def index(self, index: Index) -> SSAValue:
         if not index.terms:
             return self.function.constant(I64, index.constant)
@@ -260,11 +282,7 @@ class ValueWriter:
 
     def _load_transposed(self, roots: Sequence[ir.Value]) -> None:
         """Of the loads that are made whatever the conditions, those that are cheaper together."""
-
-        def always_needed(node: ir.Value) -> Sequence[ir.Value]:
-            return node.operands[:1] if isinstance(node, ir.IfThenElse | ir.Let) else node.operands
-
-        loads = (x for x in postorder(roots, always_needed) if isinstance(x, ir.Load))
+        loads = (x for x in postorder(roots, _always_needed) if isinstance(x, ir.Load))
         for elements, base, offsets in self._quads(loads):
             vectors = shuffles.read_transposed(partial(self._read, elements[0][0], base), offsets)
             for same, bits in zip(elements, vectors, strict=True):
@@ -351,9 +369,11 @@ class ValueWriter:
                     condition = self.operations.for_selection(condition)
                 return SSAValue.select(*_equally_wide([condition, taken, other]))
         assert isinstance(node, ir.Apply)
-        if (dot := words.accumulated_dot(node)) and (row := self.cpu.lane_instructions.get(dot.op)):
-            operands = yield from each(map(self._value, (dot.total, dot.left, dot.right)))
-            return row.apply(*_equally_wide(operands))
+        if chain := self._native_chain(node):
+            total: SSAValue = yield self._value(chain.total)
+            for dot in chain.dots:
+                total = self._add_dot(total, dot, (yield from each(map(self._value, dot.operands))))
+            return total
         if node.op in words.OPERATIONS:
             return (yield from self._value(words.written_out(node)))
         if looked_up := (yield from self._tabulated(node)):
@@ -364,6 +384,14 @@ class ValueWriter:
         operands = yield from each(map(self._value, node.operands))
         source = node.operands[0].dtype
         return self.operations.apply(node.op, source, node.dtype, _equally_wide(operands))
+
+    def _native_chain(self, node: ir.Value) -> words.DotChain | None:
+        chain = words.dot_chain(node)
+        rows = self.cpu.lane_instructions
+        return chain if chain and all(dot.op in rows for dot in chain.dots) else None
+
+    def _add_dot(self, total: SSAValue, dot: ir.Apply, operands: Sequence[SSAValue]) -> SSAValue:
+        return self.cpu.lane_instructions[dot.op].apply(*_equally_wide([total, *operands]))
 
     def _branch(self, node: ir.Value, condition: SSAValue) -> Recursion[SSAValue]:
         if node.speculatable or node in self.known:
@@ -400,6 +428,11 @@ class ValueWriter:
                     a *= factor
             self.known[atom] = a
         return self.known[atom]
+
+
+def _always_needed(node: ir.Value) -> Sequence[ir.Value]:
+    """The operands that are evaluated whatever the conditions."""
+    return node.operands[:1] if isinstance(node, ir.IfThenElse | ir.Let) else node.operands
 
 
 def _divide(atom: Div | Mod, a: SSAValue, b: SSAValue) -> SSAValue:

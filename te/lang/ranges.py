@@ -99,6 +99,7 @@ RULES: dict[Op, Callable[..., Range | None]] = {
     Op.MOD: lambda a, b: Range(0, b.high - 1) if b.low > 0 else None,
     Op.SHL: lambda a, b: _shifted(operator.lshift, a, b),
     Op.SHR: lambda a, b: _shifted(operator.rshift, a, b),
+    Op.POPCOUNT: lambda _: Range(0, 64),
     Op.AND: _common_bits,
     Op.OR: _all_bits,
     Op.XOR: _all_bits,

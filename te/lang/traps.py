@@ -9,12 +9,10 @@ that the author has named, with `astype` or `dtype=`.
 
 from __future__ import annotations
 
-import itertools
 import math
-import operator
 import sys
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 
@@ -22,23 +20,13 @@ from te.errors import DtypeWarning
 from te.lang import dtypes
 from te.lang.expr import Call, Const, Expr, Op, nodes
 from te.lang.indexing import exact_index
+from te.lang.ranges import RULES, Range
 from te.lang.reductions import Reduce
 from te.lang.tensor import ConstantOp, Read, Tensor
 from te.walk import postorder
 
-_Ends = tuple[float, float]
-
+_ANY_FLOAT = Range(-(2**64), 2**64)  # more than any integer holds
 _IS_REPEAT: ContextVar[bool] = ContextVar("is_repeat", default=False)
-# Each takes its extremes where its operands take theirs.
-_MONOTONIC: dict[Op, Callable[..., float]] = {
-    Op.ADD: operator.add,
-    Op.SUB: operator.sub,
-    Op.MUL: operator.mul,
-    Op.NEG: operator.neg,
-    Op.MAX: max,
-    Op.MIN: min,
-    Op.CAST: lambda x: x,
-}
 # A mask, a shift or a choice by data after a wrapped value suggests that it is meant to wrap.
 _ARITHMETIC = frozenset({Op.ADD, Op.SUB, Op.MUL, Op.NEG, Op.ABS, Op.MAX, Op.MIN, Op.FLOORDIV})
 
@@ -152,7 +140,7 @@ class _Intervals:
     """The least and the greatest value of integer expressions, by interval arithmetic."""
 
     def __init__(self) -> None:
-        self._known: dict[Expr, _Ends] = {}
+        self._known: dict[Expr, Range] = {}
         self._wrapping: set[Expr] = set()
 
     def may_wrap(self, root: Expr) -> bool:
@@ -161,56 +149,38 @@ class _Intervals:
 
         for node in postorder([root], pending):
             if node.dtype in dtypes.FLOATS:
-                self._known[node] = dtypes.extremes(node.dtype)
+                self._known[node] = _ANY_FLOAT
                 continue
-            least, greatest = dtypes.integer_range(node.dtype)
-            low, high = self._unwrapped(node) or (least, greatest)
-            if not least <= low <= high <= greatest:
+            whole = Range(*dtypes.integer_range(node.dtype))
+            if not (found := self._unwrapped(node) or whole).fits(node.dtype):
                 self._wrapping.add(node)
-                low, high = least, greatest
-            self._known[node] = low, high
+                found = whole
+            self._known[node] = found
         return root in self._wrapping
 
-    def _unwrapped(self, node: Expr) -> _Ends | None:
+    def _unwrapped(self, node: Expr) -> Range | None:
         """Its ends if integers never wrapped, or None if only its dtype bounds it."""
         operands = [self._known[x] for x in node.operands]
         match node:
             case Const():
-                return node.value, node.value
+                return Range(int(node.value), int(node.value))
             case Read(tensor=Tensor(op=ConstantOp(value=array))) if array.size:
-                return int(array.min()), int(array.max())
+                return Range(int(array.min()), int(array.max()))
             case Reduce() if node.reducer.op is Op.ADD:
                 count = math.prod(int(min(axis.extent.high, 2**63)) for axis in node.axes)
-                return min(operands[0][0] * count, 0), max(operands[0][1] * count, 0)
+                return RULES[Op.MUL](operands[0], Range(0, count))
             case Call():
                 return _applied(node, operands)
         index = exact_index(node)
-        return None if index is None else (index.low, index.high)
+        is_bounded = index is not None and math.isfinite(index.high - index.low)
+        return Range(int(index.low), int(index.high)) if index and is_bounded else None
 
 
-def _applied(node: Call, operands: Sequence[_Ends]) -> _Ends | None:
-    (low, high), (right_low, right_high) = operands[0], operands[-1]
-    function = _MONOTONIC.get(node.op)
+def _applied(node: Call, operands: Sequence[Range]) -> Range | None:
     match node.op:
         case Op.SUB if _is(node.operands[0], Op.MAX) or _is(node.operands[1], Op.MIN):
-            return 0, high - right_low  # the usual way to keep a difference from going negative
-        case Op.ABS:
-            return 0, max(-low, high)
+            # The usual way to keep a difference from going negative.
+            return Range(0, operands[0].high - operands[1].low)
         case Op.SELECT:
-            return min(operands[1][0], right_low), max(operands[1][1], right_high)
-        case Op.AND if max(low, right_low) >= 0:
-            return 0, min(top for bottom, top in operands if bottom >= 0)
-        case Op.MOD if right_low > 0:
-            return 0, right_high - 1
-        case Op.POPCOUNT:
-            return 0, 8 * dtypes.size_of(node.dtype)
-        case Op.FLOORDIV if right_low > 0:
-            function = operator.floordiv
-        case Op.SHR if right_low >= 0:
-            function = operator.rshift
-        case Op.SHL if 0 <= right_low <= right_high < 64:
-            function = operator.lshift
-    if function is None:
-        return None
-    corners = list(itertools.starmap(function, itertools.product(*operands)))
-    return min(corners), max(corners)
+            return operands[1] | operands[2]
+    return RULES[node.op](*operands) if node.op in RULES and node.dtype != "bool" else None

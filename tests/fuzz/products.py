@@ -173,4 +173,4 @@ class ProductCase(Case):
         return usual | {pack_terms: (300, 2), unroll_reduction: (2, 3)}
 
     def takes_the_tuners(self):
-        return self.rng.random() < 0.5
+        return not self.on_gpu and self.rng.random() < 0.5

@@ -12,7 +12,7 @@ FACTORS = (1, 2, 2, 3, 3, 4, 4, 5, 7, 8, 8, 16, 33)
 FORMATS = ("LINEAR", "HWC", "HWC8", "CHW2", "CHW4", "DHWC")
 # By the dtypes that each reads.
 INTRINSICS = {
-    frozenset((dot.a, dot.b)): te.decl_tensor_intrin(dot.pattern(), name=name)
+    frozenset(dot.fields): te.decl_tensor_intrin(dot.pattern(), name=name)
     for name, dot in BUILT_IN.items()
 }
 

@@ -24,4 +24,4 @@ def test_random_schedules_for_arms_instructions_do_too():
 
 
 def test_random_schedules_for_a_gpu_do_too(gpu):
-    check(range(8), gpu)
+    check(range(12), gpu)

@@ -1,7 +1,8 @@
 """Each pass, on a small example that shows why it exists.
 
 An example is `passes/<device>/<pass>.md`: a few sentences, then a block of Python that defines a
-schedule `s` and its `args`. UPDATE_GOLDEN=1 writes the rest: the loops before and after the pass.
+schedule `s`, its `args` and perhaps a `target`. UPDATE_GOLDEN=1 writes the rest: the loops before
+and after the pass.
 """
 
 import functools
@@ -31,11 +32,11 @@ def each_of(examples):
 def scheduled(example):
     scope = {"te": te, "schedules": schedules}
     exec(SOURCE.match(example.read_text(encoding="utf-8"))["code"], scope)
-    return scope["s"], scope["args"]
+    return scope["s"], scope["args"], scope.get("target", TARGETS[example.parent.name])
 
 
 @functools.cache
-def pipeline_of(device):
+def pipeline_of(target):
     """The pipeline that `targets.build` lowers with, caught in the act."""
 
     class Caught(BaseException):
@@ -47,17 +48,18 @@ def pipeline_of(device):
     B = te.compute((1,), lambda i: i)
     with pytest.MonkeyPatch.context() as patch, pytest.raises(Caught) as caught:
         patch.setattr(Pipeline, "lower", catch)
-        targets.build(schedules.create_schedule(B), [B], TARGETS[device])
+        targets.build(schedules.create_schedule(B), [B], target)
     return caught.value.args[0]
 
 
 def names_of_passes(device):
-    return [run.__name__ for run in pipeline_of(device).passes]
+    return [run.__name__ for run in pipeline_of(TARGETS[device]).passes]
 
 
 def listing(example, until):
     try:
-        return str(pipeline_of(example.parent.name).lower(*scheduled(example), until))
+        s, args, target = scheduled(example)
+        return str(pipeline_of(target).lower(s, args, until))
     except schedules.ScheduleError as error:
         return f"ScheduleError: {error}"
 
@@ -85,7 +87,7 @@ def test_a_pass_changes_its_example_as_shown(example):
 
 @each_of([example for example in EXAMPLES if example.stem != "check_unrolling"])
 def test_an_example_computes_its_formula(example):
-    s, args = scheduled(example)
+    s, args, _ = scheduled(example)
     *inputs, output = args
     arrays = {x: whole_numbers(*x.shape, dtype=x.dtype) for x in inputs}
     kernel = targets.build(s, args, TARGETS["gpu"] if example.parent.name == "gpu" else "llvm")

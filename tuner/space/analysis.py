@@ -30,7 +30,7 @@ import numpy as np
 from schedules.lower import ir
 from schedules.lower.cpu.vectors import MAX_PATTERN_VECTORS
 from schedules.lower.nest.translate import Translator
-from schedules.lower.words import accumulated_dot, first_of_whole_word
+from schedules.lower.words import DOT_OPERATIONS, dot_chain, first_of_whole_word
 from schedules.state import Attachment, Graph, StageState, axis_offsets
 from targets.llvm.shuffles import QUAD, covering_runs
 from te.arith import ZERO, Compound, Div, Index, Mod, Var, row_major, unclamped
@@ -135,6 +135,9 @@ class Evaluation:
     instructions: float
     accesses: list[Access]
     tested: Array  # per axis: whether a condition on indices, such as padding, depends on it
+    dots: Sequence[Op]  # of words; each counts as one of the instructions
+    # The instructions that only prepare words for those, by whether each axis moves them.
+    shared: Mapping[tuple[bool, ...], float]
 
 
 class BlockLoop(NamedTuple):
@@ -395,6 +398,9 @@ class _Analyser:
         chosen_by: dict[ir.Value, set[Var]] = {}
         words = {x: first for x in ir.parts(roots) if (first := first_of_whole_word(x))}
         fields = {first.buffer: len(word.operands) for word, first in words.items()}
+        dots = [x for x in ir.parts(roots) if isinstance(x, ir.Apply) and x.op in DOT_OPERATIONS]
+        making_words = set(ir.parts([word for dot in dots for word in dot.operands]))
+        shared: dict[tuple[bool, ...], float] = defaultdict(float)
         for value in ir.parts(roots):
             own = (var for index in ir.own_indices(value) for var in index.variables)
             inherited = (chosen_by[operand] for operand in value.operands)
@@ -413,15 +419,19 @@ class _Analyser:
             elif isinstance(value, ir.Apply) and not all(_is_index_test(x) for x in value.operands):
                 has_product = any(getattr(x, "op", None) is Op.MUL for x in value.operands)
                 is_fused = value.fuses and has_product
-                is_fused |= value.op is Op.ADD and accumulated_dot(value) is not None
+                is_fused |= value.op is Op.ADD and dot_chain(value) is not None
                 cost = 0 if is_fused or value in words else _INSTRUCTIONS.get(value.op, 1)
+                if value in making_words:
+                    moving = ir.variables_of(value)
+                    shared[tuple(x in moving for x in self.axes)] += cost
                 cost += _ROUNDING_INSTRUCTIONS.get(value.dtype, 0)
                 instructions += cost / self._sharers(chosen_by[value])
         accesses = [
             self.access(key[0], reads, origins[key]).in_words_of(fields.get(key[0], 1))
             for key, reads in groups.items()
         ]
-        return Evaluation(instructions, accesses, np.array([x in tested for x in self.axes], bool))
+        is_tested = np.array([x in tested for x in self.axes], bool)
+        return Evaluation(instructions, accesses, is_tested, [x.op for x in dots], shared)
 
     def access(
         self, buffer: ir.Buffer, reads: Sequence[Sequence[Index]], origins: Iterable[Read] = ()

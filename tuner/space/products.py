@@ -80,7 +80,9 @@ def pack_products(schedule: Schedule, sizes: Sizes, device: Device) -> Packed:
 
 def _ways(stage: StageState, product: Product, sizes: Sizes, device: Device) -> Iterator[_Way]:
     """Of equal ones, that along the last axis comes first."""
-    for row, depth in itertools.product(device.instructions, reversed(product.depths)):
+    for row, depth in itertools.product(
+        device.lane_instructions.values(), reversed(product.depths)
+    ):
         for fields in dict.fromkeys([row.fields, row.fields[::-1]]):
             with contextlib.suppress(ScheduleError):
                 packing = Packing(stage, product, depth, fields)
@@ -106,8 +108,7 @@ def _cost(packing: Packing, row: Instruction, stage: StageState, sizes: Sizes) -
         if is_last and not is_in_place:
             cost += math.prod(extents) / max(words, 1) * _RUN_COST
         if other.offset is not None:
-            sums = math.prod(x.extent.at(sizes) for x in operand.spatial_axes)
-            cost += sums * others * words * (row.cost + 1 + scattering)
+            cost += math.prod(extents) * (row.cost + 1 + scattering)
     terms = element_count(stage, sizes) * others * depth.extent.at(sizes)
     return cost / max(terms * _TERM_COST, 1)
 

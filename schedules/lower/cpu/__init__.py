@@ -3,14 +3,31 @@
 LLVM's own vectorizer and unroller are off, so what the last pass leaves is what runs.
 """
 
+from collections.abc import Mapping
+
 from schedules.lower import passes, words
-from schedules.lower.cpu import edges, narrowing, outputs, prefetches, rounding, tiles, vectors
+from schedules.lower.cpu import (
+    edges,
+    matrices,
+    narrowing,
+    outputs,
+    prefetches,
+    rounding,
+    tiles,
+    vectors,
+)
 from schedules.lower.nest.backend import Backend
 from schedules.lower.pipeline import Pipeline, on_loops
+from te.lang.opcodes import Op
 
 
-def pipeline(vector_bytes: int) -> Pipeline:
-    """The passes for a CPU whose vector registers hold `vector_bytes`."""
+def pipeline(
+    vector_bytes: int, tile_shapes: Mapping[Op, matrices.TileShapes] | None = None
+) -> Pipeline:
+    """The passes for a CPU whose vector registers hold `vector_bytes`.
+
+    `tile_shapes` are those of its instructions that multiply whole tiles.
+    """
     return Pipeline(
         Backend(),
         [
@@ -21,6 +38,7 @@ def pipeline(vector_bytes: int) -> Pipeline:
             # From here on an access has one index, whose stride along the lanes can be read off.
             passes.flatten_buffers,
             on_loops(words.load_whole_words),
+            on_loops(matrices.multiply_tiles, shapes=tile_shapes or {}),
             on_loops(narrowing.narrow_integers, vector_bytes=vector_bytes),
             on_loops(rounding.round_by_addition),
             on_loops(vectors.split_vectors, vector_bytes=vector_bytes),

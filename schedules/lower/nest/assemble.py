@@ -133,7 +133,7 @@ class _Assembler:
         if isinstance(op, ExternOp):
             addresses = [Load(x, [ZERO] * len(x.shape)) for x in map(self.buffer, op.arguments)]
             sizes = [Position(var.index) for var in extern_sizes(op)]
-            return Invoke(stage.position, op, (*addresses, *sizes))
+            return Invoke(op, (*addresses, *sizes), stage.position)
         loops = self._loops(stage)
         if self.placement.is_attached(stage):
             return self.backend.attached(stage, list(map(self.buffer, stage.outputs)), loops)

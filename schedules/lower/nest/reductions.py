@@ -51,6 +51,7 @@ from schedules.lower.ir import (
 from schedules.lower.nest.loops import Loop, LoopHooks, necessary, wrap
 from schedules.lower.nest.runs import compensated_sum, needs_compensation
 from schedules.lower.nest.translate import Translator
+from schedules.lower.words import dot_chain
 from schedules.state import BOUND, THREADS, LoopKind
 from te.arith import ONE, ZERO, Index
 from te.lang import dtypes
@@ -60,6 +61,7 @@ from te.lang.interleaving import Interleaving
 # Any larger tile would not fit the registers of any CPU.
 _MAX_TILE_ROWS = 32
 _MAX_TILE_BYTES = 2048
+_MAX_DOT_BYTES = 4096  # AMX has registers of its own
 _MAX_UNROLLED_ROWS = 1024
 
 Elements = Sequence[Load]
@@ -345,7 +347,8 @@ class _ReductionBuilder:
         rows = math.prod(int(x.extent) for x in loops if x.kind is not LoopKind.VECTORIZED)
         element_bytes = sum(dtypes.size_of(x.dtype) for x in self.r.identity)
         size = element_bytes * math.prod(int(loop.extent) for loop in loops)
-        return rows <= _MAX_TILE_ROWS and size <= _MAX_TILE_BYTES
+        has_dots = any(dot_chain(source) for source in self.r.sources)
+        return rows <= _MAX_TILE_ROWS and size <= (_MAX_DOT_BYTES if has_dots else _MAX_TILE_BYTES)
 
 
 def _spatial(loops: Sequence[Loop]) -> list[Loop]:

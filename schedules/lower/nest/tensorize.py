@@ -94,7 +94,7 @@ class PatternMatcher:
             ir.Load(x, [ZERO] * (len(x.shape) - 1) + [at] if x.shape else []) for x, at, _ in places
         ]
         arguments += [ir.Position(stride) for *_, strides in places for stride in strides[:-1]]
-        return ir.Invoke(self.stage.position, self.intrinsic, tuple(arguments))
+        return ir.Invoke(self.intrinsic, tuple(arguments), self.stage.position)
 
     def _match(
         self, pattern: Value, actual: Value, bound: dict[ir.Buffer, Binding]

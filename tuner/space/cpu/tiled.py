@@ -261,6 +261,8 @@ class _TiledNest:
         t, use = self.t, producer.use
         tiled = [n for n in (t.row_axis, t.vector_axis) if n in use.exact and n in self.spatial]
         sizes = {use.exact.index(n): t.register[n] for n in tiled if t.register[n] > 1}
+        if t.is_matrix and t.row_axis in tiled:  # it takes several words of each row at once
+            sizes[use.exact.index(self.order[-1])] = t.unrolled[self.order[-1]]
         if self.blocked[producer] == STREAMS:
             sizes[use.exact.index(t.vector_axis)] = CACHE_LINE // use.item_bytes
         return self._in_blocks(stage, use, sizes)

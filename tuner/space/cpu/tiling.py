@@ -65,6 +65,7 @@ class Tiling(NamedTuple, Generic[_T]):
     prefetch: _T
     looks_ahead: _T
     parallel: _T
+    is_matrix: _T  # whether one instruction multiplies the whole register tile
     # For each axis of the anchor:
     register: _T  # the register tile; along a reduce axis, its vector width or 1
     tile: _T  # the cache tile, and the block of the reduction
@@ -82,6 +83,8 @@ class TilingSketch(Sketch[Cpu]):
         super().__init__(group, device, workspace_limit)
         anchor, reduced = self.anchor, self.reduced
         self.lanes = device.vector_bytes // anchor.widest_bytes
+        dots, rows = anchor.step.dots, device.tile_instructions
+        self.matrix = rows.get(dots[0]) if dots and anchor.step.instructions == 1 else None
         self.streamed = [] if anchor.block_loops else _streamed(group, device)
         self.large_constants = [x for x in group.producers if self._is_worth_a_look_ahead(x)]
         # For each pair of axes, whether they move along one dimension of some read.
@@ -161,7 +164,7 @@ class TilingSketch(Sketch[Cpu]):
         moves = (tile > register) & self.is_spatial
         is_possible = (moves & (axes == choices["sweep axis"][:, None])).any(axis=1)
         last_moving = np.where(moves, axes, NO_AXIS).max(axis=1, initial=NO_AXIS)
-        return Tiling(
+        tiling = Tiling(
             vector_axis=vector_axis,
             row_axis=row_axis,
             sweep_axis=np.where(is_possible, choices["sweep axis"], last_moving),
@@ -170,6 +173,7 @@ class TilingSketch(Sketch[Cpu]):
             prefetch=choices["prefetch"] * (has_tasks & moves.any(axis=1)),
             looks_ahead=(choices["look ahead"] > 0) & moves.any(axis=1),
             parallel=(choices["parallel"] > 0) & has_tasks,
+            is_matrix=np.zeros(len(order), bool),
             register=register,
             tile=tile,
             unrolled=unrolled,
@@ -177,10 +181,31 @@ class TilingSketch(Sketch[Cpu]):
             places=(places := self._decode_places(choices, moves.sum(axis=1) > 1, is_cut | apart)),
             blocked=self._decode_blocks(choices, register, is_vector) * (places != INLINE),
         )
+        return tiling._replace(is_matrix=self._fits_matrix(tiling)) if self.matrix else tiling
 
     def prefetch_level(self, access: Access) -> int:
         """The least value of the knob "prefetch" that covers this tensor."""
         return 2 if access.source is self.group.epilogue.stage else 1
+
+    def _fits_matrix(self, t: Tiling[Array]) -> Array:
+        """The rows' words must be neighbours along the depth, and the others along the lanes."""
+        assert self.matrix
+        depths = np.array([order[-1] for order in self.orders])[t.order]
+        sides = [self.axes == axis[:, None] for axis in (t.row_axis, t.vector_axis, depths)]
+        fits, (is_row, is_vector, is_depth) = ~t.slides.any(axis=1), sides
+        for side, lengths in zip(sides, self.matrix.shapes, strict=True):
+            length = (side * np.where(self.is_spatial, t.register, t.unrolled)).sum(axis=1)
+            fits &= np.isin(length, lengths)
+        for access in self.anchor.step.accesses:
+            has_rows, has_lanes = ((x & access.depends).any(axis=1) for x in (is_row, is_vector))
+            is_run = np.broadcast_to(access.strides == 1, is_row.shape)
+            if producer := self.group.producer_of(access):
+                n = self.group.producers.index(producer)
+                is_run = np.where(t.blocked[:, [n]] > 0, access.is_exact, is_run)
+                fits &= (t.places[:, n] != INLINE) | (producer.instructions == 0)
+            wanted = np.where(has_rows[:, None], is_depth, is_vector & self.is_spatial)
+            fits &= (has_rows != has_lanes) & (wanted & is_run).any(axis=1)
+        return np.asarray(fits)
 
     def _decode_places(self, choices: Choices, has_rows: Array, finishes_late: Array) -> Array:
         """Where each producer is computed: as chosen, but no further in than its readers."""
@@ -236,7 +261,7 @@ class TilingSketch(Sketch[Cpu]):
         most = self.device.registers if self.reduced else 1 if self.anchor.is_selector.any() else 8
         if self.anchor.block_loops and not self.anchor.has_reuse:
             most = min(most, _LIGHT_TILE_IN_A_CHAIN)
-        return [
+        tiles = [
             [rows, vectors]
             for vectors in (1, 2, 3, 4, 6, 8)
             for rows in range(1, most // vectors + 1)
@@ -244,6 +269,10 @@ class TilingSketch(Sketch[Cpu]):
             and (vectors - 1) * self.lanes < max(self.extents, default=1)
             and (self.reduced or rows.bit_count() == 1)
         ]
+        if self.matrix and self.matrix.has_registers:
+            sides = itertools.product(*self.matrix.shapes[:2])
+            tiles += [x for m, n in sides if (x := [m, n // self.lanes]) not in tiles]
+        return tiles
 
     def _is_worth_a_look_ahead(self, producer: Producer) -> bool:
         """Without reuse, there is no arithmetic to hide the wait behind."""

@@ -26,13 +26,14 @@ import numpy as np
 
 from schedules import Stage
 from schedules.lower.gpu.bindings import WARP
-from schedules.lower.gpu.fragments import COLUMNS, DEPTH, ROWS, tensor_core
+from schedules.lower.gpu.fragments import COLUMNS, DEPTH, ROWS
 from schedules.lower.gpu.vectors import WIDEST_ACCESS
 from schedules.state import StageState
+from schedules.words import product_of
+from targets.cuda.instructions import GpuInstruction
 from te.lang.dtypes import HALVES
 from te.lang.expr import TRUE, Call, Expr, Op
 from te.lang.indexing import as_index
-from te.lang.reductions import plain_reducer
 from te.lang.tensor import ComputeOp, Read
 from tuner.space.analysis import Access
 from tuner.space.emitter import Emitter, in_order, mark, permute, split
@@ -56,8 +57,7 @@ class TensorCores(ChunkedSketch):
     name = "tensorcores"
 
     def applies(self) -> bool:
-        is_product = self.device.has_tensor_cores and len(self._operands) == 2
-        return is_product and bool(self._depths() and self._pairs())
+        return self._instruction is not None and bool(self._depths() and self._pairs())
 
     @property
     def deep(self) -> int:
@@ -138,7 +138,8 @@ class TensorCores(ChunkedSketch):
         anchor.bind(warp_x, THREADS[2])
         anchor.bind(warp_y, THREADS[1])
         mark(anchor, [*inside, steps])
-        anchor.tensorize(i, tensor_core(a.source.outputs[0].dtype, is_transposed))
+        assert self._instruction
+        anchor.tensorize(i, self._instruction.intrinsic(is_transposed))
         for operand, last, stage in staged:
             stage.compute_at(anchor, chunks)
             is_contiguous = operand.is_constant or operand.access.strides[last] == 1
@@ -173,21 +174,22 @@ class TensorCores(ChunkedSketch):
         return [[x, y] for x, y in pairs if self.extents[x] >= COLUMNS and self.extents[y] >= ROWS]
 
     @cached_property
+    def _instruction(self) -> GpuInstruction | None:
+        fields = tuple(operand.source.outputs[0].dtype for operand in self._operands)
+        return next((x for x in self.device.instructions if x.fields == fields), None)
+
+    @cached_property
     def _operands(self) -> list[_Operand]:
-        """Two, if the anchor is a float32 sum of their products."""
-        stage, reduction = self.anchor.stage, self.anchor.stage.formula.reduction
-        if reduction is None or reduction.where is not TRUE:
+        """Two, if the anchor is a sum of all the products of two tensors that it reads itself."""
+        stage = self.anchor.stage
+        product = product_of(self.group.graph, stage)
+        if not product or product.reduction.where is not TRUE or stage.layout or stage.relations:
             return []
-        if reduction.reducer.plain is not plain_reducer(Op.ADD, "float32"):
+        reads = [_uncast(factor.whole) for factor in product.factors]
+        if product.where is not TRUE or not set(reads) <= set(stage.formula.reads):
             return []
-        product = _uncast(reduction.sources[0])
-        is_plain = not (stage.layout or stage.relations)
-        if not (is_plain and isinstance(product, Call) and product.op is Op.MUL):
-            return []
-        operands = [x for factor in product.operands if (x := self._operand(_uncast(factor)))]
-        are_alike = len({operand.source.outputs[0].dtype for operand in operands}) == 1
-        are_separate = len({x.cast or x.access for x in operands}) == len(operands)
-        return operands if are_alike and are_separate else []
+        operands = [x for read in reads if (x := self._operand(read))]
+        return operands if len({x.cast or x.access for x in operands}) == 2 else []
 
     def _operand(self, read: Expr) -> _Operand | None:
         if not isinstance(read, Read) or read.needs_guard:

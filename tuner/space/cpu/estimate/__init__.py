@@ -67,6 +67,8 @@ def estimate(sketch: TilingSketch, tiling: Tiling[Array]) -> tuple[Array, Featur
     cycles = (cycles + before) * max(g.group.epilogue.repeats, 1)
 
     statements = g.body.prod(axis=1) * (1 + sketch.anchor.step.instructions / 8)
+    if sketch.matrix:
+        statements *= np.where(tiling.is_matrix, 1 / sketch.matrix.vectors, 1)
     results = g.product(g.registers, g.is_spatial)
     statements += np.where(tiling.finish_apart, 0, results * g.group.finishing_instructions / 8)
     cycles *= long_code_weight(statements, figures)

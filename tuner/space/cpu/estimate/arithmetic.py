@@ -16,6 +16,7 @@ from __future__ import annotations
 import numpy as np
 
 from schedules.lower.nest.runs import LONGEST_RUN, MOST_PLAIN_MERGES
+from targets.llvm.instructions import TileInstruction
 from te.lang import dtypes
 from te.lang.dtypes import Array
 from tuner.space.analysis import Access
@@ -24,6 +25,7 @@ from tuner.space.cpu.tiling import INLINE
 
 _LOOP_INSTRUCTIONS = 3  # to count, compare and branch
 _COMPENSATION_CYCLES = 4  # for each vector that is merged
+_MOST_DOTS_IN_A_STEP = 2  # of a plain product, whose constant has two words in one
 _SOFTNESS = 8  # the order of the norm that stands for a maximum
 
 
@@ -34,16 +36,19 @@ def innermost_cycles(g: Geometry) -> Array:
     window = g.product(g.tiling.unrolled, g.tiling.slides)
     registers = _registers_needed(g, accumulators, window)
     spills, conflicts = np.maximum(registers - g.cpu.registers, 0) * anchor.reduces, _conflicts(g)
-    arithmetic = anchor.step.instructions * accumulators * steps
+    arithmetic = _instructions(g)
     loads = _loads(g, anchor.step.accesses, g.body)
     bounds = [
         arithmetic / figures.arithmetic_per_cycle,
         loads / figures.loads_per_cycle,
         (arithmetic + loads + _LOOP_INSTRUCTIONS) / figures.issued_per_cycle,
-        steps * figures.latency_cycles * anchor.chain * anchor.reduces,
+        steps * figures.latency_cycles * max(anchor.chain, len(anchor.step.dots)) * anchor.reduces,
     ]
     # A soft maximum: two bounds that are nearly met together are not met.
     body = np.linalg.norm(bounds, ord=_SOFTNESS, axis=0)
+    if g.matrix:
+        body = np.where(g.tiling.is_matrix, _matrix_cycles(g, g.matrix), body)
+        spills *= ~(g.tiling.is_matrix & g.matrix.has_registers)
     body *= (1 + figures.spill_slowdown * spills) * (1 + figures.conflict_slowdown * conflicts)
 
     in_vectors = np.where(g.is_vector, np.ceil(g.extents / g.lanes), g.extents).prod(axis=1)
@@ -92,6 +97,27 @@ def finish_cycles(g: Geometry) -> Array:
     return np.asarray(g.register_tiles * cycles + g.trips(g.row) * figures.loop_cycles)
 
 
+def _matrix_cycles(g: Geometry, matrix: TileInstruction) -> Array:
+    """For a body that is multiplied whole. A unit with registers of its own is always as deep."""
+    accumulators, steps = g.registers.prod(axis=1), g.tiling.unrolled.prod(axis=1)
+    depth = g.tiling.unrolled.max(axis=1)
+    loads = g.vectors * steps + accumulators / g.vectors * steps / np.minimum(depth, g.lanes)
+    if matrix.has_registers:
+        steps = steps / depth * matrix.shapes.depths[-1]
+    arithmetic = accumulators * steps * matrix.cost / g.figures.arithmetic_per_cycle
+    bounds = [arithmetic, loads / g.figures.loads_per_cycle]
+    return np.asarray(np.linalg.norm(bounds, ord=_SOFTNESS, axis=0))
+
+
+def _instructions(g: Geometry) -> Array:
+    """Of an unrolled body. Its rows share the words that they unpack."""
+    step, rows = g.group.anchor.step, g.cpu.lane_instructions
+    each = step.instructions - sum(step.shared.values())
+    each += sum(rows[op].cost - 1 for op in step.dots if op in rows)
+    shared = (count * g.product(g.body, np.array(moves)) for moves, count in step.shared.items())
+    return np.asarray(each * g.body.prod(axis=1) + g.figures.unpacking_weight * sum(shared))
+
+
 def _loads(g: Geometry, accesses: list[Access], body: Array) -> Array:
     return sum((g.distinct_loads(x, body) * g.load_cost(x) for x in accesses), g.zeros)
 
@@ -100,6 +126,8 @@ def _registers_needed(g: Geometry, accumulators: Array, window: Array) -> Array:
     """What the rows share waits in registers, as does a sliding window."""
     step, partials = g.group.anchor.step, g.group.anchor.partials
     needed = accumulators * partials + (1 + 2 * partials if step.instructions > 1 else 1)
+    if len(step.dots) > _MOST_DOTS_IN_A_STEP:  # then they are a block, with sums of its own
+        needed += accumulators
     for access in step.accesses:
         one_row = g.product(g.registers, g.is_vector & access.depends) * window
         shared = g.is_row.any(axis=1) & ~(g.is_row & access.depends).any(axis=1)

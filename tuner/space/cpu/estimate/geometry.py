@@ -25,6 +25,7 @@ class Geometry:
         self.tiling = tiling = Tiling[Array](*map(np.asfortranarray, tiling))
         self.group, self.cpu, self.figures = sketch.group, sketch.device, sketch.device.figures
         self.lanes, self.extents, self.is_spatial = sketch.lanes, sketch.extents, sketch.is_spatial
+        self.matrix = sketch.matrix
         self.features: Features = {}
         self.zeros = np.zeros(len(tiling.order))
         self.is_vector = self.is_axis(tiling.vector_axis)

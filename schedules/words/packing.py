@@ -250,7 +250,7 @@ class Operand:
         def ones(*_: object) -> Expr:
             return Const(self.field.in_each(1), WORD)
 
-        words = [own, ones] if self is packing.operands[0] else [ones, own]
+        words = (own, ones) if self is packing.operands[0] else (ones, own)
         total = packing.sum_of_dots([packing.depth], words)
         packing.new.append(ComputeOp(name, _without(axes, depth), merged([total])))
         total = Read(packing.new[-1].output(0), _without(self.coordinates.positions, depth))

@@ -334,18 +334,27 @@ def _lanes_of(stmt: ir.Stmt) -> Lanes | None:
 
 def _independent_updates(statements: Sequence[ir.Stmt]) -> Iterator[list[ir.Stmt]]:
     """Runs of assignments to distinct vectors of one tile, none of which reads another's."""
-    batch: dict[Index | None, ir.Stmt] = {}
-    tile = None
+    batch: list[ir.Stmt] = []
+    vectors: list[ir.Load | None] = []
     for stmt in statements:
-        target = stmt.targets[0] if isinstance(stmt, ir.Assign) and not stmt.targets[1:] else None
-        buffer = target.buffer if target and target.buffer.scope == ir.REGISTER else None
-        offsets = {x.offset for x in ir.loads(stmt) if x.buffer is buffer}
-        buffer, offset = (buffer, *offsets) if len(offsets) == 1 else (None, None)
-        if batch and (buffer is None or buffer is not tile or offset in batch):
-            yield list(batch.values())
-            batch = {}
-        tile, batch[offset] = buffer, stmt
-    yield list(batch.values())
+        own = _updated_vector(stmt)
+        if not all(
+            x and own and x.buffer is own.buffer and x.offset != own.offset for x in vectors
+        ):
+            yield batch
+            batch, vectors = [], []
+        batch.append(stmt)
+        vectors.append(own)
+    yield batch
+
+
+def _updated_vector(stmt: ir.Stmt) -> ir.Load | None:
+    """That of a register tile, if the statement assigns it and touches no other of that tile."""
+    match stmt:
+        case ir.Assign([target], _) if target.buffer.scope == ir.REGISTER:
+            same_tile = (x for x in ir.loads(stmt) if x.buffer is target.buffer)
+            return target if all(x.offset == target.offset for x in same_tile) else None
+    return None
 
 
 def _stages(body: ir.Stmt) -> tuple[list[ir.Stmt], set[ir.Buffer]]:

@@ -38,6 +38,9 @@ def _reached(call):
             spare = address.buffer.size - address.indices[0] - product(tensor.extents)
             assert spare.value == 0, f"{address.buffer.name} is not passed whole"
         return
+    if isinstance(call.callee, ir.TileStep):
+        yield from _corners_of_tile(call.callee.tile, *call.arguments)
+        return
     tensors = [*call.callee.op.input_tensors, *call.callee.op.outputs]
     strides = (
         x.index if isinstance(x, ir.Position) else x.number for x in call.arguments[len(tensors) :]
@@ -47,6 +50,18 @@ def _reached(call):
         for corner in itertools.product(*((0, extent - 1) for extent in tensor.shape)):
             offset = sum(step * n for step, n in zip(steps, corner, strict=False))
             yield ir.Load(address.buffer, [address.indices[0] + offset])
+
+
+def _corners_of_tile(tile, sums, *operands):
+    panels = len(operands) // 2 - 1
+    shapes = [(tile.rows, tile.depth)] + [
+        (tile.depth, tile.columns // panels) for _ in range(panels)
+    ]
+    corners = [sums, ir.Load(sums.buffer, [sums.offset + tile.rows * tile.columns - 1])]
+    for first, stride, (rows, width) in zip(operands[::2], operands[1::2], shapes, strict=False):
+        last = first.offset + stride.index * (rows - 1) + width - 1
+        corners += [first, ir.Load(first.buffer, [last])]
+    return corners
 
 
 class _Points:

@@ -172,5 +172,9 @@ class ProductCase(Case):
         usual = {x: y for x, y in super().steps().items() if x is not steps.tensorize}
         return usual | {pack_terms: (300, 2), unroll_reduction: (2, 3)}
 
+    def points_of(self, space):
+        # Few random points have a tile that one instruction can multiply.
+        return space.promising[:40] if self.rng.random() < 0.5 else super().points_of(space)
+
     def takes_the_tuners(self):
         return not self.on_gpu and self.rng.random() < 0.5

@@ -110,6 +110,9 @@ class Case:
     def takes_the_tuners(self):
         return self.on_gpu and self.rng.random() < TUNERS_SHARE
 
+    def points_of(self, space):
+        return space.sample(200, np.random.default_rng(self.rng.getrandbits(32)))
+
     def source(self):
         lines = [f"# seed {self.outcome.seed}, for {self.target!r}"]
         if self.schedule:
@@ -139,7 +142,7 @@ class Case:
             sizes,
             self.workspace_limit,
         )
-        points = space.sample(200, np.random.default_rng(self.rng.getrandbits(32)))
+        points = self.points_of(space)
         for point in self.rng.sample(list(points), min(len(points), 8)):
             try:
                 self.schedule = space.schedule(point)

@@ -34,14 +34,17 @@ CPUS = {
 }
 
 MAIN_JOB = "tests/test_main_job.py"
+RUNTIME = [f"tests/targets/test_{x}.py" for x in ("host", "kernel", "threads")]
 SELECTION = {
-    "cortex-a72": [MAIN_JOB],
-    "neoverse-n1": [MAIN_JOB],
-    "max": [MAIN_JOB],
+    "cortex-a72": [MAIN_JOB, "-k", "parallel or bytes"],
+    # QEMU 7.2 aborts if a program with threads forks, and its child starts a thread.
+    "neoverse-n1": [MAIN_JOB, *RUNTIME, "-k", "not fork and not exit and not affinity"],
+    "max": [MAIN_JOB, "tests/targets/test_rounding.py", "-k", "not search and not command"],
 }
 
 # Vectors of 128 bits, as a Neoverse V2 has, and a cheap way to sign return addresses.
 PYTHON = """#!/bin/sh
+export PATH={prefix}/compilers:"$PATH"
 cpu=${{QEMU_CPU:-neoverse-n1}}
 [ "$cpu" = max ] && options=,sve-default-vector-length=16,pauth-impdef=on || options=
 exec {qemu} -cpu "$cpu$options" -L {prefix}/cpus/"$cpu" -0 {prefix}/bin/python \\
@@ -95,11 +98,14 @@ def install() -> None:
 
 
 def write_launchers() -> None:
-    """The two commands, and for each CPU the files that QEMU shows in place of this machine's."""
+    """The commands, and for each CPU the files that QEMU shows in place of this machine's."""
     for name, text in ("python", PYTHON), ("tune", TUNE):
         (script := PREFIX / "bin" / name).unlink(missing_ok=True)
         script.write_text(text.format(qemu=QEMU, prefix=shlex.quote(str(PREFIX)), version=VERSION))
         script.chmod(0o755)
+    (compiler := PREFIX / "compilers/cc").parent.mkdir(exist_ok=True)
+    compiler.unlink(missing_ok=True)
+    compiler.symlink_to(shutil.which(GCC))
     loader = subprocess.check_output([GCC, "-print-file-name=ld-linux-aarch64.so.1"], text=True)
     for cpu, (part, features) in CPUS.items():
         shutil.rmtree(root := PREFIX / "cpus" / cpu, ignore_errors=True)

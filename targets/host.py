@@ -39,9 +39,12 @@ MATHS_LIBRARY, CUDA_DRIVER = "libm.so.6", "libcuda.so.1"
 # The runtime's LLVM IR names these with a dollar sign.
 NATIVE_CONSTANTS = {"CLOCK_MONOTONIC": time.CLOCK_MONOTONIC, "MADV_HUGEPAGE": mmap.MADV_HUGEPAGE}
 
-# Each extension's word of the auxiliary vector, and its bit there. See Linux's <asm/hwcap.h>.
-_AT_HWCAP, _AT_HWCAP2 = 16, 26
-_AARCH64_FEATURES = {"neon": (_AT_HWCAP, 1), "dotprod": (_AT_HWCAP, 20), "i8mm": (_AT_HWCAP2, 13)}
+# Extensions of AArch64 that kernels may use, by LLVM's names: for each word of the auxiliary vector
+# (AT_HWCAP and AT_HWCAP2), each one's bit. See Linux's <asm/hwcap.h>.
+AARCH64_HWCAPS = {
+    16: {"neon": 1, "lse": 8, "sha3": 17, "dotprod": 20, "sve": 22},
+    26: {"sve2": 1, "i8mm": 13},
+}
 
 _PACKAGES = "te", "schedules", "targets", "tuner"
 _fork_locks: list[Lock] = []
@@ -107,9 +110,13 @@ def cpu_model(root: Path = Path("/")) -> str | None:
 
 
 def aarch64_features() -> dict[str, bool]:
-    """Whether this AArch64 process may use each extension that kernels need, by LLVM's names."""
+    """Whether this AArch64 process may use each of the extensions in `AARCH64_HWCAPS`."""
     getauxval = ctypes.CFUNCTYPE(ctypes.c_ulong, ctypes.c_ulong)(("getauxval", ctypes.CDLL(None)))
-    return {x: bool(getauxval(word) >> bit & 1) for x, (word, bit) in _AARCH64_FEATURES.items()}
+    return {
+        name: bool(getauxval(word) >> bit & 1)
+        for word, bits in AARCH64_HWCAPS.items()
+        for name, bit in bits.items()
+    }
 
 
 @functools.cache

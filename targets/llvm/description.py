@@ -73,11 +73,12 @@ class CpuDescription(Device):
         triple, count = _normalized(mtriple or host.triple), _thread_count(threads)
         model = cpu_model() or host.cpu
         added = _added_features(mattr, _architecture(triple))
-        if triple == host.triple and mcpu in (None, "native", host.cpu):
+        baseline = _BASELINES[_architecture(triple)]
+        # LLVM gives the baseline's name to a CPU that it does not know, however new.
+        if triple == host.triple and mcpu in (None, "native", host.cpu) and mcpu != baseline:
             machine = replace(host, features=",".join([host.features, *_enabled(added)]))
             features = _host_features() | added
             return cls(host.cpu, machine, features, count, _host_caches(), model, added)
-        baseline = _BASELINES[_architecture(triple)]
         features = _features_of(name := mcpu or baseline, _architecture(triple)) | added
         machine = Machine(triple, baseline, ",".join(_enabled(features)))
         return cls(name, machine, features, count, _TYPICAL_CACHES, model, added)

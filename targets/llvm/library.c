@@ -10,6 +10,11 @@ static int tw_cpu_has(unsigned leaf, unsigned subleaf, int word, unsigned bits) 
   __get_cpuid_count(leaf, subleaf, words, words + 1, words + 2, words + 3);
   return (words[word] & bits) == bits;
 }
+#else
+#include <sys/auxv.h>
+static int tw_cpu_has(unsigned long word, unsigned long bits) {
+  return (getauxval(word) & bits) == bits;
+}
 #endif
 
 typedef int tw_Function(void *const *buffers, const int64_t *sizes, void *workspace);

@@ -17,6 +17,7 @@ from targets import output
 from targets.compilation import Compilation
 from targets.errors import TargetError
 from targets.export.interface import Interface, braced
+from targets.host import AARCH64_HWCAPS
 from targets.llvm import codegen, intrinsics, jit
 from targets.llvm.description import CpuDescription
 from targets.llvm.runtime import pool_source
@@ -80,7 +81,7 @@ def write(interface: Interface, cpu: CpuDescription) -> list[Path]:
 
 def _settings(interface: Interface, tables: _Tables, cpu: CpuDescription) -> list[str]:
     tests = [f'__builtin_cpu_supports("{x}")' for x in _WIDE_REGISTERS if x in cpu.features]
-    for place, bits in _CPUID.items():
+    for place, bits in (_CPUID | AARCH64_HWCAPS).items():
         if mask := sum(1 << bit for name, bit in bits.items() if name in cpu.features):
             tests.append(f"tw_cpu_has({place}, {mask:#x})")
     early = [step.code.binary.prepare or 0 for x in interface.routines for step in x.steps]

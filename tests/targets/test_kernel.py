@@ -12,6 +12,7 @@ import targets
 import te
 from targets import kernel as kernel_module
 from targets.llvm import description, jit
+from targets.target import parse_target
 from tests.helpers import assert_same, build, matmul, run_script, whole_numbers
 
 A = te.placeholder((4, 4), name="A")
@@ -351,6 +352,14 @@ def test_code_for_missing_features_is_not_run(monkeypatch):
 def test_bad_targets_are_refused(target, message):
     with pytest.raises(targets.TargetError, match=re.escape(message)):
         build([A], B, target=target)
+
+
+def test_generic_means_the_baseline_even_on_a_new_cpu_that_llvm_calls_so(monkeypatch):
+    unknown = jit.Machine("aarch64-unknown-linux-gnu", "generic", "+dotprod,+neon")
+    monkeypatch.setattr(description, "host_machine", lambda: unknown)
+    monkeypatch.setattr(description, "_host_features", lambda: frozenset({"dotprod", "neon"}))
+    assert parse_target("llvm").features == {"dotprod", "neon"}
+    assert parse_target("llvm -mcpu=generic").features == {"neon"}
 
 
 def test_unknown_source_language_is_refused(symmetrize):

@@ -162,6 +162,19 @@ def test_a_cpu_without_the_instructions_gets_a_status_and_no_signal(new, old, tm
         call(written, "wide", *[whole_numbers(8, 8)] * 3, emulator=emulator)
 
 
+@needs_aarch64
+@pytest.mark.parametrize(
+    ("new", "old"), [("-mcpu=neoverse-n1", "cortex-a72"), ("-mattr=+i8mm", "neoverse-n1")]
+)
+def test_an_arm_cpu_without_the_instructions_gets_that_status_too(new, old, tmp_path):
+    A, B, C = matmul(8, 8, 8)
+    written = build([A, B], C, target=f"{GENERIC} {new}").export(tmp_path / "dots.so")
+    (cc, emulator), a = on_aarch64().values(), whole_numbers(8, 8)
+    assert_same(call(written, "dots", a, a, 0 * a, cc=cc, emulator=emulator)[2], a @ a)
+    with pytest.raises(Refused, match="-4: this CPU lacks"):
+        call(written, "dots", a, a, 0 * a, cc=cc, emulator=[*emulator, "-cpu", old])
+
+
 def test_a_c_extern_is_linked_and_a_python_one_refused(library, tmp_path):  # noqa: F811
     x, y = around(library.reverse, n := te.var("n"))
     twice = te.extern((n,), [y], library.reverse)

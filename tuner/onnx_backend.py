@@ -37,9 +37,12 @@ class _Prepared:
         """The outputs, as a tuple that takes their names as indices too."""
         from onnx.backend.base import namedtupledict
 
-        arrays = self._named(inputs)
+        from tuner.network.onnx.protos import as_declared, as_held
+
+        arrays = {name: as_held(x) for name, x in self._named(inputs).items()}
         engine = self._engines.engine(arrays)
-        return namedtupledict("Outputs", [x.name for x in engine.outputs])(*engine.run(arrays))
+        results = map(as_declared, engine.run(arrays), self._source.model.graph.output)
+        return namedtupledict("Outputs", [x.name for x in engine.outputs])(*results)
 
     def _compile_for(self, arrays: Mapping[str, Array]) -> tuple[Engine, set[str]]:
         shapes = {name: array.shape for name, array in arrays.items()}

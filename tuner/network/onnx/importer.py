@@ -13,6 +13,7 @@ from collections import ChainMap, defaultdict
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -26,9 +27,10 @@ from te.lang.profiles import Profile, profile_of
 from te.lang.shapes import size_variables
 from te.lang.tensor import ComputeOp, Tensor
 from te.operator.operator import Operator
-from tuner.network.graph.constants import folded, holding
+from tuner.network.graph.constants import folded
 from tuner.network.graph.quantized import is_quantized_table
 from tuner.network.onnx import protos, schemas
+from tuner.network.onnx.few_bits import FewBits
 from tuner.network.onnx.inputs import input_shapes
 from tuner.network.onnx.operators.movement import single
 from tuner.network.onnx.precision import Precision, Tensors
@@ -77,7 +79,8 @@ def import_model(
         scope.values[value.name] = None
         with importer.noting(f"input '{value.name}'"):
             dtype = _dtype(value.type)
-            scope.values[value.name] = placeholder(extents[value.name], dtype, value.name)
+            tensor = placeholder(extents[value.name], protos.held_in(dtype), value.name)
+            scope.values[value.name] = importer.few_bits.marked(tensor, dtype)
     inputs = [x for x in scope.values.values() if x is not None]
     if len(inputs) < len(declared):  # the rest is only looked through, for what else is unsupported
         scope.values.update({x.name: None for x in inputs if size_variables([x.op])})
@@ -142,6 +145,7 @@ class _Importer:
     ) -> None:
         self.specialized: set[str] = set()
         self.profiles: list[Profile] = []
+        self.few_bits = FewBits()
         self._functions = {(x.domain, x.name, x.overload): x for x in functions}
         self._path = path
         self._custom = custom
@@ -170,7 +174,8 @@ class _Importer:
         for tensor in (x for x in graph.initializer if x.name not in own):
             own[tensor.name] = None
             with self.noting(f"initializer '{tensor.name}'"):
-                own[tensor.name] = holding(protos.array_of(tensor, self._path), tensor.name)
+                array = protos.array_of(tensor, self._path)
+                own[tensor.name] = self.few_bits.constant(array, tensor.name)
         for sparse in graph.sparse_initializer:
             own[sparse.values.name] = None
             self._unsupported["a sparse tensor"][f"initializer '{sparse.values.name}'"] = None
@@ -180,9 +185,10 @@ class _Importer:
         for value, result in zip(graph.output, results, strict=True):
             with self.noting(f"output '{value.name}'"):
                 declared = value.type.tensor_type.elem_type and _dtype(value.type)
-                if declared and result is not None and declared != result.dtype:
+                dtype = result and self.few_bits.dtype_of(result)
+                if declared and dtype and declared != dtype:
                     raise ModelError(
-                        f"output '{value.name}' is {result.dtype}, but is declared {declared}"
+                        f"output '{value.name}' is {dtype}, but is declared {declared}"
                     )
         return results
 
@@ -236,17 +242,20 @@ class _Importer:
             branch = attributes["then_branch" if holds else "else_branch"]
             return self.graph(branch, replace(scope, values=ChainMap({}, scope.values)))
 
-        def apply(operands: Tensors) -> Tensors:
+        def apply(settings: dict[str, Any], operands: Tensors) -> Tensors:
             if converter:
-                types = [x.dtype if x else "" for x in operands]
+                types = [self.few_bits.dtype_of(x) if x else "" for x in operands]
                 context = Context(opset, types, outputs, self.profiles)
-                return self._converted(converter, operands, attributes, context, place)
+                return self._converted(converter, operands, settings, context, place)
             given = {attribute.name for attribute in node.attribute}
             node.attribute.extend(x for x in schemas.defaults(schema) if x.name not in given)
             body = schemas.body_of(node, schema, opset, operands)
             return self._call(node, body, operands, scope, place)
 
-        return self._precision.results(schema, inputs, apply)
+        def in_bytes(operands: Tensors, settings: dict[str, Any]) -> Tensors:
+            return self._precision.results(schema, operands, partial(apply, settings))
+
+        return self.few_bits.results(schema, inputs, attributes, in_bytes)
 
     def _attributes(
         self, node: NodeProto, schema: Any, converter: Converter | None, place: str

@@ -57,12 +57,12 @@ class Precision:
             return [same] if same is inputs[0] else _fold(sources, apply([wide[0], *inputs[1:]]))
         exact = apply(wide)
         halves = {
-            n: dtype
+            n: tied.dtype
             for n, x in enumerate(exact)
-            if x and (dtype := schemas.output_dtype(schema, n, inputs)) in dtypes.HALVES
+            if x and (tied := schemas.tied_input(schema, n, inputs)) and tied.dtype in dtypes.HALVES
         }
         # What only moves is moved in 16 bits too, for the readers that want those.
-        copies = {n for n in halves if _is_copy(exact[n], wide)}
+        copies = {n for n in halves if is_copy(exact[n], wide)}
         moved = apply(inputs) if copies else []
         is_rounded = any(x in self._unrounded for x in inputs)
         results = list(exact if copies and not is_rounded else _fold(sources, exact))
@@ -97,7 +97,7 @@ def _rounded(x: Tensor, dtype: str) -> Tensor:
     return (folded([x], [result]) or [result])[0]
 
 
-def _is_copy(result: Tensor | None, inputs: Tensors) -> bool:
+def is_copy(result: Tensor | None, inputs: Tensors) -> bool:
     between = reached_without([result] if result else [], [x for x in inputs if x])
     return all(isinstance(op, ComputeOp) and op.is_copy for op in between)
 

@@ -19,11 +19,13 @@ from te.errors import ModelError, UnsupportedError
 from te.lang import dtypes
 from te.lang.dtypes import Array
 
+# Dtypes that the language lacks, with their bits; see `few_bits`.
+FEW_BITS = {"int4": 4, "uint4": 4, "int2": 2, "uint2": 2}
 _FLOATS = {"FLOAT": "float32", "DOUBLE": "float64"}
 _DTYPES = {
     number: dtype
     for name, number in TensorProto.DataType.items()
-    if (dtype := _FLOATS.get(name, name.lower())) in dtypes.ALL
+    if (dtype := _FLOATS.get(name, name.lower())) in (*dtypes.ALL, *FEW_BITS)
 }
 
 
@@ -63,6 +65,22 @@ def dtype_of(element_type: int) -> str:
     return _DTYPES[element_type]
 
 
+def held_in(dtype: str) -> str:
+    """The dtype of the language that holds one of a model's."""
+    return f"{dtype[:-1]}8" if dtype in FEW_BITS else dtype
+
+
+def as_held(array: Array) -> Array:
+    return array.astype(held_in(array.dtype.name)) if array.dtype.name in FEW_BITS else array
+
+
+def as_declared(array: Array, declared: ValueInfoProto) -> Array:
+    """The inverse of `as_held`."""
+    if _DTYPES.get(element_type := declared.type.tensor_type.elem_type) not in FEW_BITS:
+        return array
+    return array.astype(onnx.helper.tensor_dtype_to_np_dtype(element_type))
+
+
 def array_of(tensor: TensorProto, model_path: Path | None) -> Array:
     dtype_of(tensor.data_type)
     location = next((x.value for x in tensor.external_data if x.key == "location"), None)
@@ -84,15 +102,20 @@ def _external_array(tensor: TensorProto, model_path: Path) -> Array:
     """ONNX's own reader refuses every link, and caches of downloads are made of them."""
     info = onnx.external_data_helper.ExternalDataInfo(tensor)
     file = _external_file(info.location, model_path)
-    dtype, count = dtypes.to_numpy(dtype_of(tensor.data_type)), math.prod(tensor.dims)
-    start, wanted, size = info.offset or 0, count * dtype.itemsize, file.stat().st_size
+    dtype, count = dtype_of(tensor.data_type), math.prod(tensor.dims)
+    bits = FEW_BITS.get(dtype) or 8 * dtypes.size_of(dtype)
+    start, wanted, size = info.offset or 0, -(-count * bits // 8), file.stat().st_size
     length = size - start if info.length is None else info.length
     if length != wanted or start + length > size:
         raise ValueError(
             f"its shape takes {wanted} bytes, but it is given {max(length, 0)} from offset {start} "
             f"of a file of {size}"
         )
-    return np.fromfile(file, dtype, count, offset=start).reshape(tensor.dims)
+    if dtype in FEW_BITS:
+        data = np.fromfile(file, "uint8", wanted, offset=start).tobytes()
+        inside = TensorProto(data_type=tensor.data_type, dims=tensor.dims, raw_data=data)
+        return onnx.numpy_helper.to_array(inside)
+    return np.fromfile(file, dtypes.to_numpy(dtype), count, offset=start).reshape(tensor.dims)
 
 
 def _external_file(location: str, model_path: Path) -> Path:

@@ -106,11 +106,11 @@ def _type_of(tensor: Tensor | None) -> onnx.TypeProto:
     return onnx.helper.make_tensor_type_proto(element, [x.value for x in tensor.extents])
 
 
-def output_dtype(schema: Any, position: int, inputs: Sequence[Tensor | None]) -> str | None:
-    """If the standard ties it to an input's."""
+def tied_input(schema: Any, position: int, inputs: Sequence[Tensor | None]) -> Tensor | None:
+    """The input whose dtype an output has, if the standard says so."""
     wanted = _formal(schema.outputs, position).type_str
     tied = (x for n, x in enumerate(inputs) if x and _formal(schema.inputs, n).type_str == wanted)
-    return next((x.dtype for x in tied), None)
+    return next(tied, None)
 
 
 def _formal(parameters: Sequence[Any], position: int) -> Any:

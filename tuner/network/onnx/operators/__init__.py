@@ -2,6 +2,7 @@
 
 from tuner.network.onnx.operators import (  # noqa: F401
     arithmetic,
+    blocked,
     constants,
     indexing,
     movement,

@@ -55,6 +55,14 @@ def test_the_lines_of_a_short_row_are_asked_for_together_if_finding_it_takes_div
     assert bursts(s, [x, y]) == [*([n, n + 1, n + 2] for n in range(80, 240, 8)), []]
 
 
+def test_pixels_that_share_a_line_share_a_prefetch():
+    x = te.placeholder((2, 64, 4), name="x")
+    y = te.compute(x.shape, lambda i, j, c: x[i, j, c] + 1, name="y")
+    s = schedules.create_schedule(y)
+    s[y].prefetch(x, y.op.axis[0], 1)
+    assert [line for burst in bursts(s, [x, y]) for line in burst] == list(range(16, 48))
+
+
 def test_reads_that_wrap_around_do_not_prefetch_the_whole_tensor():
     A = te.placeholder((512, 512), name="A")
 

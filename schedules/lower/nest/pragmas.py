@@ -79,7 +79,9 @@ def _lines(
         needed = union([interval(access[n].substitute(values), running) for access in accesses])
         if needed is None or needed.width.high >= max(buffer.shape[n].high, 1) * 2:
             return None  # nothing is read here, or the reads are scattered far beyond the buffer
-        step = ir.CACHE_LINE // dtypes.size_of(buffer.dtype) if n == len(buffer.shape) - 1 else 1
+        # Short rows, such as pixels, share a line.
+        pitch = max(buffer.strides[n].high, 1) * dtypes.size_of(buffer.dtype)
+        step = int(max(ir.CACHE_LINE // pitch, 1))
         count = ceil_div(needed.width + 1, step)
         lines.loops.append((line := Var("line", 0, count - 1), count))
         lines.element.append(needed.first + line.index * step)

@@ -21,6 +21,7 @@ from functools import reduce
 from schedules.lower import ir
 from schedules.lower.ir import Stmt, Value
 from te.arith import Index, Var, lowest, simplest_test
+from te.arith.index import Memo
 from te.lang import dtypes
 from te.lang.expr import Op
 
@@ -182,17 +183,17 @@ def map_children(stmt: Stmt, function: Callable[[Stmt], Stmt]) -> Stmt:
     return stmt
 
 
-def substitution(values: Mapping[Var, Index]) -> Replace:
+def substitution(values: Mapping[Var, Index], memo: Memo | None = None) -> Replace:
     """A replacement of leaves that gives variables new values."""
 
     def replace_leaf(leaf: Value) -> Value:
         match leaf:
             case ir.Load():
-                return ir.Load(leaf.buffer, [index.substitute(values) for index in leaf.indices])
+                return ir.Load(leaf.buffer, [x.substitute(values, memo) for x in leaf.indices])
             case ir.Predicate():
-                return holds(leaf.index.substitute(values))
+                return holds(leaf.index.substitute(values, memo))
             case ir.Position():
-                return ir.Position(leaf.index.substitute(values))
+                return ir.Position(leaf.index.substitute(values, memo))
         return leaf
 
     return replace_leaf

@@ -8,6 +8,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 
 from schedules.errors import MAX_UNROLLED_STATEMENTS, ScheduleError
 from schedules.lower import ir
@@ -26,6 +27,7 @@ from schedules.lower.ir import Stmt, Value
 from schedules.lower.program import Program
 from schedules.state import LoopKind
 from te.arith import ONE, ZERO, Index, Var, ceil_div, maximum, minimum, solved
+from te.arith.index import Memo
 
 
 def narrow_loops(stmt: Stmt) -> Stmt:
@@ -157,25 +159,30 @@ def check_unrolling(stmt: Stmt) -> Stmt:
     return map_children(stmt, check_unrolling)
 
 
-def unroll_loops(stmt: Stmt, values: Mapping[Var, Index] | None = None) -> Stmt:
+def unroll_loops(stmt: Stmt) -> Stmt:
     """Replace each unrolled loop with a copy of its body for each iteration.
 
         for i in unrolled(2):   ->   B[0] = A[0]
             B[i] = A[i]              B[1] = A[1]
 
     Afterwards no loop is marked as unrolled, and none has exactly one iteration. The rows of a
-    register tile are then at constant offsets, so that each can be a register. `values` are those
-    of the enclosing unrolled loops: a nest is copied in one walk.
+    register tile are then at constant offsets, so that each can be a register.
     """
-    values = values or {}
+    return _unrolled(stmt, {}, {})
+
+
+def _unrolled(stmt: Stmt, values: Mapping[Var, Index], memo: Memo) -> Stmt:
+    """`values` are those of the enclosing unrolled loops: a nest is copied in one walk."""
+    inside = partial(_unrolled, values=values, memo=memo)
     if not isinstance(stmt, ir.For):
         if not values:
-            return map_children(stmt, unroll_loops)
-        return rewrite(stmt, substitution(values), lambda child: unroll_loops(child, values))
+            return map_children(stmt, inside)
+        return rewrite(stmt, substitution(values, memo), inside)
     loop = replace(stmt, start=stmt.start.substitute(values), stop=stmt.stop.substitute(values))
     if loop.count is not None and (loop.count <= 1 or loop.kind is LoopKind.UNROLLED):
         steps = [{**values, loop.var: loop.start + n} for n in range(loop.count)]
-        return block(unroll_loops(loop.body, step) for step in steps)
-    result = map_children(loop, lambda child: unroll_loops(child, values))
+        return block(_unrolled(loop.body, step, memo) for step in steps)
+    result = map_children(loop, inside)
     result = narrowed(result) if isinstance(result, ir.For) else result
-    return unroll_loops(result) if isinstance(result, ir.For) and result.count == 1 else result
+    is_single = isinstance(result, ir.For) and result.count == 1
+    return _unrolled(result, {}, memo) if is_single else result

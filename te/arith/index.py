@@ -96,6 +96,14 @@ class Compound(Atom):
     def _range(self, *operands: Index) -> tuple[float, float]:
         raise NotImplementedError
 
+    def substitute(self, values: Mapping[Var, Index], memo: Memo | None) -> Index:
+        if memo is None:
+            return type(self).apply(*(x.substitute(values) for x in self.operands))
+        key = self, frozenset((var, values[var]) for var in self.variables if var in values)
+        if key not in memo:
+            memo[key] = type(self).apply(*(x.substitute(values, memo) for x in self.operands))
+        return memo[key]
+
     def __hash__(self) -> int:
         return self._hash
 
@@ -258,8 +266,11 @@ class Index:
             return exact[1] if exact else Mod(self, divisor).index
         return _mod(self, divisor.constant)
 
-    def substitute(self, values: Mapping[Var, Index]) -> Index:
-        """This index with variables replaced, simplified again."""
+    def substitute(self, values: Mapping[Var, Index], memo: Memo | None = None) -> Index:
+        """This index with variables replaced, simplified again.
+
+        Calls that share a `memo` simplify each atom only once for the same values of its variables.
+        """
         if values.keys().isdisjoint(self.variables):
             return self
         kept: dict[Atom, int] = {}
@@ -271,8 +282,7 @@ class Index:
                 parts.append((values[atom], coefficient))
             else:
                 assert isinstance(atom, Compound)
-                operands = (operand.substitute(values) for operand in atom.operands)
-                parts.append((type(atom).apply(*operands), coefficient))
+                parts.append((atom.substitute(values, memo), coefficient))
         if not any(value.terms for value, _ in parts):  # as in unrolling: nothing to simplify
             return Index(kept, self.constant + sum(value.constant * k for value, k in parts))
         return _sum([(Index(kept), 1), *parts], self.constant)
@@ -317,6 +327,7 @@ class Index:
 
 
 ZERO, ONE = Index.of(0), Index.of(1)
+Memo = dict[Hashable, Index]
 
 
 def minimum(a: Index, b: Index) -> Index:

@@ -43,6 +43,7 @@ nav:
       - operators.md
       - custom-operators.md
       - schedules.md
+      - low-precision.md
       - kernels.md
       - gpu.md
       - tuning.md

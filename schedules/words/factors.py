@@ -22,10 +22,9 @@ from schedules.dataflow import element_of
 from schedules.state import Graph, StageState
 from te.lang import dtypes
 from te.lang.expr import TRUE, Axis, Call, Const, Expr, Op, converted, nodes, select
-from te.lang.ranges import RULES, Range
+from te.lang.ranges import FormulaRanges, Range
 from te.lang.reductions import Reduce, plain_reducer
 from te.lang.tensor import ComputeOp, Read
-from te.walk import postorder
 
 _DEEPEST = 32  # casts, sums, selections and stages that a factor is followed through
 _ROUNDINGS = (Op.ROUND, Op.FLOOR, Op.CEIL, Op.TRUNC)
@@ -66,7 +65,7 @@ class Product:
     def __init__(self, graph: Graph, reduction: Reduce) -> None:
         self.graph, self.reduction, self.where = graph, reduction, reduction.where
         self.is_integer = reduction.dtype in dtypes.INTEGERS
-        self._ranges: dict[Expr, Range] = {}
+        self._ranges = _RangesAcrossStages(graph)
         operands = self._operands(reduction.sources[0])
         if operands and self.where is not TRUE:
             operands = self._masked(operands)
@@ -81,18 +80,15 @@ class Product:
         return [axis for axis in self.reduction.axes if axis in common]
 
     def range_of(self, value: Expr) -> Range:
-        """Of an integer. It is that of the dtype for one that may have wrapped around."""
-        for node in postorder([value], self._unranged_sources):
-            if node not in self._ranges:
-                found, whole = self._unwrapped(node), Range(*dtypes.integer_range(node.dtype))
-                self._ranges[node] = found if found and found.fits(node.dtype) else whole
-        return self._ranges[value]
+        """Of an integer."""
+        self._ranges.of(value)
+        return self._ranges.known[value]
 
     def _operands(self, term: Expr) -> Sequence[Expr]:
         """A 16-bit product is fused into its sum, and so is not rounded."""
         for _ in range(_DEEPEST):
             match term:
-                case Read() if self._formula_behind(term) is not None:
+                case Read() if _formula_behind(self.graph, term) is not None:
                     term = self._expanded(term)
                 case Call(op=Op.CAST, operands=[inner]) if self._keeps_value(term):
                     term = inner
@@ -129,7 +125,7 @@ class Product:
         """One step back from a factor, if there is one to take."""
         is_widened = dtypes.size_of(value.dtype) > (1 if self.is_integer else 2)
         match value:
-            case Read() if is_widened and self._formula_behind(value) is not None:
+            case Read() if is_widened and _formula_behind(self.graph, value) is not None:
                 inner = self._factor(expanded := self._expanded(value), depth)
                 return None if inner.narrow is expanded else inner
             case Call(op=Op.CAST, operands=[operand]) if self._keeps_value(value):
@@ -188,56 +184,44 @@ class Product:
 
     def _is_exact(self, value: Expr) -> bool:
         """Whether an operation wraps around only in bits that the sum drops."""
-        self.range_of(value)
-        found = self._unwrapped(value)
-        return self._keeps_32_bits(value) or bool(found and found.fits(value.dtype))
+        return self._keeps_32_bits(value) or not self._ranges.may_wrap(value)
 
     def _keeps_32_bits(self, *values: Expr) -> bool:
         sum_bytes = dtypes.size_of(self.reduction.dtype)
         return sum_bytes <= 4 and all(dtypes.size_of(x.dtype) >= sum_bytes for x in values)
 
-    def _formula_behind(self, read: Read) -> Expr | None:
-        """That of an elementwise stage which no hand schedule has tied to a loop."""
-        stage = self.graph.producer(read.tensor)
-        is_tied = stage.attachment or stage.attached or stage.stored_for
-        if is_tied or not isinstance(stage.op, ComputeOp) or stage.op.reduction is not None:
-            return None
-        is_plain = not any(index.reads_data for index in read.operands)
-        return stage.op.body[read.tensor.value_index] if is_plain else None
-
     def _expanded(self, read: Read) -> Expr:
         return element_of(self.graph.producer(read.tensor).formula, read)
 
-    def _unranged_sources(self, node: Expr) -> list[Expr]:
-        sources: Sequence[Expr | None] = node.operands if isinstance(node, Call) else ()
-        if isinstance(node, Read):
-            sources = [self._formula_behind(node)]
-        whole = (x for x in sources if x is not None and x.dtype not in dtypes.FLOATS)
-        return [x for x in whole if x not in self._ranges]
 
-    def _unwrapped(self, node: Expr) -> Range | None:
-        """Its range if it did not wrap around, given those of its operands."""
+class _RangesAcrossStages(FormulaRanges):
+    """A read has the range of the formula behind it, and a cast that of the clip before it."""
+
+    def __init__(self, graph: Graph) -> None:
+        super().__init__()
+        self.graph = graph
+
+    def sources(self, node: Expr) -> Sequence[Expr]:
+        if node.dtype in dtypes.FLOATS:
+            return ()
+        if isinstance(node, Read):
+            return [] if (formula := _formula_behind(self.graph, node)) is None else [formula]
+        return node.operands
+
+    def unwrapped(self, node: Expr) -> Range | None:
         match node:
-            case Const(value=value):
-                return Range(int(value), int(value))
-            case Axis() if math.isfinite(node.var.high - node.var.low):
-                return Range(int(node.var.low), int(node.var.high))
-            case Read() if (formula := self._formula_behind(node)) is not None:
-                return self._ranges[formula]
-            case Call(op=Op.SELECT, operands=[_, a, b]):
-                return self._ranges[a] | self._ranges[b]
+            case Read():
+                return next((self.known[formula] for formula in self.sources(node)), None)
             case Call(op=Op.CAST, operands=[x]) if x.dtype in dtypes.FLOATS:
                 return self._clipped(x, Range(*dtypes.integer_range(node.dtype)))
-            case Call(op=op) if op in RULES and node.dtype != "bool":
-                return RULES[op](*(self._ranges[x] for x in node.operands))
-        return None
+        return super().unwrapped(node)
 
     def _clipped(self, value: Expr, limits: Range) -> Range:
         """Of a float that is made an integer within `limits`. NaN becomes 0."""
         low, high = limits
         for _ in range(_DEEPEST):
             match value:
-                case Read() if (formula := self._formula_behind(value)) is not None:
+                case Read() if (formula := _formula_behind(self.graph, value)) is not None:
                     value = formula
                 case Call(op=op, operands=[inner]) if op in _ROUNDINGS:
                     value = inner
@@ -248,6 +232,16 @@ class Product:
                 case _:
                     break
         return Range(low, high)
+
+
+def _formula_behind(graph: Graph, read: Read) -> Expr | None:
+    """That of an elementwise stage which no hand schedule has tied to a loop."""
+    stage = graph.producer(read.tensor)
+    is_tied = stage.attachment or stage.attached or stage.stored_for
+    if is_tied or not isinstance(stage.op, ComputeOp) or stage.op.reduction is not None:
+        return None
+    is_plain = not any(index.reads_data for index in read.operands)
+    return stage.op.body[read.tensor.value_index] if is_plain else None
 
 
 def _both(first: Expr, second: Expr) -> Expr:

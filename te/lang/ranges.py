@@ -9,13 +9,15 @@ A rule gives the range as if nothing could wrap around, or None if it knows none
 from __future__ import annotations
 
 import itertools
+import math
 import operator
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from te.lang import dtypes
-from te.lang.expr import Call, Const, Expr, Op, nodes
+from te.lang.expr import Call, Const, Expr, Op
 from te.lang.indexing import exact_index
+from te.walk import postorder
 
 # At 32 bits and above, only signed integers convert to floats in one instruction.
 _BY_PREFERENCE = ("uint8", "int8", "uint16", "int16", "int32", "uint32", "int64", "uint64")
@@ -47,23 +49,54 @@ def holding(values: Range, least_bytes: int = 1) -> str:
     return next(x for x in wide_enough if values.fits(x))
 
 
+class FormulaRanges:
+    """The ranges of formulas that are integers or bools. A subclass may know more of some nodes."""
+
+    def __init__(self) -> None:
+        self.known: dict[Expr, Range] = {}
+        self._wrapping: set[Expr] = set()
+
+    def of(self, root: Expr) -> Range | None:
+        """None for a float. What may wrap around has the range of its dtype."""
+        for node in postorder([root], lambda x: () if x in self.known else self.sources(x)):
+            if node.dtype not in dtypes.FLOATS and node not in self.known:
+                whole = Range(*dtypes.integer_range(node.dtype))
+                if not (found := self.unwrapped(node) or whole).fits(node.dtype):
+                    self._wrapping.add(node)
+                    found = whole
+                self.known[node] = found
+        return self.known.get(root)
+
+    def may_wrap(self, node: Expr) -> bool:
+        """Whether its own operation may."""
+        self.of(node)
+        return node in self._wrapping
+
+    def sources(self, node: Expr) -> Sequence[Expr]:
+        """The nodes whose ranges are worked out before this one's."""
+        return node.operands
+
+    def unwrapped(self, node: Expr) -> Range | None:
+        """A node's range if it did not wrap around, or None if only its dtype bounds it."""
+        if isinstance(node, Const):
+            return Range(int(node.value), int(node.value))
+        if (index := exact_index(node)) and math.isfinite(index.high - index.low):
+            return Range(int(index.low), int(index.high))
+        if not isinstance(node, Call) or node.dtype == "bool":
+            return None
+        known = [self.known[x] for x in node.operands if x in self.known]
+        if node.op is Op.SELECT:
+            return known[1] | known[2]
+        has_rule = node.op in RULES and len(known) == len(node.operands)
+        return RULES[node.op](*known) if has_rule else None
+
+
 def formula_ranges(roots: Sequence[Expr]) -> dict[Expr, Range]:
     """Of all the parts of some formulas that are integers or bools."""
-    ranges: dict[Expr, Range] = {}
-    for node in (x for x in nodes(roots) if x.dtype not in dtypes.FLOATS):
-        found, known = None, [ranges[x] for x in node.operands if x in ranges]
-        if isinstance(node, Const):
-            found = Range(int(node.value), int(node.value))
-        elif (index := exact_index(node)) and index.high - index.low < 2**64:
-            found = Range(int(index.low), int(index.high))
-        elif isinstance(node, Call) and len(known) == len(node.operands):
-            if node.op is Op.SELECT:
-                found = known[1] | known[2]
-            elif node.op in RULES:
-                found = RULES[node.op](*known)
-        fits = found is not None and found.fits(node.dtype)
-        ranges[node] = found if found and fits else Range(*dtypes.integer_range(node.dtype))
-    return ranges
+    ranges = FormulaRanges()
+    for root in roots:
+        ranges.of(root)
+    return ranges.known
 
 
 def at_corners(function: Callable[..., int], *operands: Range) -> Range:

@@ -19,13 +19,11 @@ from contextvars import ContextVar
 from te.errors import DtypeWarning
 from te.lang import dtypes
 from te.lang.expr import Call, Const, Expr, Op, nodes
-from te.lang.indexing import exact_index
-from te.lang.ranges import RULES, Range
+from te.lang.ranges import RULES, FormulaRanges, Range
 from te.lang.reductions import Reduce
 from te.lang.tensor import ConstantOp, Read, Tensor
 from te.walk import postorder
 
-_ANY_FLOAT = Range(-(2**64), 2**64)  # more than any integer holds
 _IS_REPEAT: ContextVar[bool] = ContextVar("is_repeat", default=False)
 # A mask, a shift or a choice by data after a wrapped value suggests that it is meant to wrap.
 _ARITHMETIC = frozenset({Op.ADD, Op.SUB, Op.MUL, Op.NEG, Op.ABS, Op.MAX, Op.MIN, Op.FLOORDIV})
@@ -98,13 +96,13 @@ def _is(value: Expr, op: Op) -> bool:
 
 
 def _wrapped_then_widened(body: Sequence[Expr]) -> str | None:
-    intervals = _Intervals()
+    ranges = _LikelyRanges()
     for cast in nodes(body):
         value = _before_cast(cast)
         if value.dtype not in dtypes.INTEGERS or not _is_suspect(value, cast):
             continue
         for part in postorder([value], _arithmetic_operands):
-            if _arithmetic_operands(part) and intervals.may_wrap(part):
+            if _arithmetic_operands(part) and ranges.may_wrap(part):
                 wide = cast.dtype if cast.dtype in dtypes.INTEGERS else "int32"
                 remedy = f'Write .astype("{wide}") after an operand'
                 if isinstance(part, Reduce):
@@ -136,51 +134,17 @@ def _arithmetic_operands(node: Expr) -> Sequence[Expr]:
     return node.operands if isinstance(node, Call) and node.op in _ARITHMETIC else ()
 
 
-class _Intervals:
-    """The least and the greatest value of integer expressions, by interval arithmetic."""
+class _LikelyRanges(FormulaRanges):
+    """A warning may go by the values of constants, and by what a formula is likely to mean."""
 
-    def __init__(self) -> None:
-        self._known: dict[Expr, Range] = {}
-        self._wrapping: set[Expr] = set()
-
-    def may_wrap(self, root: Expr) -> bool:
-        def pending(node: Expr) -> list[Expr]:
-            return [x for x in node.operands if x not in self._known]
-
-        for node in postorder([root], pending):
-            if node.dtype in dtypes.FLOATS:
-                self._known[node] = _ANY_FLOAT
-                continue
-            whole = Range(*dtypes.integer_range(node.dtype))
-            if not (found := self._unwrapped(node) or whole).fits(node.dtype):
-                self._wrapping.add(node)
-                found = whole
-            self._known[node] = found
-        return root in self._wrapping
-
-    def _unwrapped(self, node: Expr) -> Range | None:
-        """Its ends if integers never wrapped, or None if only its dtype bounds it."""
-        operands = [self._known[x] for x in node.operands]
+    def unwrapped(self, node: Expr) -> Range | None:
         match node:
-            case Const():
-                return Range(int(node.value), int(node.value))
             case Read(tensor=Tensor(op=ConstantOp(value=array))) if array.size:
                 return Range(int(array.min()), int(array.max()))
             case Reduce() if node.reducer.op is Op.ADD:
                 count = math.prod(int(min(axis.extent.high, 2**63)) for axis in node.axes)
-                return RULES[Op.MUL](operands[0], Range(0, count))
-            case Call():
-                return _applied(node, operands)
-        index = exact_index(node)
-        is_bounded = index is not None and math.isfinite(index.high - index.low)
-        return Range(int(index.low), int(index.high)) if index and is_bounded else None
-
-
-def _applied(node: Call, operands: Sequence[Range]) -> Range | None:
-    match node.op:
-        case Op.SUB if _is(node.operands[0], Op.MAX) or _is(node.operands[1], Op.MIN):
-            # The usual way to keep a difference from going negative.
-            return Range(0, operands[0].high - operands[1].low)
-        case Op.SELECT:
-            return operands[1] | operands[2]
-    return RULES[node.op](*operands) if node.op in RULES and node.dtype != "bool" else None
+                return RULES[Op.MUL](self.known[node.sources[0]], Range(0, count))
+            case Call(op=Op.SUB, operands=[a, b]) if _is(a, Op.MAX) or _is(b, Op.MIN):
+                # The usual way to keep a difference from going negative.
+                return Range(0, self.known[a].high - self.known[b].low)
+        return super().unwrapped(node)

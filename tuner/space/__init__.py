@@ -1,6 +1,7 @@
 """The search space that rules derive from any formula.
 
-No rule knows an operator by its name or shape. A space is made in five steps:
+No rule knows an operator by its name or shape. A space is made in five steps, once
+`products` has packed any narrow ones into words for the device's instructions:
 
 1. `analysis` says of each stage how its reads move with its loops.
 2. `rules` takes the steps that always pay, such as inlining.

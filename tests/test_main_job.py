@@ -3,6 +3,7 @@
 import re
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import onnx
@@ -13,6 +14,7 @@ import tuner
 from tests.helpers import assert_same
 from tests.tuner.common import assert_multiplies, matmul, recorded, tune_command
 from tests.tuner.network.common import assert_agrees, normal, small_network
+from tuner.search.cost_model import load_xgboost
 
 THREADS = "llvm -threads=3"
 
@@ -27,7 +29,9 @@ def test_a_parallel_kernel_is_called_from_several_threads():
 def test_a_search_is_checked_learned_from_and_recorded(db, monkeypatch):
     # With one worker, the third batch is the first that XGBoost ranks.
     monkeypatch.setattr("targets.host.cpu_quota", lambda: 1)
-    kernel = tuner.tune(matmul(), trials=12, seed=0)
+    with mock.patch("xgboost.train", wraps=load_xgboost().train) as train:
+        kernel = tuner.tune(matmul(), trials=12, seed=0)
+    assert train.called
     assert_multiplies(kernel)
     assert [trial.status for trial in recorded(db)] == ["ok"] * 12
     assert tuner.build(matmul()).trace == kernel.trace

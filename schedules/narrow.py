@@ -46,7 +46,7 @@ _WORD_BITS, _FIELD_BITS = 32, (2, 4)
 # More than this, or one of these, takes longer than reading the wide value would.
 _MOST_OPERATIONS = 12
 _SLOW = TRANSCENDENTALS | {Op.FLOORDIV, Op.MOD, Op.FMOD, Op.SQRT}
-_LARGEST_TABLE = 256  # elements, for a lookup to count as an operation
+_LARGEST_TABLE = 32  # elements, which stay in registers
 _LARGEST_EXPANSION = 400  # nodes
 _NEGLIGIBLE = 1 / 64  # of the wide operand's bits: a part this small is not worth cutting further
 
@@ -274,7 +274,7 @@ def _grain(indices: Sequence[Index], axis: Axis) -> int:
         (atom for index in moving for atom in index.terms),
         lambda atom: [x for operand in getattr(atom, "operands", ()) for x in operand.terms],
     )
-    divisors = {x.operands[1].value or 1 for x in atoms if isinstance(x, Div)}
+    divisors = {max(x.operands[1].value or 1, 1) for x in atoms if isinstance(x, Div)}
     for grain in sorted(divisors | {extent}, reverse=True):
         run, within = Var("run", 0, (extent - 1) // grain), Var("within", 0, grain - 1)
         place = {axis.var: run.index * grain + within.index}

@@ -24,14 +24,25 @@ _MOST_OPERATIONS = 8
 
 
 def looked_up(table: Sequence[SSAValue], indices: SSAValue) -> SSAValue:
-    """`table` has whole registers of floats. The lanes of `indices`, of i32, are no more."""
-    lanes, wanted = table[0].type.lanes, indices.type.lanes
+    """Each part of `table` has a register's lanes, of up to 32 bits. `indices` is no longer."""
+    (element, lanes), wanted = table[0].type, indices.type.lanes
     indices = indices.shuffle([min(n, wanted - 1) for n in range(lanes)])
     f, name = indices.function, _PERMUTATIONS[lanes]
-    result, *others = (f.call(part.type, name, part, indices) for part in table)
+    result, *others = (f.call(x.type, name, x, indices) for x in map(_as_floats, table))
     for n, other in enumerate(others, 1):
         result = (indices >= n * lanes).select(other, result)
+    if element != "float":
+        result = result.convert("bitcast", "i32")
+        result = result if element == "i32" else result.convert("trunc", element)
     return result.shuffle(range(wanted))
+
+
+def _as_floats(bits: SSAValue) -> SSAValue:
+    if bits.type.is_float:
+        return bits
+    return (bits if bits.type.bits == 32 else bits.convert("zext", "i32")).convert(
+        "bitcast", "float"
+    )
 
 
 def sole_field(value: ir.Value, entries: int) -> tuple[ir.Value, int] | None:

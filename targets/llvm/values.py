@@ -25,6 +25,7 @@ from typing import NamedTuple
 
 from schedules.errors import check_repeated_operations
 from schedules.lower import ir, words
+from schedules.lower.views import View
 from targets.llvm import shuffles, tables
 from targets.llvm.builder import I1, I64, VOID, Function, SSAValue, Type
 from targets.llvm.description import CpuDescription
@@ -235,14 +236,15 @@ class ValueWriter:
         return f.call(vector, name, addresses, mask or f.constant(vector.of("i1"), 1), zeros)
 
     def _as_table(self, element: ir.Load) -> list[SSAValue]:
-        """All of a small buffer of floats, in registers; else nothing."""
+        """All of a small buffer, in registers; else nothing."""
         assert self.lanes is not None
         buffer, lanes = element.buffer, self.cpu.permuted_lanes
         size = buffer.shape[0].value or 0
         is_small = 1 < size <= tables.MOST_REGISTERS * lanes and size % lanes != 1
-        if not is_small or buffer.scope == ir.REGISTER:
+        # The offsets of a view may be negative.
+        if not is_small or buffer.scope == ir.REGISTER or isinstance(buffer, View):
             return []
-        if element.dtype != "float32" or self.lanes.width > lanes:
+        if dtypes.size_of(element.dtype) > 4 or self.lanes.width > lanes:
             return []
         runs = (self._read(element, ZERO, n, min(lanes, size - n)) for n in range(0, size, lanes))
         return [run.shuffle([n % run.type.lanes for n in range(lanes)]) for run in runs]

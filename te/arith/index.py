@@ -412,6 +412,14 @@ def _join_digits(x: Index) -> Index:
     factors = [f.atom for atom in x.terms if isinstance(atom, Product) for f in atom.operands]
     for low in remainders:
         (f, n), scale = low.operands, x.terms[low]
+        # A remainder drops what it does not need, so its quotient may have more of `f`.
+        for top in (atom for atom in x.terms if isinstance(atom, Div) and atom.operands[1] == n):
+            if (
+                x.terms[top] == n.constant * scale
+                and not n.terms
+                and top.operands[0] % n == low.index
+            ):
+                return x.without(low).without(top) + top.operands[0] * scale
         uppers: list[tuple[Index, Index | None]] = [(low.quotient, None)]
         for high in (*remainders, *(atom for atom in factors if isinstance(atom, Mod))):
             m = high.operands[1]

@@ -329,3 +329,9 @@ def test_any_inverse_of_a_random_map_gives_the_inputs_back():
             check_inverse(sources, loops, inverse)
             inverted += 1
     assert inverted > 150
+
+
+def test_digits_are_joined_although_the_remainder_has_been_simplified_further():
+    task, lane = Var("task", 0, 31), Var("lane", 0, 47)
+    fused = task.index % 8 * 48 + lane.index
+    assert fused // 32 * 32 + fused % 32 == fused

@@ -178,7 +178,7 @@ class Product:
         [operand] = cast.operands
         if not self.is_integer:
             return cast.dtype == "float32" and operand.dtype in dtypes.HALVES
-        if operand.dtype in dtypes.FLOATS:
+        if operand.dtype in dtypes.FLOATS or cast.dtype == "bool":
             return False
         return self._keeps_32_bits(cast, operand) or self.range_of(operand).fits(cast.dtype)
 
@@ -212,7 +212,9 @@ class _RangesAcrossStages(FormulaRanges):
         match node:
             case Read():
                 return next((self.known[formula] for formula in self.sources(node)), None)
-            case Call(op=Op.CAST, operands=[x]) if x.dtype in dtypes.FLOATS:
+            case Call(op=Op.CAST, operands=[x]) if (
+                x.dtype in dtypes.FLOATS and node.dtype != "bool"
+            ):
                 return self._clipped(x, Range(*dtypes.integer_range(node.dtype)))
         return super().unwrapped(node)
 

@@ -73,6 +73,20 @@ def test_rows_that_are_gathered_are_still_checked():
         kernel(table, np.array([5, 0, 0, 2]), v)
 
 
+def test_a_cast_to_bool_is_not_taken_for_one_that_keeps_the_low_bits():
+    args = dot(lambda i, k: A[i, k].astype("bool").astype("int8") * B[k], A, B, dtype="int8")
+    packed(args, BYTES)
+
+
+def test_a_clip_does_not_bound_a_float_that_becomes_a_bool():
+    X = te.placeholder((4,), "float32", "X")
+
+    def term(i, k):
+        return (A[i, k].astype("int32") - te.min(-te.abs(X[i]), 0).astype("bool")) * B[k]
+
+    packed(dot(term, A, B, X), BYTES)
+
+
 def test_an_input_need_not_be_aligned_to_a_word():
     args = matmul(8, 16, 64, *BYTES)
     kernel = targets.build(default_schedule(args, "llvm"), args)

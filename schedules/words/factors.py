@@ -67,6 +67,8 @@ class Product:
         self.is_integer = reduction.dtype in dtypes.INTEGERS
         self._ranges = _RangesAcrossStages(graph)
         operands = self._operands(reduction.sources[0])
+        # Those that the formula evaluates only under a condition which they do not hold themselves.
+        self.unguarded: list[Expr] = []
         if operands and self.where is not TRUE:
             operands = self._masked(operands)
         self.factors = [self._factor(operand, _DEEPEST) for operand in operands]
@@ -109,9 +111,10 @@ class Product:
         """
         needed = axes_in(self.where)
         owners = [n for n, x in enumerate(operands) if needed <= axes_in(x)]
-        if not owners:
+        owner = max(owners, key=lambda n: operands[n].needs_guard, default=None)
+        self.unguarded = [x for n, x in enumerate(operands) if n != owner]
+        if owner is None:
             return operands
-        owner = max(owners, key=lambda n: operands[n].needs_guard)
         masked = list(operands)
         masked[owner] = select(self.where, operands[owner], Const(0, operands[owner].dtype))
         self.where = TRUE if self.is_integer else self.where

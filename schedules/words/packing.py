@@ -169,6 +169,7 @@ class Operand:
             packing.refuse(f"`{factor.whole}` is {self.value.dtype}, which {field} does not hold")
         self.is_view = isinstance(self.value, Read) and self.value.dtype == self._stored_dtype
         self._gathers = any(read.safety is Safety.CHECKED for read in reads)
+        self._may_check = self._gathers and factor.whole not in set(packing.product.unguarded)
         self.coordinates = Coordinates(self.value, packing.depth, merged=not self._gathers)
 
     def _fit(self, factor: Factor, room: Range, field: str) -> Expr | None:
@@ -273,8 +274,7 @@ class Operand:
             zero = 0 if not self.flips_sign else 128 if dtype == "uint8" else -128
             is_term = axes[self.coordinates.depth] < from_index(packing.depth.extent)
             value = select(is_term, value, Const(zero, dtype))
-        may_check = self._gathers and packing.product.reduction.where is TRUE
-        if (proved := _proved(axes, value, may_check)) is None:
+        if (proved := _proved(axes, value, self._may_check)) is None:
             return None
         kind = "words" if self.field.per_word == 1 else "fields"
         return ComputeOp(f"{self.name}.{kind}", axes, [proved])

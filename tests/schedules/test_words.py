@@ -73,6 +73,25 @@ def test_rows_that_are_gathered_are_still_checked():
         kernel(table, np.array([5, 0, 0, 2]), v)
 
 
+def test_a_gather_is_packed_only_together_with_the_condition_that_guards_it():
+    Table, At = te.placeholder((5,), "int8", "Table"), te.placeholder((8,), "int64", "At")
+
+    def product_where(test):
+        def term(i, k):
+            return te.if_then_else(test(i, k), A[i, k].astype("int32") * Table[At[k]], 0)
+
+        args = dot(term, A, Table, At)
+        s = schedules.create_schedule(args[-1])
+        s.pack_terms(args[-1], args[-1].op.reduce_axis[0], BYTES)
+        return targets.build(s, args)
+
+    a, table = extreme((4, 8), "uint8"), np.arange(1, 6, dtype="int8")
+    sums = product_where(lambda i, k: At[k] < 5)(a, table, np.arange(8))
+    assert_same(sums, a[:, :5].astype("int32") @ table)
+    with pytest.raises(ScheduleError, match="in bounds only under the sum's condition"):
+        product_where(lambda i, k: A[i, k] > 0)
+
+
 def test_a_cast_to_bool_is_not_taken_for_one_that_keeps_the_low_bits():
     args = dot(lambda i, k: A[i, k].astype("bool").astype("int8") * B[k], A, B, dtype="int8")
     packed(args, BYTES)

@@ -245,6 +245,14 @@ def test_the_default_softmax_of_long_rows_computes_each_exponential_once(shape):
     assert default_loops([x, te.ops.softmax(x)], target).count("exp(") == 1
 
 
+def test_hill_climbing_moves_all_the_producers_at_once_if_none_can_move_alone():
+    cpu = parse_target("llvm -mtriple=x86_64-linux-gnu -mcpu=znver5 -threads=2")
+    cpu, x = replace(cpu, caches=(48 << 10, 1 << 20, 32 << 20)), te.placeholder((128, 32000))
+    workload = Workload.of([x, te.ops.softmax(x)])
+    space = DerivedSpace(workload.outputs, workload.boundary, cpu, {})
+    assert not {"root", "inline"} & set(map(str, space.choices(space.promising[0]).values()))
+
+
 def test_a_strided_winograd_with_few_channels_has_no_gathers():
     x, w = te.placeholder((1, 40, 40, 5)), np.random.default_rng(0).random((16, 5, 5, 5), "f")
     [y] = te.with_tactics([te.ops.conv(x, te.constant(w), strides=2, layout="NHWC")], [2])

@@ -9,6 +9,9 @@ from one of them in a single knob. The best of all so far are the next climbers,
 
 With several climbers this is local beam search. The seed is fixed, so a workload always gets the
 same default schedule.
+
+A producer lies no further in than its readers, so moving just one may gain nothing. Where the
+climbers are stuck, the best one also tries the same option for all knobs of a kind.
 """
 
 from __future__ import annotations
@@ -19,14 +22,28 @@ from te.lang.dtypes import Array
 from tuner.space.sketch import GroupSpace
 
 _KEPT = 512
+_CLEAR_GAIN = 0.95
 
 
 def hill_climb(space: GroupSpace, samples: int, climbers: int, steps: int) -> tuple[Array, Array]:
     """Points and their estimated seconds, best first."""
     points = space.sample(samples, np.random.default_rng(0))
     points, seconds = _ranked(points, space.seconds(points))
+    if space.size <= samples:
+        return points, seconds
+    points, seconds = _climbed(space, points, seconds, climbers, steps)
+    times = space.seconds(leaps := _leaps(space, points[0]))
+    if times.min() < _CLEAR_GAIN * seconds[0]:
+        points, seconds = _ranked(np.concatenate([points, leaps]), np.append(seconds, times))
+        return _climbed(space, points, seconds, climbers, steps)
+    return points, seconds
+
+
+def _climbed(
+    space: GroupSpace, points: Array, seconds: Array, climbers: int, steps: int
+) -> tuple[Array, Array]:
     visited: set[float] = set()
-    for _ in range(steps if space.size > samples else 0):
+    for _ in range(steps):
         fresh = [n for n, time in enumerate(seconds[:climbers]) if time not in visited]
         if not fresh:
             break
@@ -35,6 +52,13 @@ def hill_climb(space: GroupSpace, samples: int, climbers: int, steps: int) -> tu
         times = space.seconds(nearby)
         points, seconds = _ranked(np.concatenate([points, nearby]), np.append(seconds, times))
     return points, seconds
+
+
+def _leaps(space: GroupSpace, point: Array) -> Array:
+    """The point, and those in which all the knobs that offer some word have it, such as "tile"."""
+    words = dict.fromkeys(x for knob in space.knobs for x in knob.options if isinstance(x, str))
+    pairs = [(knob.options, n) for knob, n in zip(space.knobs, point, strict=True)]
+    return np.array([point, *([x.index(y) if y in x else n for x, n in pairs] for y in words)])
 
 
 def _ranked(points: Array, seconds: Array) -> tuple[Array, Array]:

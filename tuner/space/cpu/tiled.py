@@ -41,6 +41,8 @@ from tuner.space.fusion import PRODUCER_VECTORS, Producer
 from tuner.space.sketch import Choice, Choices, Features, population_of
 
 _TASKS_PER_THREAD = 8
+# Memory delivers several streams faster than one, but each takes a while to get going.
+_LONG_STREAM_BYTES = 1 << 17
 
 
 class Tiled(TilingSketch):
@@ -300,13 +302,16 @@ class _TiledNest:
         for access, part in zip(unpacker.sources, unpacker.constants, strict=True):
             if not (isinstance(part.source.op, ComputeOp) and part.depends[self.order].any()):
                 continue
-            stage, width = self.e.s[self.e.read_by(part)], t.register[n]
-            if self.places[unpacker] == INLINE and n == t.vector_axis and not t.looks_ahead:
-                line = CACHE_LINE // part.item_bytes
-                width = line if width % line == 0 else width  # for several streams
             d = next((d for d, x in enumerate(access.exact) if x == use.exact.index(n)), None)
-            if d is not None:
-                stage.vectorize(self._in_blocks(stage, part, {d: width})[-1])
+            if d is None:
+                continue
+            width, line = t.register[n], CACHE_LINE // part.item_bytes
+            is_streamed = self.places[unpacker] == INLINE and not t.looks_ahead
+            is_long = part.shape.prod() / part.shape[d] * CACHE_LINE >= _LONG_STREAM_BYTES
+            if is_streamed and is_long and n == t.vector_axis and width % line == 0:
+                width = line
+            stage = self.e.s[self.e.read_by(part)]
+            stage.vectorize(self._in_blocks(stage, part, {d: width})[-1])
 
     def _stagger_rows(self, stage: Stage, length: int, access: Access) -> None:
         """Rows that are an odd number of cache lines apart spread over all the sets of a cache."""

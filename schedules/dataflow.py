@@ -16,8 +16,9 @@ from functools import reduce
 from schedules.errors import ScheduleError
 from schedules.state import Fuse, Graph, Split, StageState, axis_offsets
 from te.arith import ZERO, product
-from te.lang.expr import TRUE, Axis, Expr, from_index, rewrite, select
-from te.lang.reductions import Pick, Reduce
+from te.lang import dtypes
+from te.lang.expr import TRUE, Axis, Call, Expr, Op, from_index, rewrite, select
+from te.lang.reductions import Pick, Reduce, plain_reducer
 from te.lang.sharing import merged
 from te.lang.tensor import ComputeOp, Read, Safety, ScanOp, Tensor, axes_of, spatial_axes
 from te.operator.graph import copy_of, rewired
@@ -157,6 +158,8 @@ def unroll_reduction(graph: Graph, stage: StageState) -> None:
         *terms, where = substitute(whole.operands, values)
         given = dict[Expr, Expr](zip(reducer.left + reducer.right, totals + terms, strict=True))
         combined = rewrite(reducer.combined, lambda node, _, given=given: given.get(node))  # type: ignore[misc]
+        if reducer.plain is plain_reducer(Op.ADD, whole.dtype) and whole.dtype in dtypes.FLOATS:
+            combined = [Call(Op.ADD, whole.dtype, totals + terms, fuses=True)]  # as in its loop
         pairs = zip(combined, totals, strict=True)
         totals = combined if where is TRUE else [select(where, new, old) for new, old in pairs]
 

@@ -181,6 +181,26 @@ def test_a_table_of_which_few_rows_are_read_stays_narrow(spelling):
     assert_same(targets.build(schedule, [Rows, Y])(rows), f32(values[rows]))
 
 
+@pytest.mark.parametrize("spelling", [in_words_with_zero_points, cast_from("int8")])
+def test_the_sums_of_blocks_that_are_scaled_afterwards_are_not_stored(spelling):
+    m, blocks, n = 5, 9, 67
+    _, weight, values = spelling(te.constant, whole_numbers(n, blocks * BLOCK, dtype="int64") % 16)
+    x, scales = whole_numbers(m, blocks * BLOCK), whole_numbers(n, blocks)
+    X, S = te.placeholder(x.shape), te.constant(scales)
+    r, c = te.reduce_axis((0, BLOCK)), te.reduce_axis((0, blocks))
+    P = te.compute(
+        (m, n, blocks), lambda i, j, b: te.sum(X[i, b * BLOCK + r] * weight(j, b * BLOCK + r), r)
+    )
+    Y = te.compute((m, n), lambda i, j: te.sum(P[i, j, c] * S[j, c], axis=c))
+    expected, space = (
+        f32(x @ (values * np.repeat(scales, BLOCK, axis=1)).T),
+        space_of([X, Y], "llvm"),
+    )
+    for point in [space.promising[0], *space.sample(2, np.random.default_rng(0))]:
+        assert "unroll_reduction" in str(schedule := space.schedule(point))
+        assert_same(targets.build(schedule, [X, Y])(x), expected)
+
+
 def test_small_weights_are_widened_at_build():
     assert "cache_unpacked" not in str(default_of(Product(by_shift, 4, 64, 64).args, TARGETS[0]))
 

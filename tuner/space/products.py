@@ -21,16 +21,14 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from schedules import Schedule, ScheduleError
-from schedules.dataflow import MOST_UNROLLED_TERMS
 from schedules.schedule import graph_of
-from schedules.state import Graph, StageState
+from schedules.state import StageState
 from schedules.words import Packing, Product, product_of
 from targets.device import Device
 from targets.instruction import Instruction
 from te.lang.shapes import Sizes
-from te.lang.tensor import ComputeOp
 from tuner.space.analysis import constant_stages, element_count
-from tuner.space.rules import is_untouched
+from tuner.space.rules import is_one_term_of_a_sum, is_untouched
 
 # In multiply-adds of float32: a term as it is declared, and a word that is made and stored.
 _TERM_COST, _WORD_COST = 2.5, 6
@@ -72,7 +70,7 @@ def pack_products(schedule: Schedule, sizes: Sizes, device: Device) -> Packed:
                 if cost <= _WORTH_TRYING:
                     schedule.pack_terms(stage.outputs[0], packing.depth, fields)
                     costs.append(cost)
-                    if _is_one_term_of_a_sum(graph, stage, sizes):
+                    if is_one_term_of_a_sum(graph, stage, sizes):
                         schedule.unroll_reduction(stage.outputs[0])
                 break
     return Packed(bool(costs), all(cost <= _SURELY_BETTER for cost in costs))
@@ -111,27 +109,3 @@ def _cost(packing: Packing, row: Instruction, stage: StageState, sizes: Sizes) -
             cost += math.prod(extents) * (row.cost + 1 + scattering)
     terms = element_count(stage, sizes) * others * depth.extent.at(sizes)
     return cost / max(terms * _TERM_COST, 1)
-
-
-def _is_one_term_of_a_sum(graph: Graph, stage: StageState, sizes: Sizes) -> bool:
-    """Whether it is short, and another reduction takes each of its elements once.
-
-    So it is with weights that have a scale for each block. Written out, the sum of a block can be
-    inlined, and the two reductions are one product.
-    """
-    terms = math.prod(x.extent.value or math.inf for x in stage.formula.reduce_axis)
-    if terms > MOST_UNROLLED_TERMS:
-        return False
-    while not stage.is_output:
-        readers = [x for x in graph.in_order() if stage in graph.inputs(x)]
-        if len(readers) != 1 or not isinstance(op := readers[0].op, ComputeOp):
-            return False
-        reads = element_count(readers[0], sizes) * math.prod(
-            x.extent.at(sizes) for x in op.reduce_axis
-        )
-        if reads != element_count(stage, sizes):
-            return False
-        if op.reduction is not None:
-            return True
-        stage = readers[0]
-    return False

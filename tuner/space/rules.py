@@ -25,6 +25,7 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from schedules import Schedule, Stage
+from schedules.dataflow import MOST_UNROLLED_TERMS
 from schedules.narrow import Operand, is_cheap, narrow_operands
 from schedules.schedule import graph_of
 from schedules.state import Graph, StageState
@@ -105,6 +106,32 @@ def keep_weights_narrow(schedule: Schedule, sizes: Sizes, device: D, policy: Pol
             inputs = (x for x in summary.step.accesses if x.source not in constant_stages(graph))
             if any(map(summary.reuses, inputs)):
                 schedule.cache_unpacked(stage.outputs[0])
+                if is_one_term_of_a_sum(graph, stage, sizes):
+                    schedule.unroll_reduction(stage.outputs[0])
+
+
+def is_one_term_of_a_sum(graph: Graph, stage: StageState, sizes: Sizes) -> bool:
+    """Whether it is short, and another reduction takes each of its elements once.
+
+    So it is with weights that have a scale for each block. Written out, the sum of a block can be
+    inlined, and the two reductions are one product.
+    """
+    terms = math.prod(x.extent.value or math.inf for x in stage.formula.reduce_axis)
+    if terms > MOST_UNROLLED_TERMS:
+        return False
+    while not stage.is_output:
+        readers = [x for x in graph.in_order() if stage in graph.inputs(x)]
+        if len(readers) != 1 or not isinstance(op := readers[0].op, ComputeOp):
+            return False
+        reads = element_count(readers[0], sizes) * math.prod(
+            x.extent.at(sizes) for x in op.reduce_axis
+        )
+        if reads != element_count(stage, sizes):
+            return False
+        if op.reduction is not None:
+            return True
+        stage = readers[0]
+    return False
 
 
 def apply_rules(

@@ -272,9 +272,9 @@ class _TiledNest:
     def _in_blocks(self, stage: Stage, use: Access, sizes: dict[int, int]) -> list[Axis]:
         """Lay a stage out in blocks that have these sizes along some of its dimensions."""
         dimensions = range(len(use.shape))
-        # The dimension that the innermost loop of the reduction moves comes last.
+        # The dimension that the innermost loop of the reduction moves comes last, or nearly.
         depths = [np.flatnonzero(slopes[self.order]).max(initial=-1) for slopes in use.slopes]
-        order = sorted(dimensions, key=depths.__getitem__)
+        order = sorted(dimensions, key=lambda d: (_is_within_a_term(use, d), depths[d]))
 
         def mapping(*i: Any) -> list[Any]:
             outer = [i[d] // sizes[d] if d in sizes else i[d] for d in order]
@@ -286,7 +286,10 @@ class _TiledNest:
     def _unroll_words(self, unpacker: Producer, stage: Stage, loops: _Levels) -> None:
         """Fill a panel from top to bottom, with a constant shift for each field of a word."""
         axes = loops.tasks
-        is_term = [any(slopes[self.order]) for slopes in unpacker.use.slopes]
+        use = unpacker.use
+        is_term = [
+            any(x[self.order]) or _is_within_a_term(use, d) for d, x in enumerate(use.slopes)
+        ]
         for n, period in enumerate(unpacker.own_periods[: len(axes)]):
             if period > 1 and is_term[n]:
                 axes[n], field = stage.split(axes[n], period)
@@ -319,6 +322,11 @@ class _TiledNest:
         is_crowded = length * access.item_bytes % self.sketch.device.figures.crowding_bytes == 0
         if is_crowded and len(stored) > 1:
             stage.storage_align(stored[-2], 2 * line, line)
+
+
+def _is_within_a_term(use: Access, dimension: int) -> bool:
+    """Whether each term reads along all of it, as that of a sum that was written out does."""
+    return bool(use.spread[dimension] and not use.slopes[dimension].any())
 
 
 def _spatial_loops(stage: Stage) -> list[Axis]:

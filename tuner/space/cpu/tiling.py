@@ -253,6 +253,8 @@ class TilingSketch(Sketch[Cpu]):
         packable = {n for x in self.group.producers if anchor.reduces for n in x.use.exact}
         across = [n for n in self.reduced if n in contiguous and anchor.extents[n] > 1]
         axes = [n for n in self.long if n in contiguous | packable or n == self.long[-1]]
+        if axes and any(x.unpacks for x in self.group.producers):  # whose words hold the terms
+            return axes
         return axes + across if anchor.interleaves else axes
 
     def _register_tiles(self) -> list[list[int]]:

@@ -23,6 +23,7 @@ from te.arith import ZERO, Index, ceil_div, product, row_major, unravel
 from te.lang.expr import Axis
 from te.lang.formats import LINEAR
 from te.lang.intrinsic import TensorIntrin
+from te.lang.irregular import irregularity
 from te.lang.shapes import size_variables
 from te.lang.tensor import (
     ComputeOp,
@@ -142,6 +143,14 @@ class StageState:
         return self.layout.stored_axes if self.layout else self.op.axis
 
     @property
+    def plain_loops(self) -> list[Axis]:
+        """Its loops before any is scheduled. A scatter's terms come first, and its places last."""
+        spatial, terms = self.stored_axes, self.op.reduce_axis
+        if not ((found := irregularity(self.op)) and found.places):
+            return [*spatial, *terms]
+        return [*terms, *sorted(spatial, key=lambda axis: axis not in found.deciding)]
+
+    @property
     def time_axis(self) -> Axis | None:
         """That of a scan's update, along which it is computed a row at a time."""
         scan = self.stored_for if self.is_update else None
@@ -166,6 +175,8 @@ class StageState:
         self.axes += layout.stored_axes
         if isinstance(self.op, ComputeOp):
             self.loops = [*layout.stored_axes, *(x for x in self.loops if x.is_reduction)]
+            if (found := irregularity(self.op)) and found.places:
+                self.loops.sort(key=lambda axis: not axis.is_reduction)
 
     def attached_at(self, axis: Axis) -> list[StageState]:
         return [x for x in self.attached if x.attachment and x.attachment.axis is axis]
@@ -225,7 +236,8 @@ class Graph:
 
     def add(self, op: Operation) -> StageState:
         axes = [*op.axis, *op.reduce_axis]
-        stage = StageState(len(self.stages), op, op.outputs, axes=axes, loops=list(axes))
+        stage = StageState(len(self.stages), op, op.outputs, axes=axes)
+        stage.loops = stage.plain_loops
         self.stages.append(stage)
         self._by_op[op] = stage
         return stage

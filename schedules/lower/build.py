@@ -142,6 +142,8 @@ def rewrite(
             new = rewrite_values([*targets, *values], replace_leaf)
             loads = tuple(x for x in new[: len(targets)] if isinstance(x, ir.Load))
             return ir.Assign(loads, tuple(new[len(targets) :]))
+        case ir.Bind(value=value):
+            stmt = replace(stmt, value=rewrite_values([value], replace_leaf)[0])
         case ir.Prefetch(element):
             load = replace_leaf(element)
             assert isinstance(load, ir.Load)
@@ -173,7 +175,7 @@ def assuming(stmt: Stmt, guards: Sequence[Index]) -> Stmt:
 def map_children(stmt: Stmt, function: Callable[[Stmt], Stmt]) -> Stmt:
     """A statement with a function applied to those directly inside it. Passes recurse so."""
     match stmt:
-        case ir.For() | ir.Launch() | ir.CooperativeFetch():
+        case ir.For() | ir.Bind() | ir.Launch() | ir.CooperativeFetch():
             body = function(stmt.body)
             return ir.NOTHING if body is ir.NOTHING else replace(stmt, body=body)
         case ir.If():

@@ -1,7 +1,8 @@
 """The loop IR. Nodes are immutable, and every index is in canonical form.
 
     stmt  := For(var, start, stop, kind, stmt) | If(value, stmt, stmt) | Block(buffers, stmt, ...)
-           | Assign(Load, ... = value, ...) | Prefetch(Load) | Invoke(callee, value, ...)
+           | Assign(Load, ... = value, ...) | Bind(var = value, stmt) | Prefetch(Load)
+           | Invoke(callee, value, ...)
     value := Literal | Position(index) | Predicate(index >= 0) | Load(buffer, index, ...)
            | Apply(op, value, ...) | IfThenElse(value, value, value) | Let(var = value, value)
            | Fail
@@ -70,7 +71,7 @@ class Buffer:
 
 
 class DataVar(Var):
-    """An index that a `Let` computes from data."""
+    """An index that a `Let` or a `Bind` computes from data."""
 
 
 def depends_on_data(*indices: Index) -> bool:
@@ -223,6 +224,15 @@ class Block:
 
 
 @dataclass(frozen=True, eq=False)
+class Bind:
+    """A statement in whose indices and bounds `var` stands for a number from data."""
+
+    var: DataVar
+    value: Value
+    body: Stmt
+
+
+@dataclass(frozen=True, eq=False)
 class Assign:
     """All the values are computed, and then all are stored."""
 
@@ -335,7 +345,7 @@ class Fragment:
 
 
 _GpuStmt = Launch | CooperativeFetch | AllReduce | Barrier | Copy | Fragment
-Stmt = For | If | Block | Assign | Prefetch | Invoke | _GpuStmt
+Stmt = For | If | Block | Bind | Assign | Prefetch | Invoke | _GpuStmt
 
 NOTHING = Block(())
 TRUE, FALSE = Literal(True, "bool"), Literal(False, "bool")
@@ -348,7 +358,7 @@ def is_guard(stmt: Stmt) -> TypeGuard[If]:
 
 def children(stmt: Stmt) -> Sequence[Stmt]:
     match stmt:
-        case For() | Launch() | CooperativeFetch():
+        case For() | Bind() | Launch() | CooperativeFetch():
             return [stmt.body]
         case If():
             return [stmt.then, stmt.otherwise]
@@ -374,6 +384,8 @@ def own_values(stmt: Stmt) -> Sequence[Value]:
     match stmt:
         case If():
             return [stmt.condition]
+        case Bind():
+            return [stmt.value]
         case Assign():
             return [*stmt.values, *stmt.targets]
         case Prefetch():

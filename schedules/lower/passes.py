@@ -6,7 +6,7 @@ As in Halide, a pass maps loop IR to loop IR, and its docstring says what holds 
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -50,6 +50,9 @@ def narrowed(loop: ir.For) -> Stmt:
     if not ir.is_guard(loop.body):
         return loop
     start, stop, kept = loop.start, loop.stop, []
+    if (place := _only_iteration(loop, conjuncts(loop.body.condition))) is not None:
+        is_inside = all_of([holds(place - start), holds(stop - 1 - place)])
+        return when(is_inside, substitute(loop.body, {loop.var: place}))
     for condition in conjuncts(loop.body.condition):
         first, end = solve(condition, loop.var)
         bound = first or end
@@ -60,6 +63,13 @@ def narrowed(loop: ir.For) -> Stmt:
     if (stop - start).high <= 0:
         return ir.NOTHING
     return replace(loop, start=start, stop=stop, body=when(all_of(kept), loop.body.then))
+
+
+def _only_iteration(loop: ir.For, conditions: Sequence[Value]) -> Index | None:
+    """The one value of a serial loop's variable that data leaves, as it does in a scatter."""
+    firsts, ends = zip(*(solve(condition, loop.var) for condition in conditions), strict=True)
+    places = (x for x in firsts if x and ir.depends_on_data(x) and x + 1 in ends)
+    return next(places, None) if loop.kind is LoopKind.SERIAL else None
 
 
 def solve(condition: Value, var: Var) -> tuple[Index | None, Index | None]:

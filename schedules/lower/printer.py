@@ -56,6 +56,10 @@ class LoopPrinter:
                 self._suite(f"if {self._texts(condition)[0]}:", then)
                 if otherwise is not ir.NOTHING:
                     self._suite("else:", otherwise)
+            case ir.Bind(var, value, body):
+                self._line(f"{self.names.of(var, var.name)} = {self._texts(value)[0]}")
+                self._statement(body)
+                self.names.release(var)
             case ir.Block(body, buffers):
                 for buffer in buffers:
                     make = f"{buffer.scope}_buffer"

@@ -22,6 +22,7 @@ from schedules.dataflow import element_of
 from schedules.state import Graph, StageState
 from te.lang import dtypes
 from te.lang.expr import TRUE, Axis, Call, Const, Expr, Op, converted, nodes, select
+from te.lang.irregular import irregularity
 from te.lang.ranges import FormulaRanges, Range
 from te.lang.reductions import Reduce, plain_reducer
 from te.lang.tensor import ComputeOp, Read
@@ -52,6 +53,8 @@ def product_of(graph: Graph, stage: StageState) -> Product | None:
     """If the stage sums products of two whole numbers, or of two 16-bit floats in float32."""
     reduction = stage.op.reduction if isinstance(stage.op, ComputeOp) else None
     if reduction is None or reduction.reducer.plain is not plain_reducer(Op.ADD, reduction.dtype):
+        return None
+    if irregularity(stage.op):  # its words would hold every term for every element
         return None
     if reduction.dtype != "float32" and reduction.dtype not in dtypes.INTEGERS:
         return None

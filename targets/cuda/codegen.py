@@ -180,6 +180,11 @@ class _KernelWriter:
                     if otherwise is not ir.NOTHING:
                         self.lines.append("  " * (self.depth - 1) + "} else {")
                         self._write(otherwise)
+            case ir.Bind(var, value, body):
+                with self._braces(""):
+                    self._line(f"const i64 {self._name(var)} = {values.condition(value)};")
+                    self._write(body)
+                self.names.release(var)
             case ir.Block(body, buffers):
                 for buffer in buffers:
                     self._declare_private(buffer)

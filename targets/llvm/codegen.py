@@ -161,6 +161,10 @@ class _StatementWriter:
             case ir.If(condition, then, otherwise):
                 [test] = values.values([condition])
                 f.either(test, lambda: self._scoped(then), lambda: self._scoped(otherwise))
+            case ir.Bind(var, value, body):
+                with values.scope():
+                    [values.known[var]] = values.values([value])
+                    self.write(body)
             case ir.Block(body, buffers):
                 with values.scope():
                     places = [place for buffer in buffers for place in self._allocate(buffer)]

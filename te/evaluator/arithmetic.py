@@ -111,6 +111,10 @@ class Exact:
         """A result of a whole reduction that adds floats."""
         return total
 
+    def summed_in_order(self, total: Sample, dtype: str, counts: Array, sizes: Array) -> Sample:
+        """The same where a kernel adds `counts` terms in a row, whose magnitudes sum to `sizes`."""
+        return total
+
     def opaque(
         self, function: Callable[[Sequence[Array]], list[Array]], inputs: Sequence[Sample]
     ) -> list[Sample]:
@@ -210,6 +214,13 @@ class Bounded(Exact):
         if dtype not in dtypes.FLOATS or total.error is None:
             return total
         return _rounded(total.value, total.error, dtype, min(count, self._longest_run) / 8)
+
+    def summed_in_order(self, total: Sample, dtype: str, counts: Array, sizes: Array) -> Sample:
+        if dtype not in dtypes.FLOATS or total.error is None:
+            return total
+        drift = np.sqrt(counts) * sizes + counts / 8 * np.abs(total.value)
+        drift = np.nan_to_num(drift * float(dtypes.float_limits(dtype).eps), posinf=0)
+        return Sample(total.value, total.error + drift)
 
     def opaque(
         self, function: Callable[[Sequence[Array]], list[Array]], inputs: Sequence[Sample]

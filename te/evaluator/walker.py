@@ -16,7 +16,7 @@ import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import cache, reduce
-from typing import Any, overload
+from typing import overload
 
 import numpy as np
 import numpy.typing as npt
@@ -25,6 +25,8 @@ from te.errors import ArgumentError, OutOfBoundsError
 from te.evaluator.arithmetic import Bounded, Exact, Sample
 from te.evaluator.contraction import Contraction, Factor, contractions
 from te.evaluator.grids import Grid, chunks, slab
+from te.evaluator.irregular import Points, irregular_totals
+from te.evaluator.segments import place
 from te.evaluator.slices import LARGEST_WHOLE, Memo, Table, offsets_of, swept_dimensions
 from te.evaluator.steps import Block, Step
 from te.lang import ComputeOp, ConstantOp, Expr, ExternOp, Operation, ScanOp, Tensor, dtypes
@@ -32,6 +34,7 @@ from te.lang.dtypes import Array
 from te.lang.expr import Axis, Call, Const, Op, Size, nodes
 from te.lang.foreign import call_extern
 from te.lang.formats import from_format, to_format
+from te.lang.irregular import Irregularity, irregularity, read_fault
 from te.lang.reductions import Pick, Reduce, Reducer
 from te.lang.shapes import Sizes, as_array, bind_sizes, check_array, concrete_shape
 from te.lang.tensor import Read, input_placeholders, whole_program
@@ -179,7 +182,7 @@ class _Walker:
         """A tensor's elements at broadcast indices. Its reader sweeps the dimensions `along`."""
         op, shape = tensor.op, self.shape(tensor)
         if tensor not in self.whole:
-            if isinstance(op, ComputeOp) and len(along) < len(shape):
+            if isinstance(op, ComputeOp) and len(along) < len(shape) and not irregularity(op):
                 table: Table | None = yield self._table(op, indices, along)
                 if table is not None:
                     return table.read(tensor.value_index, indices)
@@ -210,7 +213,7 @@ class _Walker:
         results = [self.blank(tensor, grid.shape) for tensor in op.outputs]
         swept = self._extents([*(op.axis[n] for n in along), *op.reduce_axis])
         for rows in groups:
-            _place(results, rows, (yield self._tabulate(op, grid[(rows,)], swept)))
+            place(results, rows, (yield self._tabulate(op, grid[(rows,)], swept)))
         table.add(keys, results)
         self._memo.keep(op, table)
         return table
@@ -238,13 +241,39 @@ class _Walker:
     def compute_whole(self, op: Operation) -> Recursion[None]:
         if isinstance(op, ComputeOp):
             swept = self._extents([*op.axis, *op.reduce_axis])
-            results = yield self._tabulate(op, self._grid(op), swept)
+            if op.reduction is not None and (found := irregularity(op)):
+                results = yield self._irregular(op, op.reduction, found)
+            else:
+                results = yield self._tabulate(op, self._grid(op), swept)
             self.whole.update(zip(op.outputs, results, strict=True))
             self._memo.tables(op).clear()
         elif isinstance(op, ScanOp):
             yield self._scan(op)
         elif isinstance(op, ExternOp):
             yield self._extern(op)
+
+    def _irregular(
+        self, op: ComputeOp, reduction: Reduce, found: Irregularity
+    ) -> Recursion[list[Sample]]:
+        shape = self.shape(op.output(0))
+        results = [self.blank(tensor, shape) for tensor in op.outputs]
+        if math.prod(shape):
+            totals = yield irregular_totals(self, op, reduction, found)
+            totals = [total.map(lambda x: x.reshape(shape)) for total in totals]
+            scope: Scope = {x: Sample(y) for x, y in self._grid(op).coordinates().items()}
+            place(results, ..., (yield self._finish(op, scope, totals, self._extents(op.axis))))
+        return results
+
+    def at_points(
+        self, op: ComputeOp, formulas: Sequence[Expr], points: Points, count: int
+    ) -> Recursion[list[Sample]]:
+        """Parts of an operation's formula, at a list of points."""
+        if not count:
+            return [self._number(0, formula.dtype).broadcast_to((0,)) for formula in formulas]
+        scope: Scope = {axis: Sample(values) for axis, values in points.items()}
+        faults = yield self.run(formulas, scope, {})
+        _raise_for(op, [faults.get(formula, {}) for formula in formulas])
+        return [scope[formula].broadcast_to((count,)) for formula in formulas]
 
     def _grid(self, op: Operation) -> Grid:
         return Grid([{axis: np.arange(extent)} for axis, extent in self._extents(op.axis).items()])
@@ -261,7 +290,7 @@ class _Walker:
         results, kept = [self.whole[update] for update in op.update], min(start, length)
         rows = slice(-1, -1 - kept, -1) if op.time.reverse else slice(kept)
         initial = slab(op.time.dimension, rows)
-        _place(results, initial, [x.map(lambda rows: rows[initial]) for x in first_rows])
+        place(results, initial, [x.map(lambda rows: rows[initial]) for x in first_rows])
         self.whole.update(zip(op.update + op.state_placeholder, results * 2, strict=True))
 
         formulas = [stage for stage in op.cell if isinstance(stage, ComputeOp)]
@@ -295,7 +324,7 @@ class _Walker:
                     grid = grids[stage][slab(time, slice(n, n + 1))]
                     samples = yield self._tabulate(stage, grid, swept[stage])
                 filled = [self.whole[x] for x in stage.outputs]
-                _place(filled, slab(time, slice(row, row + 1)), samples)
+                place(filled, slab(time, slice(row, row + 1)), samples)
                 self.whole.update(zip(stage.outputs, filled, strict=True))
             for state, update in zip(op.state_placeholder, op.update, strict=True):
                 self.whole[state] = self.whole[update]
@@ -355,7 +384,7 @@ class _Walker:
             samples = yield self._compute(op, grid[box], swept, step, contraction)
             if samples is None:
                 samples = yield self._tabulate(op, grid[box], swept, contracts=False)
-            _place(results, box, samples)
+            place(results, box, samples)
         return results
 
     def _contraction(self, op: ComputeOp, grid: Grid) -> Contraction | None:
@@ -381,14 +410,18 @@ class _Walker:
     ) -> Recursion[list[Sample] | None]:
         """The outputs on one chunk, reducing `step` terms at a time; None if BLAS is unfit."""
         scope: Scope = {axis: Sample(x) for axis, x in grid.coordinates().items()}
+        totals: list[Sample] | None = []
         if op.reduction is not None:
             totals = yield self._reduce(op, op.reduction, scope, swept, step, contraction)
-            if totals is None:
-                return None
-            scope[op.reduction] = totals[0]
-            for node in self._nodes(op):
-                if isinstance(node, Pick):
-                    scope[node] = totals[node.position]
+        return None if totals is None else (yield from self._finish(op, scope, totals, swept))
+
+    def _finish(
+        self, op: ComputeOp, scope: Scope, totals: Sequence[Sample], swept: Swept
+    ) -> Recursion[list[Sample]]:
+        """The outputs, given the results of the reduction if there is one."""
+        for node in self._nodes(op):
+            if isinstance(node, Reduce | Pick):
+                scope[node] = totals[node.position if isinstance(node, Pick) else 0]
         faults = yield self.run(op.body, scope, swept)
         _raise_for(op, [faults.get(formula, {}) for formula in op.body])
         return [scope[formula] for formula in op.body]
@@ -424,8 +457,8 @@ class _Walker:
                     return None
                 pending.append([total])
             while len(pending) > number.bit_count():
-                pending[-2:] = [self._merge(reducer, *pending[-2:])]
-        totals = reduce(lambda left, right: self._merge(reducer, left, right), pending, identity)
+                pending[-2:] = [self.merge(reducer, *pending[-2:])]
+        totals = reduce(lambda left, right: self.merge(reducer, left, right), pending, identity)
         if not reducer.adds_floats:
             return totals
         pairs = zip(totals, reduction.sources, strict=True)
@@ -489,10 +522,10 @@ class _Walker:
             left = [term.map(lambda x: x[..., :-1:2]) for term in terms]
             right = [term.map(lambda x: x[..., 1::2]) for term in terms]
             shape = left[0].value.shape
-            terms = [term.broadcast_to(shape) for term in self._merge(reducer, left, right)]
-        return reduce(lambda later, earlier: self._merge(reducer, earlier, later), leftovers)
+            terms = [term.broadcast_to(shape) for term in self.merge(reducer, left, right)]
+        return reduce(lambda later, earlier: self.merge(reducer, earlier, later), leftovers)
 
-    def _merge(self, reducer: Reducer, left: list[Sample], right: list[Sample]) -> list[Sample]:
+    def merge(self, reducer: Reducer, left: list[Sample], right: list[Sample]) -> list[Sample]:
         scope: Scope = dict(zip(reducer.left + reducer.right, left + right, strict=True))
         return self._pure(reducer.combined, scope)
 
@@ -561,18 +594,8 @@ def _raise_for(op: Operation, found: Sequence[Faults]) -> None:
     for faults in found:
         for tensor, points in faults.items():
             if points.any():
-                raise OutOfBoundsError(f"'{op.name}' read '{tensor.name}' out of bounds")
+                raise OutOfBoundsError(read_fault(op.name, tensor))
 
 
 def _rank(scope: Scope) -> int:
     return max((x.value.ndim for x in scope.values()), default=0)
-
-
-def _place(results: list[Sample], where: Any, samples: Sequence[Sample]) -> None:
-    for n, (value, error) in enumerate(samples):
-        results[n].value[where] = value
-        if error is not None:
-            errors = results[n].error
-            errors = np.zeros(results[n].value.shape) if errors is None else errors
-            errors[where] = error
-            results[n] = Sample(results[n].value, errors)

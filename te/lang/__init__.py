@@ -77,6 +77,7 @@ from te.lang.recurrence import scan
 from te.lang.reductions import comm_reducer, max, min, sum
 from te.lang.tensor import ComputeOp, ConstantOp, ExternOp, Operation, PlaceholderOp, ScanOp, Tensor
 from te.lang.threads import ThreadAxis, thread_axis
+from te.lang.updates import scatter
 
 # TVM's other names for the same functions.
 Select = if_then_else
@@ -157,6 +158,7 @@ __all__ = [
     "round",
     "rsqrt",
     "scan",
+    "scatter",
     "sigmoid",
     "sign",
     "sin",

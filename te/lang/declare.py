@@ -16,9 +16,10 @@ from te.errors import DeclarationError
 from te.lang import dtypes
 from te.lang.bounds import with_proved_reads
 from te.lang.dlpack import from_dlpack, is_foreign_tensor
-from te.lang.expr import REFUSED_INDEX, Axis, Const, Expr, ExprLike, Size, as_expr, nodes
-from te.lang.indexing import as_extent, exact_index
+from te.lang.expr import REFUSED_INDEX, Axis, Const, Expr, ExprLike, Size, as_expr, converted, nodes
+from te.lang.indexing import as_extent, as_index, exact_index
 from te.lang.meaning import cast
+from te.lang.ragged import RaggedAxis, with_ragged_axes
 from te.lang.reductions import Reduce, ReducerOperand
 from te.lang.sharing import merged
 from te.lang.tensor import ComputeOp, ConstantOp, Operation, PlaceholderOp, Tensor, spatial_axes
@@ -210,8 +211,9 @@ def reduce_axis(dom: Sequence[ExprLike], name: str = "rv") -> Axis:
     """An axis to reduce over.
 
     Args:
-        dom: `(start, stop)`, without `stop` itself. They may depend on symbolic sizes, and on
-            the other axes of the formula in which this one is declared.
+        dom: `(start, stop)`, without `stop` itself. They may depend on symbolic sizes, on the
+            other axes of the formula in which this one is declared, and on data. Bounds from data
+            must lie within each dimension that has the axis as its index.
         name: Its name in messages and printed code.
 
     Returns:
@@ -232,6 +234,8 @@ def reduce_axis(dom: Sequence[ExprLike], name: str = "rv") -> Axis:
     """
     if not isinstance(dom, list | tuple) or len(dom) != 2:
         raise DeclarationError(f"reduce axis '{name}' needs (start, stop), got {dom!r}")
+    if any(isinstance(x, Expr) and x.reads_data for x in dom):
+        return _ragged_axis(str(name), *map(as_expr, dom))
     start, stop = (_bound(x, name) for x in dom)
     if (stop - start).high < 0:
         raise DeclarationError(f"reduce axis '{name}' stops at {stop}, before its start {start}")
@@ -242,12 +246,18 @@ def reduce_axis(dom: Sequence[ExprLike], name: str = "rv") -> Axis:
     return axis
 
 
+def _ragged_axis(name: str, start: Expr, stop: Expr) -> Axis:
+    for bound in start, stop:
+        if bound.dtype not in dtypes.INTEGERS or any(isinstance(x, Reduce) for x in nodes([bound])):
+            raise DeclarationError(
+                f"a bound of reduce axis '{name}' must be an integer with no reduction in it, got "
+                f"`{bound}`"
+            )
+    start, stop = converted(start, dtypes.INDEX), converted(stop, dtypes.INDEX)
+    return RaggedAxis(name, _least(as_index(start)), -_least(-as_index(stop)), start, stop)
+
+
 def _bound(value: ExprLike, name: str) -> Index:
-    if isinstance(value, Expr) and value.reads_data:
-        raise DeclarationError(
-            f"a bound of reduce axis '{name}' cannot depend on data, as `{value}` does; "
-            "give it the greatest range, and the reduction a where="
-        )
     index = exact_index(value) if isinstance(value, Expr) else None
     return index or as_extent(value, f"a bound of reduce axis '{name}'")
 
@@ -303,15 +313,15 @@ def compute(
         [[1, 3], [2, 4]]
     """
     extents = checked_shape(shape, name)
-    axes = spatial_axes(_axis_names(fcompute, len(extents), name, varargs_names), extents)
-    result = _formula(fcompute, axes)
+    axes = spatial_axes(axis_names(fcompute, len(extents), name, varargs_names), extents)
+    result = formula_of(fcompute, axes)
     body = [as_expr(x) for x in (result if isinstance(result, list | tuple) else [result])]
     op = checked_compute(str(name), axes, body)
     warn_of_traps(op.outputs, body)
     return finished(op, tag, attrs)
 
 
-def _formula(fcompute: Callable[..., Any], axes: Sequence[Axis]) -> Any:
+def formula_of(fcompute: Callable[..., Any], axes: Sequence[Axis]) -> Any:
     """In `taps[k]`, NumPy hides why `k` is no index. That is raised in place of its error."""
     REFUSED_INDEX.set(None)
     try:
@@ -336,7 +346,8 @@ def checked_compute(name: str, axes: Sequence[Axis], body: Sequence[Expr]) -> Co
     _check_scope(name, outside, axes)
     for reduction in reductions:
         _check_scope(name, nodes(reduction.operands), [*axes, *reduction.axes])
-    return ComputeOp(name, axes, merged(with_proved_reads(name, axes, body)))
+    body = with_proved_reads(name, axes, with_ragged_axes(name, body))
+    return ComputeOp(name, axes, merged(body))
 
 
 def checked_shape(shape: Shape, name: str) -> list[Index]:
@@ -363,7 +374,7 @@ def _check_scope(name: str, parts: Sequence[Expr], axes: Sequence[Axis]) -> None
             raise DeclarationError(f"'{name}' uses '{part.name}', which belongs to another formula")
 
 
-def _axis_names(
+def axis_names(
     fcompute: Callable[..., Any], rank: int, name: str, varargs_names: Sequence[str] | None
 ) -> list[str]:
     try:

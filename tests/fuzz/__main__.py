@@ -3,6 +3,7 @@ import sys
 
 from tests.fuzz.campaign import run_cases, summary
 from tests.fuzz.chains import ChainCase
+from tests.fuzz.irregular import IrregularCase
 from tests.fuzz.products import ProductCase
 from tests.fuzz.runner import Case
 from tests.fuzz.scans import ScanCase
@@ -18,6 +19,7 @@ def main():
     for flag, kind, words in [
         ("--scans", ScanCase, "a scan and its readers"),
         ("--chains", ChainCase, "chained reductions"),
+        ("--irregular", IrregularCase, "a scatter or ragged rows"),
         ("--products", ProductCase, "a product of narrow numbers"),
     ]:
         parser.add_argument(

@@ -9,6 +9,7 @@ import math
 import numpy as np
 
 from schedules.lower import ir
+from schedules.state import LoopKind
 from te.arith import Div, Max, Min, Mod, Product, Var, product
 from te.lang.expr import Op
 from te.lang.tensor import ExternOp
@@ -75,7 +76,11 @@ class _Points:
     def run(self, stmt):
         if not self.count:
             return
-        if isinstance(stmt, ir.For):
+        if isinstance(stmt, ir.Bind):  # data may give it any value that its range has
+            self._check(stmt.value)
+            ends = stmt.var.first, stmt.var.first + min(stmt.var.high - stmt.var.low + 1, 64)
+            self._inside(ir.For(stmt.var, *ends, LoopKind.SERIAL, stmt.body)).run(stmt.body)
+        elif isinstance(stmt, ir.For):
             self._inside(stmt).run(stmt.body)
         elif isinstance(stmt, ir.If):
             holds, fails = self._outcomes(stmt.condition)
@@ -148,7 +153,7 @@ class _Points:
         return _Points({var: x[positions] for var, x in self.variables.items()}, len(positions))
 
     def _knows(self, index):
-        return not any(isinstance(var, ir.DataVar) for var in index.variables)
+        return index.variables <= self.variables.keys()
 
     def _at(self, index):
         total = np.full(self.count, index.constant, np.int64)

@@ -53,7 +53,7 @@ REFUSALS = {
     "te.var('x') is an extent, so it cannot be float32": lambda: te.var("x", "float32"),
     "reduce axis 'k' needs (start, stop), got 8": lambda: te.reduce_axis(8, "k"),
     "'k' stops at 2, before its start 5": lambda: te.reduce_axis((5, 2), "k"),
-    "cannot depend on data": over(lambda i: te.reduce_axis((0, te.constant([1, 2] * 50)[i]))),
+    "must be an integer with no": over(lambda i: te.reduce_axis((0, te.constant([1.0] * 100)[i]))),
     "the formula of 'B' returns nothing": over(lambda i: []),
     "'B' holds 2 reductions": over(lambda i: te.sum(A[r], r) + te.max(A[q], q)),
     "the shape of 'B' has a negative extent": over(lambda i: 0, (-1,)),

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 
 import numpy as np
 
 from te.lang import dtypes
 from te.lang.dtypes import Array
-from te.lang.expr import nodes
+from te.lang.expr import Expr, nodes
+from te.lang.irregular import irregularity
 from te.lang.tensor import ComputeOp, Read, Tensor, operations
 from tuner.workload import Workload
 
@@ -49,6 +51,8 @@ def random_inputs(
         low = 0 if positive or tensor in limits else max(low, -_LARGEST_INTEGER)
         high = min(high, limits.get(tensor, _LARGEST_INTEGER))
         arrays[tensor] = np.asarray(random.integers(low, max(high, 0), shape, dtype, endpoint=True))
+    for tensor in _row_starts(workload) & arrays.keys():
+        arrays[tensor].sort(axis=-1)
     return arrays
 
 
@@ -59,6 +63,16 @@ def has_long_sum(workload: Workload) -> bool:
         if isinstance(op, ComputeOp) and op.reduction is not None
         if op.reduction.reducer.adds_floats
     )
+
+
+def _row_starts(workload: Workload) -> set[Tensor]:
+    """The tensors from which ragged rows take both their bounds, as those of a CSR matrix do."""
+
+    def read_by(bounds: Mapping[Expr, Expr]) -> set[Tensor]:
+        return {x.tensor for x in nodes(bounds.values()) if isinstance(x, Read) and x.operands}
+
+    found = filter(None, map(irregularity, workload.operations))
+    return {tensor for x in found for tensor in read_by(x.starts) & read_by(x.stops)}
 
 
 def _index_limits(workload: Workload) -> dict[Tensor, int]:

@@ -10,6 +10,7 @@ from targets.peak import peak_flops
 from targets.target import parse_target
 from te.lang import dtypes
 from te.lang.expr import Call, Op, nodes
+from te.lang.irregular import irregularity
 from te.lang.tensor import ComputeOp, Tensor
 from te.operator.graph import constant_tensors
 from tuner.records.schema import Record
@@ -43,7 +44,7 @@ def _may_skip_products(workload: Workload) -> bool:
     """Whether indices select among the terms of a reduction, or among its results."""
     reduced: set[Tensor] = set()
     for op in (x for x in workload.operations if isinstance(x, ComputeOp)):
-        if op.reduction is not None and tests_indices(op.reduction.where):
+        if op.reduction is not None and (tests_indices(op.reduction.where) or irregularity(op)):
             return True
         if op.reduction is not None or not reduced.isdisjoint(op.input_tensors):
             reduced.update(op.outputs)

@@ -183,6 +183,7 @@ class Summary:
     widest_bytes: int
     partials: int  # the values that its reducer keeps for each element
     chain: int  # the operations of a step that each wait for the one before
+    element: Sequence[Index]  # the indices of its formula, over `variables`
     block_loops: Sequence[BlockLoop] = ()
 
     @property
@@ -318,6 +319,7 @@ def summarize(
         widest_bytes=max(map(_register_bytes, [*data, stored])),
         partials=partials,
         chain=chain,
+        element=logical,
     )
     return _within_block(summary, block, blocks) if block else summary
 

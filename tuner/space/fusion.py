@@ -24,7 +24,7 @@ in the same way.
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Sequence, Set
+from collections.abc import Collection, Sequence, Set
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -32,6 +32,7 @@ import numpy as np
 from schedules.state import Graph, StageState
 from te.lang.dtypes import Array
 from te.lang.expr import Axis
+from te.lang.irregular import Irregularity, irregularity
 from te.lang.shapes import Sizes
 from te.lang.tensor import ComputeOp
 from tuner.space.analysis import NO_AXIS, Access, Blocks, Summary, constant_stages, summarize
@@ -216,6 +217,40 @@ class Group:
         return None
 
 
+@dataclass(eq=False)
+class IrregularGroup(Group):
+    """A scatter or ragged rows, alone in its nest. About `terms` of its terms count in all.
+
+    Its axes have three roles. In `H[b, I[b, k], j] += V[b, k, j]`, the second is *scattered*: data
+    places each term along it. That place depends on b and k, which are *deciding*. j is *free*.
+    """
+
+    terms: float = 0
+
+    @property
+    def is_scattered(self) -> Array:
+        """Per axis."""
+        return self._moves(self._irregularity.places)
+
+    @property
+    def is_deciding(self) -> Array:
+        return self._moves(self._irregularity.deciding) & ~self.is_scattered
+
+    @property
+    def _irregularity(self) -> Irregularity:
+        found = irregularity(self.anchor.stage.op)
+        assert found
+        return found
+
+    def _moves(self, declared: Collection[Axis]) -> Array:
+        """Per axis, which may be one of a layout: whether it moves any of the formula's own."""
+        op, own = self.anchor.stage.op, self.anchor.element
+        moving = {
+            var for x, at in zip(op.axis, own, strict=True) if x in declared for var in at.variables
+        }
+        return np.array([var in moving for var in self.anchor.variables], bool)
+
+
 def form_groups(
     graph: Graph,
     sizes: Sizes,
@@ -238,7 +273,11 @@ def form_groups(
         if not isinstance(stage.op, ComputeOp) or stage.inlined or stage in constant:
             continue
         summary, group = summarize(graph, stage, sizes, blocks=blocks), None
-        if not stage.attachment and stage not in taken:
+        if found := irregularity(stage.op):  # its readers and its producers stay outside it
+            if not stage.attachment and stage not in taken and not stage.relations:
+                terms = found.terms(stage.formula, sizes)
+                groups.append(IrregularGroup(graph, constant, summary, summary, terms=terms))
+        elif not stage.attachment and stage not in taken:
             nests = {nest for nest, _ in readers[stage]}
             group = nests.pop() if len(nests) == 1 and stage.position in movable else None
             if group and stage.unpacking_periods is None:  # an unpacker goes with its reader
@@ -325,7 +364,7 @@ def _add_producer(group: Group, stage: Summary, readers: list[Summary]) -> None:
 def _add_copies(group: Group) -> None:
     """Offer a packed copy for each access of the reduction that is to a constant, or is reused."""
     anchor = group.anchor
-    if not anchor.reduces or anchor.stage.intrinsic:
+    if not anchor.reduces or anchor.stage.intrinsic or isinstance(group, IrregularGroup):
         return
     accesses_of = Counter(read for access in anchor.accesses for read in access.reads)
     for access in anchor.step.accesses:

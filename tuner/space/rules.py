@@ -19,7 +19,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Collection, Sequence
 
 import numpy as np
@@ -33,6 +33,7 @@ from te.arith import ZERO, Div, Index, Mod, Var
 from te.lang import dtypes
 from te.lang.expr import Axis, Call, Op, nodes
 from te.lang.indexing import exact_index
+from te.lang.irregular import irregularity, is_positions
 from te.lang.shapes import Sizes
 from te.lang.tensor import ComputeOp, Read
 from te.walk import postorder
@@ -43,6 +44,7 @@ from tuner.space.scans import ScanGroup, scan_groups
 from tuner.space.sketch import D, Policy
 
 PARTS_PER_THREAD = 4  # of a reduction that is factored
+_UPDATES_PER_COPIED_ELEMENT = 8
 _LONG_ROW, _LARGE = 16, 1 << 14  # elements
 # What follows from constants is stored, unless it is this many times larger than they are.
 _CONSTANT_GROWTH = 8
@@ -76,7 +78,16 @@ def factor_reductions(schedule: Schedule, sizes: Sizes, device: D, policy: Polic
         terms = math.prod(axis.extent.at(sizes) for axis in long)
         if not (long and is_untouched(stage)):
             continue
-        if policy.styles and size(stage) == 1 and adds_up_rows(stage, long[0]):
+        if found := irregularity(stage.op):
+            # A scatter of many updates to few elements: each thread gets a copy of them.
+            least = max(
+                _UPDATES_PER_COPIED_ELEMENT * device.threads * size(stage),
+                _LARGE * PARTS_PER_THREAD,
+            )
+            if found.places and device.threads > 1 and found.terms(stage.formula, sizes) >= least:
+                parts, _ = schedule[stage.op].split(long[0], nparts=device.threads)
+                schedule.rfactor(stage.outputs[0], parts)
+        elif policy.styles and size(stage) == 1 and adds_up_rows(stage, long[0]):
             schedule.rfactor(stage.outputs[0], long[0])  # so that the rows' totals can end a chain
         elif device.threads > 1 and policy.is_narrow(size(stage), terms, device):
             parts, _ = schedule[stage.op].split(long[0], nparts=PARTS_PER_THREAD * device.threads)
@@ -98,7 +109,9 @@ def keep_weights_narrow(schedule: Schedule, sizes: Sizes, device: D, policy: Pol
         return reuse >= _REUSE_WORTH_A_PANEL
 
     for stage in graph.in_order() if policy.unpacks_weights else ():
-        is_reduction = stage.op.reduce_axis and stage not in recurrent
+        is_reduction = (
+            stage.op.reduce_axis and stage not in recurrent and not irregularity(stage.op)
+        )
         is_free = is_reduction and is_untouched(stage, but_for_layout=True)
         if is_free and any(pays(stage, x) for x in narrow_operands(graph, stage)):
             summary = summarize(graph, stage, sizes)
@@ -173,7 +186,7 @@ def apply_rules(
 def _inline(schedule: Schedule, sizes: Sizes, kept: set[StageState]) -> None:
     """Consumers come first, so that it is known how often each stage would be evaluated."""
     graph = graph_of(schedule)
-    evaluations: Counter[StageState] = Counter()
+    evaluations: dict[StageState, float] = defaultdict(float)
     pinned, constant = _pinned(graph) | kept, constant_stages(graph)
     unpackers = {x for x in graph.stages if x.unpacking_periods is not None}
     pinned |= unpackers.union(*map(graph.inputs, unpackers))
@@ -205,12 +218,18 @@ def _inline(schedule: Schedule, sizes: Sizes, kept: set[StageState]) -> None:
         if is_small and is_free and op.reduction is None:
             is_view = not any(isinstance(x, Call) and x.reads_data for x in nodes(op.body))
             is_rare = evaluations[stage] <= (2 if is_view else 1) * elements
-            if is_rare or (op.is_copy and copies[stage] <= _MOST_INLINED_COPIES):
+            if (
+                is_rare
+                or is_positions(op)
+                or (op.is_copy and copies[stage] <= _MOST_INLINED_COPIES)
+            ):
                 schedule[op].compute_inline()
         words = (x for x in nodes(op.body) if isinstance(x, Call) and x.op is Op.WORD)
         joined = op.reads if stage.inlined and stage in fields else [x.operands[0] for x in words]
         fields.update(graph.producer(x.tensor) for x in joined if isinstance(x, Read))
-        each = evaluations[stage] if stage.inlined else elements * terms
+        each: float = evaluations[stage] if stage.inlined else elements * terms
+        if found := irregularity(op):
+            each = found.terms(op, sizes)
         places = inlined_reads if stage.inlined else _reads_at(op, None)
         for read, place in zip(op.reads, places, strict=True):
             evaluations[source := graph.producer(read.tensor)] += each
@@ -306,12 +325,13 @@ def is_untouched(stage: StageState, but_for_layout: bool = False) -> bool:
     """Whether no step, by hand or by rule, has changed the stage."""
     if stage.relations or stage.attachment or stage.inlined or stage.alignments:
         return False
-    pairs = zip(stage.loops, stage.stored_axes + stage.op.reduce_axis, strict=True)
+    pairs = zip(stage.loops, stage.plain_loops, strict=True)
     is_plain = all(loop is declared and not stage.use_of(loop) for loop, declared in pairs)
     return is_plain and (but_for_layout or not stage.layout)
 
 
 def _pinned(graph: Graph) -> set[StageState]:
-    """The stages that the caller, a scan, an extern or a prefetch needs to be stored whole."""
+    """The stages that the caller, a scan, an extern, a prefetch or data needs stored whole."""
     prefetched = {graph.producer(x.tensor) for stage in graph.stages for x in stage.prefetches}
-    return prefetched | {stage for stage in graph.stages if stage.is_output or stage.stored_for}
+    irregular = {stage for stage in graph.stages if irregularity(stage.op)}
+    return prefetched | irregular | {x for x in graph.stages if x.is_output or x.stored_for}

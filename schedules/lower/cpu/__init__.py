@@ -5,7 +5,7 @@ LLVM's own vectorizer and unroller are off, so what the last pass leaves is what
 
 from collections.abc import Mapping
 
-from schedules.lower import passes, words
+from schedules.lower import data_bounds, passes, words
 from schedules.lower.cpu import (
     edges,
     matrices,
@@ -34,6 +34,7 @@ def pipeline(
             outputs.keep_scratch_in_outputs,
             on_loops(passes.serialize_inner_parallel_loops),
             on_loops(passes.check_unrolling),
+            on_loops(data_bounds.hoist_data_bounds),
             on_loops(passes.narrow_loops),
             # From here on an access has one index, whose stride along the lanes can be read off.
             passes.flatten_buffers,

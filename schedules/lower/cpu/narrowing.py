@@ -111,6 +111,9 @@ class _Rewriter:
                 test = unwind(_Values(self, (condition,), 8, repeats).as_(condition, "bool"))
                 branches = (self.statement(x, least_bytes, repeats) for x in (then, otherwise))
                 return when(test, *branches)
+            case ir.Bind(value=value):
+                number = _Values(self, (value,), 8, repeats).as_(value, value.dtype)
+                stmt = replace(stmt, value=unwind(number))
             case ir.Prefetch(element):
                 return ir.Prefetch(self.element(element))
         return map_children(stmt, lambda child: self.statement(child, least_bytes, repeats))

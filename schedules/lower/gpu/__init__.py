@@ -1,6 +1,6 @@
 """Lowering for a GPU: from loops bound to blocks and threads to the program of one thread."""
 
-from schedules.lower import passes
+from schedules.lower import data_bounds, passes
 from schedules.lower.gpu import barriers, fetches, guards, shuffles, threads, vectors, virtual
 from schedules.lower.gpu.backend import GpuBackend
 from schedules.lower.pipeline import Pipeline, on_launches, on_loops
@@ -22,6 +22,7 @@ def pipeline() -> Pipeline:
             on_launches(barriers.double_buffer),
             # Every access to shared memory is now in its place.
             on_launches(barriers.insert_barriers),
+            on_loops(data_bounds.hoist_data_bounds),
             on_loops(passes.narrow_loops),
             passes.flatten_buffers,
             on_loops(vectors.widen_accesses),

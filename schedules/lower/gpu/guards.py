@@ -49,12 +49,12 @@ def drop_idle_guards(launch: ir.Launch) -> ir.Launch:
         if thread < 20:                          B[thread] = total
             B[thread] = total
 
-    A guard goes only if all that it protects is speculatable, and it does not cut the reduction
-    short. Afterwards the main loop of a tile at the edge is the same as anywhere else.
+    A guard goes only if all that it protects is speculatable, and it does not choose among the terms.
+    Afterwards the main loop of a tile at the edge is the same as anywhere else.
     """
 
     def drop(stmt: Stmt, reducing: Set[Var]) -> Stmt:
-        if isinstance(stmt, ir.For) and stmt.reduces:
+        if isinstance(stmt, ir.Bind) or (isinstance(stmt, ir.For) and stmt.reduces):
             reducing = reducing | {stmt.var}
         if ir.is_guard(stmt) and _only_fills_registers(stmt.then):
             kept = (x for x in conjuncts(stmt.condition) if ir.variables_of(x) & reducing)

@@ -45,6 +45,7 @@ from schedules.lower.nest.conditions import (
     split_condition,
     without_identities,
 )
+from schedules.lower.nest.irregular import DataGuards, data_guards
 from schedules.lower.nest.loops import Loop, LoopHooks, first_reduction_loop, necessary, wrap
 from schedules.lower.nest.nests import Nest
 from schedules.lower.nest.placement import Placement
@@ -59,6 +60,7 @@ from te.arith import ONE, ZERO
 from te.lang.expr import Axis
 from te.lang.foreign import extern_sizes
 from te.lang.interleaving import interleaving, term_position
+from te.lang.irregular import irregularity
 from te.lang.opcodes import TRANSCENDENTALS
 from te.lang.shapes import size_variables
 from te.lang.tensor import ConstantOp, ExternOp, ScanOp, Tensor
@@ -210,6 +212,11 @@ class _Assembler:
         identity = translator.translate(op.name, reducer.identity, {})
         counts: Guards = ()
         is_always_safe = False
+        chosen = DataGuards()
+        lanes = [x for x in nest.loops if x.is_side_by_side and x.reduces]
+        if irregularity(op) and (reducer.plain or not lanes):
+            tile = {x.var for x in nest.loops if x.kind is LoopKind.VECTORIZED and not x.reduces}
+            chosen, where = data_guards(where, tile)
         if not stage.intrinsic:  # which takes a whole tile, whatever counts of it
             sources, where, counts = _with_guards(sources, where, identity, nest)
             is_always_safe = bool(counts) and is_safe(sources, [*counts, *nest.guards])
@@ -226,6 +233,7 @@ class _Assembler:
             finish=None if results == formula.totals else finish,
             hooks=hooks,
             is_always_safe=is_always_safe,
+            chosen=chosen,
         )
         if not reducer.plain and any(x.reduces and x.is_side_by_side for x in nest.loops):
             position = localize(Position(term_position(op.reduction)))

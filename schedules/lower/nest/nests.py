@@ -35,6 +35,7 @@ from schedules.state import (
 )
 from te.arith import ONE, ZERO, Index, Interval, Var, ceil_div, maximum
 from te.lang.expr import Axis
+from te.lang.irregular import irregularity
 from te.lang.tensor import ScanOp, Tensor
 
 
@@ -71,6 +72,8 @@ class Nest:
             guards += [index, axis.extent - 1 - index]
         reduction = stage.formula.reduction
         is_sum = reduction is not None and reduction.reducer.adds_floats
+        # Each run would visit every element of a scatter, and every row would visit every run.
+        is_sum &= not irregularity(stage.op)
         if is_sum and (cut := cut_into_runs(self.loops, run_length(self.loops))):
             guards = self._cut(*cut, guards)
         self._all_guards = [*guards, *region.guards(self.element)]

@@ -34,7 +34,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from schedules.lower.build import apply, block, choose, is_zero, when
 from schedules.lower.ir import (
@@ -48,6 +48,7 @@ from schedules.lower.ir import (
     Stmt,
     Value,
 )
+from schedules.lower.nest.irregular import DataGuards
 from schedules.lower.nest.loops import Loop, LoopHooks, necessary, wrap
 from schedules.lower.nest.runs import compensated_sum, needs_compensation
 from schedules.lower.nest.translate import Translator
@@ -91,6 +92,7 @@ class Reduction:
     finish: Callable[[Sequence[Value]], Sequence[Value]] | None
     hooks: LoopHooks
     is_always_safe: bool = False  # whether `sources` may be computed where `where` fails
+    chosen: DataGuards = field(default_factory=DataGuards)  # more that must hold of a term
     combine_lanes: Combine | None = None  # for partial results, if `combine` takes only later terms
     combine_later: Combine | None = None  # a cheaper `combine`, once an earlier term has been taken
     position: Value | None = None  # of the term, in the declared order
@@ -246,18 +248,18 @@ class _ReductionBuilder:
         r = self.r
         counts = necessary([*self._guards(loops), *r.counts]) if r.counts else self._guards(loops)
         if not (loops and loops[-1].reduces and loops[-1].kind is LoopKind.VECTORIZED):
-            return wrap(loops, counts, r.step(totals), r.hooks)
+            return wrap(loops, counts, r.chosen.around(r.step(totals)), r.hooks)
         if r.combine_lanes:
             return self._in_own_lanes(loops, counts, totals)
         terms = [choose(r.where, *pair) for pair in zip(r.sources, r.identity, strict=True)]
         every_lane = [*_spatial(loops), loops[-1]]
         if sum(loop.reduces for loop in loops) == 1 or not self._fits(every_lane):
-            return wrap(loops, counts, r.merge(totals, terms), r.hooks)
+            return wrap(loops, counts, r.chosen.around(r.merge(totals, terms)), r.hooks)
         lanes, buffers = r.scratch("lanes", every_lane, REGISTER)
         guards = self._guards(_spatial(loops), [loop for loop in loops if loop.reduces])
         body = [
             wrap(every_lane, guards, r.start(lanes, r.identity)),
-            wrap(loops, counts, r.merge(lanes, terms), r.hooks),
+            wrap(loops, counts, r.chosen.around(r.merge(lanes, terms)), r.hooks),
             wrap(every_lane, guards, r.merge(totals, lanes)),
         ]
         return block(body, buffers)
@@ -334,6 +336,9 @@ class _ReductionBuilder:
         inside = itertools.dropwhile(lambda loop: not _is_serial_spatial(loop), loops)
         if any(x.reduces and x.kind is LoopKind.SERIAL and x.extent != ONE for x in inside):
             return False
+        narrowed = {var for guard in self.r.chosen.guards for var in guard.variables}
+        if any(_is_serial_spatial(x) and x.var in narrowed for x in loops):
+            return False  # data picks the element, and registers have no addresses
         unrolled = [x for x in loops if x.kind is LoopKind.UNROLLED or _is_serial_spatial(x)]
         return (
             (not loops or (loops[0].reduces and not loops[0].tensorized))

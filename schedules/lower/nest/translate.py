@@ -25,6 +25,7 @@ from te.arith import Index, Var
 from te.lang import dtypes
 from te.lang.expr import Axis, Call, Const, Expr, Op, Size, nodes
 from te.lang.indexing import Unknown, as_index, difference, exact_index, unknowns
+from te.lang.irregular import read_fault
 from te.lang.reductions import Pick, Reducer
 from te.lang.tensor import Read, Safety, Tensor
 from te.walk import Recursion, each, unwind
@@ -150,7 +151,7 @@ class Translator:
             self.origins[value].add(read)
         if read.safety is Safety.CHECKED:
             inside = all_of(map(holds, read.limits(indices)))
-            failure = ir.Fail(f"'{frame.name}' read '{tensor.name}' out of bounds", tensor.dtype)
+            failure = ir.Fail(read_fault(frame.name, tensor), tensor.dtype)
             value = choose(inside, value, failure)
         if read.deferred:
             # A stage of a scan may be asked for more rows than are needed. Those are never used.

@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from schedules.state import StageState
+from te.lang.irregular import irregularity
 from te.lang.shapes import Sizes
 from te.lang.tensor import ComputeOp
 from tuner.space.chains.sources import MOST_STAGES, Sources, readers_in, stage_bytes
@@ -67,7 +68,7 @@ def _end(
     readers, pending, last = readers_in(graph), {large}, None
     epilogues = {x.anchor.stage: x.epilogue.stage for x in groups if not x.epilogue.stage.relations}
     for count, stage in enumerate(x for x in graph.in_order() if x in pending):
-        if count > MOST_STAGES or not isinstance(stage.op, ComputeOp):
+        if count > MOST_STAGES or not isinstance(stage.op, ComputeOp) or irregularity(stage.op):
             break
         if pending == {stage} and stage is not large and not stage.inlined:
             last = stage

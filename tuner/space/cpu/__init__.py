@@ -2,7 +2,7 @@
 
 `tiled` is the sketch that applies to every ordinary group. Its knobs are in `tiling`, and their
 analytic model in `estimate`. `scanlines` competes with it for pipelines of stencils. The group of a
-recurrence has `scan`.
+recurrence has `scan`, and that of a scatter or of ragged rows `irregular`.
 """
 
 from __future__ import annotations
@@ -20,6 +20,7 @@ from te.lang.tensor import ComputeOp, Tensor
 from tuner.space.analysis import Summary, summarize
 from tuner.space.chains import Style
 from tuner.space.cpu.estimate import FEATURES
+from tuner.space.cpu.irregular import Irregular
 from tuner.space.cpu.scan import Scan
 from tuner.space.cpu.scanlines import Scanlines
 from tuner.space.cpu.tiled import Tiled
@@ -77,7 +78,7 @@ def _vectorize_constant(schedule: Schedule, state: StageState) -> None:
 
 
 POLICY = Policy(
-    sketches=[Tiled, Scanlines, Scan],
+    sketches=[Tiled, Scanlines, Scan, Irregular],
     features=FEATURES,
     is_narrow=_is_narrow,
     is_usable=_lowers,

@@ -6,6 +6,7 @@
     staged          operands staged in shared memory, as for a matrix product
     tensor_cores    the same for 16-bit floats, with the tensor cores' instruction
     scan            a thread for each channel of a scan, through all its steps
+    irregular       a thread for a few elements of a scatter, or for one of ragged rows
 
 What they have in common is in `sketch`, and their analytic model is in `estimate`.
 """
@@ -21,6 +22,7 @@ from te.lang.tensor import Tensor
 from tuner.space.gpu.across import Across, Rows
 from tuner.space.gpu.estimate import FEATURES
 from tuner.space.gpu.flat import Flat
+from tuner.space.gpu.irregular import Irregular
 from tuner.space.gpu.scan import Scan
 from tuner.space.gpu.staged import Staged
 from tuner.space.gpu.tensor_cores import TensorCores
@@ -42,7 +44,7 @@ def _fits(schedule: Schedule, args: Sequence[Tensor], gpu: Gpu) -> bool:
 
 
 POLICY = Policy(
-    sketches=[Flat, Across, Rows, Staged, TensorCores, Scan],
+    sketches=[Flat, Across, Rows, Staged, TensorCores, Scan, Irregular],
     features=FEATURES,
     is_narrow=_is_narrow,
     is_usable=_fits,

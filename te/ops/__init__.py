@@ -73,6 +73,7 @@ from te.ops.reductions import (
     reduce_sum,
 )
 from te.ops.resampling import resize, upsample
+from te.ops.sorting import sort, top_k
 from te.ops.transformers import attention, rotary
 from te.ops.transposed import conv_transpose
 
@@ -147,11 +148,13 @@ __all__ = [
     "slice",
     "softmax",
     "softplus",
+    "sort",
     "space_to_batch",
     "space_to_depth",
     "sqrt",
     "subtract",
     "tanh",
+    "top_k",
     "transpose",
     "upsample",
     "where",

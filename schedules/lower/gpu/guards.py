@@ -49,8 +49,8 @@ def drop_idle_guards(launch: ir.Launch) -> ir.Launch:
         if thread < 20:                          B[thread] = total
             B[thread] = total
 
-    A guard goes only if all that it protects is speculatable, and it does not choose among the terms.
-    Afterwards the main loop of a tile at the edge is the same as anywhere else.
+    A guard goes only if all that it protects is speculatable, and it does not choose among the
+    terms. Afterwards the main loop of a tile at the edge is the same as anywhere else.
     """
 
     def drop(stmt: Stmt, reducing: Set[Var]) -> Stmt:

@@ -1,0 +1,217 @@
+"""Sorting and top-k, written with counts, gathers and scatters.
+
+Each element gets an integer key that orders as it does. Equal keys go by index, so the order is
+total, and an element's place in it is the number of elements that come before it.
+
+A short row is sorted by counting those, and scattering each element to its place. A long one is
+sorted so in runs, which are then merged in pairs: an element's new place is its place in its own
+run, plus the number that a binary search finds before it in the other.
+
+    runs     1 5 8 | 2 5 9        places     0 2 4 | 1 3 5
+
+The first k of a long row lie in the k blocks that have the best keys, since any other block has k
+better ones before it. So `top_k` takes the best of each block, finds the first k of those in the
+same way, and goes on with just their blocks.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from te import lang
+from te.lang import Tensor, dtypes
+from te.ops.base import Operand, built_in
+from te.ops.checks import axis_of, expect
+from te.ops.formulas import ceil_div, tabulate
+
+_COUNTED = 128  # the longest run that is sorted by counting
+_SHORT_BLOCK, _LONG_BLOCK = 16, 64
+
+
+class _Rows(NamedTuple):
+    """Keys along the last axis, of which the greatest comes first, and where each came from."""
+
+    keys: Tensor
+    source: Callable[..., Any]
+
+    @property
+    def outer(self) -> tuple[Any, ...]:
+        return self.keys.shape[:-1]
+
+    @property
+    def length(self) -> Any:
+        return self.keys.shape[-1]
+
+
+@built_in()
+def sort(x: Operand, axis: int = -1, descending: bool = False) -> tuple[Tensor, Tensor]:
+    """The elements in order along an axis, and their indices. Equal ones keep their order.
+
+    NaN is greater than any number. An axis of symbolic length takes time as its square.
+
+    Args:
+        x: A tensor of any dtype.
+        axis: The axis to sort.
+        descending: Whether the greatest come first.
+
+    Returns:
+        The values, and in int64 the index that each had.
+
+    Raises:
+        OperatorError: There is no such axis.
+
+    Examples:
+        >>> [x.tolist() for x in te.evaluate(te.ops.sort(np.array([3, 1, 3, 2])))]
+        [[1, 2, 3, 3], [1, 3, 0, 2]]
+    """
+    axis = axis_of(x, axis)
+    return _taken(x, axis, _sorted(_keyed(x, axis, descending), x.shape[axis]), "sort")
+
+
+@built_in()
+def top_k(x: Operand, k: int, axis: int = -1, largest: bool = True) -> tuple[Tensor, Tensor]:
+    """The first k elements of `sort`, without sorting the rest.
+
+    Args:
+        x: A tensor of any dtype.
+        k: How many to take. If the axis is symbolic, a call that has fewer is out of bounds.
+        axis: The axis to take them from.
+        largest: Whether to take the greatest, or the least.
+
+    Returns:
+        The values, best first, and in int64 the index that each had. Of equal ones, the first is
+        taken. NaN is greater than any number.
+
+    Raises:
+        OperatorError: There is no such axis, or it has fewer than k elements.
+
+    Examples:
+        >>> [x.tolist() for x in te.evaluate(te.ops.top_k(np.array([3, 9, 4, 9]), 3))]
+        [[9, 9, 4], [1, 3, 2]]
+    """
+    axis = axis_of(x, axis)
+    length = x.shape[axis]
+    most = length if isinstance(length, int) else math.inf
+    expect(type(k) is int and 0 <= k <= most, "k", k, f"a whole number from 0 to {length}")
+    return _taken(x, axis, _best(_keyed(x, axis, largest), k), "top_k")
+
+
+def _keyed(x: Tensor, axis: int, descending: bool) -> _Rows:
+    def key(*i: Any) -> Any:
+        ordered = _ordered_bits(x(*i[:axis], i[-1], *i[axis:-1]))
+        return ordered if descending else ~ordered
+
+    shape = (*x.shape[:axis], *x.shape[axis + 1 :], x.shape[axis])
+    return _Rows(tabulate(shape, key, "keys"), lambda *i: i[-1])
+
+
+def _ordered_bits(value: Any) -> Any:
+    """An integer of at least 32 bits that compares as the value does."""
+    if value.dtype not in dtypes.FLOATS:
+        return value.astype("int32") if dtypes.size_of(value.dtype) < 4 else value
+    value = value.astype(dtypes.accumulator(value.dtype))
+    integer = value.dtype.replace("float", "int")
+    greatest = dtypes.integer_range(integer)[1]
+    magnitude = value.view(integer) & greatest
+    number = lang.if_then_else(value < 0, -magnitude, magnitude)
+    return lang.if_then_else(lang.isnan(value), greatest, number)
+
+
+def _taken(x: Tensor, axis: int, first: Tensor, name: str) -> tuple[Tensor, Tensor]:
+    """The values and the indices, given the indices with their axis last."""
+
+    def index(*i: Any) -> Any:
+        return first(*i[:axis], *i[axis + 1 :], i[axis]).astype("int64")
+
+    shape = (*x.shape[:axis], first.shape[-1], *x.shape[axis + 1 :])
+    values = tabulate(shape, lambda *i: x(*i[:axis], index(*i), *i[axis + 1 :]), name)
+    return values, tabulate(shape, index, f"{name}.indices")
+
+
+def _best(rows: _Rows, count: int) -> Tensor:
+    """The sources of the first `count` keys."""
+    length, is_static = rows.length, isinstance(rows.length, int)
+    block = _SHORT_BLOCK if is_static and length < 4 * _LONG_BLOCK * count else _LONG_BLOCK
+    if is_static and (length <= _COUNTED or 2 * block * count > length or not count):
+        return _sorted(rows, count)
+    least = lang.min_value(rows.keys.dtype)
+
+    def key(*i: Any) -> Any:
+        """Past the end it is the least, and so comes after every real one."""
+        return lang.if_then_else(
+            i[-1] < length, rows.keys(*i[:-1], lang.min(i[-1], length - 1)), least
+        )
+
+    def best_of_block(*i: Any) -> Any:
+        r = lang.reduce_axis((0, block), "r")
+        return lang.max(key(*i[:-1], i[-1] * block + r), axis=r)
+
+    blocks = ceil_div(length, block) if is_static else lang.max(ceil_div(length, block), count)
+    maxima = _Rows(tabulate((*rows.outer, blocks), best_of_block, "maxima"), lambda *i: i[-1])
+    chosen = _best(maxima, count) if is_static else _sorted(maxima, count)
+    # In the order in which they lie, so that equal keys still go by index.
+    negated = tabulate(chosen.shape, lambda *i: -chosen[i], "blocks")
+    chosen = _sorted(_Rows(negated, chosen), count)
+
+    def place(*i: Any) -> Any:
+        return chosen(*i[:-1], i[-1] // block).astype("int64") * block + i[-1] % block
+
+    kept = tabulate((*rows.outer, count * block), lambda *i: key(*i[:-1], place(*i)), "kept")
+    return _best(_Rows(kept, lambda *i: rows.source(*i[:-1], place(*i))), count)
+
+
+def _sorted(rows: _Rows, count: Any) -> Tensor:
+    """The sources of the first `count` keys, by sorting them all."""
+    keys, length = rows.keys, rows.length
+    merges = (max(length - 1, 0) // _COUNTED).bit_length() if isinstance(length, int) else 0
+    run = ceil_div(length, 1 << merges) if merges else length
+
+    def ahead(*i: Any) -> Any:
+        """How many of its own run come before an element."""
+        r = lang.reduce_axis((0, run), "r")
+        at = i[-1] // run * run + r if merges else r
+        other = keys(*i[:-1], lang.min(at, length - 1) if merges else at)
+        is_ahead = (other > keys[i]) | ((other == keys[i]) & (at < i[-1]))
+        return lang.sum((is_ahead & (at < length)).astype("int32"), axis=r)
+
+    ranks = tabulate(keys.shape, ahead, "ranks")
+    place: Callable[..., Any] = (lambda *i: i[-1] // run * run + ranks[i]) if merges else ranks
+    for level in range(merges):
+        sources, keys = _moved(rows, place, length, with_keys=True)
+        rows, place = _Rows(keys, sources), _place_in_pair(keys, run << level)
+    return _moved(rows, place, count, with_keys=False)[0]
+
+
+def _place_in_pair(keys: Tensor, run: int) -> Tensor:
+    """Where each key goes when its sorted run is merged with its neighbour."""
+    length = keys.shape[-1]
+
+    def place(*i: Any) -> Any:
+        own, is_second = i[-1] // run, i[-1] // run % 2 == 1
+        start, found = (own + 1 - own % 2 * 2) * run, lang.const(0, "int64")
+        for step in (1 << n for n in reversed(range(run.bit_length()))):
+            at = start + found + step - 1
+            other = keys(*i[:-1], lang.clip(at, 0, length - 1))
+            is_ahead = (other > keys[i]) | ((other == keys[i]) & is_second)
+            found += lang.if_then_else(is_ahead & (found + step <= run) & (at < length), step, 0)
+        return (own // 2 * 2 * run + i[-1] % run + found).astype("int32")
+
+    return tabulate(keys.shape, place, "places")
+
+
+def _moved(rows: _Rows, place: Callable[..., Any], count: Any, with_keys: bool) -> list[Tensor]:
+    """The sources, and perhaps the keys, at their new places; but only the first `count`."""
+
+    def scattered(value: Callable[..., Any], dtype: str, name: str) -> Any:
+        # No two go to one place, so each is all of its sum.
+        zeros = tabulate((*rows.outer, count), lambda *_: lang.const(0, dtype), "zeros")
+
+        def update(*i: Any) -> Any:
+            return (*i[:-1], place(*i)), value(*i), place(*i) < count
+
+        return lang.scatter(zeros, rows.keys.shape, update, lang.sum, name)
+
+    sources = scattered(rows.source, "int32", "sources")
+    return [sources, scattered(rows.keys, rows.keys.dtype, "sorted")] if with_keys else [sources]

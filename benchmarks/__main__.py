@@ -12,6 +12,7 @@ _PARTS = {
     "kernels": "products, convolutions and other operators, against the libraries (20 min)",
     "formulas": "attention, image pipelines, scans and more, as a user writes them (7 min)",
     "low-precision": "products of bytes, bfloat16 and 4-bit weights (2 min)",
+    "irregular": "scatters, ragged rows and top-k (1 min)",
     "other-shapes": "each kind of kernel at other sizes (17 min)",
     "sweep": "36 random shapes of dense layers, convolutions and softmax (20 min)",
     "networks": "five whole networks, before and after tuning (30 min)",
@@ -39,7 +40,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     add = parser.add_argument
     add("names", nargs="*", metavar="NAME", help="a part, a network, matmul, or matmul:m=768,n=640")
-    usual = "30; formulas, low-precision and sweep: 10; networks: 300"
+    usual = "30; formulas, low-precision, irregular and sweep: 10; networks: 300"
     add("--seconds", type=float, metavar="S", help=f"tuning time; 0 for none ({usual})")
     add("--seed", type=int, default=0, help="of the sweep's shapes (0)")
     add("--quick", action="store_true", help="for kernels: time each for a tenth as long")
@@ -75,6 +76,7 @@ def main() -> None:
         "kernels": (suite.SUITE, KERNEL_COLUMNS, 30),
         "formulas": (suite.FORMULAS, FORMULA_COLUMNS, 10),
         "low-precision": (suite.LOW_PRECISION, FORMULA_COLUMNS, 10),
+        "irregular": (suite.IRREGULAR, FORMULA_COLUMNS, 10),
         "other-shapes": (list(map(suite.find, suite.OTHER_SHAPES)), KERNEL_COLUMNS, 30),
         "sweep": (suite.sweep(args.seed), KERNEL_COLUMNS, 10),
     }

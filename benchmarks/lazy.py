@@ -20,10 +20,12 @@ if TYPE_CHECKING:
     import cv2
     import torch
     import torch.nn.functional as F
+    from scipy import sparse
 
     import targets
     import te
     import tuner
 else:
     cv2, torch, F = _Module("cv2"), _Module("torch"), _Module("torch.nn.functional")
+    sparse = _Module("scipy.sparse")
     te, targets, tuner = _Module("te"), _Module("targets"), _Module("tuner")

@@ -38,6 +38,10 @@ def _numpy(workload: Workload, shape: Shape) -> Forms:
     return workload.numpy(*workload.arrays) if workload.numpy else {}
 
 
+def _scipy(workload: Workload, shape: Shape) -> Forms:
+    return workload.scipy(*workload.arrays) if workload.scipy else {}
+
+
 def _pytorch(workload: Workload, shape: Shape) -> Forms:
     if not workload.pytorch:
         return {}
@@ -193,6 +197,7 @@ def _model(workload: Workload, nodes: str, shape: Shape) -> bytes:
 
 LIBRARIES = [
     Library("NumPy", _numpy, _package("numpy")),
+    Library("SciPy", _scipy, _package("scipy")),
     Library("PyTorch", _pytorch, _package("torch")),
     Library("ONNX Runtime", _onnx_runtime, _package("onnxruntime")),
     Library("OpenVINO", _openvino, _package("openvino")),

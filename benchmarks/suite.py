@@ -10,6 +10,7 @@ from benchmarks.workloads import (
     convolutions,
     elementwise,
     images,
+    irregular,
     low_precision,
     products,
     scans,
@@ -80,6 +81,10 @@ _matmul_bf16 = _kind(low_precision.matmul_bf16, _BF16 + "as `A * B`")
 _matmul_bf16_casts = _kind(low_precision.matmul_bf16, _BF16 + "cast first", casts_first=True)
 _gemv_q4 = _kind(low_precision.gemv_q4, _Q4 + "in float32", level=1)
 _gemv_q4_int8 = _kind(low_precision.gemv_q4, _Q4 + "input rounded to int8", level=4)
+_histogram = _kind(irregular.histogram, "Of {n} bytes")
+_scatter_add = _kind(irregular.scatter_add, "{n}×{d} into {rows} rows")
+_spmv = _kind(irregular.spmv, "CSR, {rows} rows of {each} on average")
+_top_k = _kind(irregular.top_k, "Indices of the {k} largest in each row of {m}×{n}")
 
 SUITE = [
     _matmul("matmul", m=1024, k=1024, n=1024),
@@ -130,7 +135,13 @@ LOW_PRECISION = [
     _gemv_q4("gemv-q4", m=1, k=4096, n=4096, block=32),
     _gemv_q4_int8("gemv-q4-int8", m=1, k=4096, n=4096, block=32),
 ]
-CASES = [*SUITE, *FORMULAS, *LOW_PRECISION]
+IRREGULAR = [
+    _histogram("histogram", n=2**20),
+    _scatter_add("scatter-add", n=16384, d=64, rows=2048),
+    _spmv("spmv", rows=20000, each=16),
+    _top_k("top-k", m=64, n=32000, k=8),
+]
+CASES = [*SUITE, *FORMULAS, *LOW_PRECISION, *IRREGULAR]
 # The ten that multiply matrices or convolve across channels.
 PRODUCTS = [case.name for case in SUITE[:11] if case.name != "conv-3x3-plain"]
 # Each kind of kernel at sizes that no rule or constant of the tuner was chosen on.

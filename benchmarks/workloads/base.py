@@ -26,6 +26,7 @@ class Workload:
     formula: Callable[..., te.Tensor]
     numpy: Callable[..., Forms] | None = None
     pytorch: Callable[..., Forms] | None = None
+    scipy: Callable[..., Forms] | None = None
     opencv: Callable[..., Forms] | None = None
     c: str | None = None
     """The source of a function `run`, which takes the address of each array and of the result."""

@@ -71,8 +71,8 @@ def irregular_totals(
             place(totals, own, walker.merge(reducer, [x.take(own) for x in totals], parts))
     if not reducer.adds_floats:
         return totals
-    parts = zip(totals, reduction.sources, magnitudes, strict=True)
-    return [walker.arithmetic.summed_in_order(x, y.dtype, counts, z) for x, y, z in parts]
+    sums = zip(totals, reduction.sources, magnitudes, strict=True)
+    return [walker.arithmetic.summed_in_order(x, y.dtype, counts, z) for x, y, z in sums]
 
 
 def _ragged_axis(reduction: Reduce, found: Irregularity) -> Axis | None:

@@ -31,18 +31,22 @@ _SHORT_BLOCK, _LONG_BLOCK = 16, 64
 
 
 class _Rows(NamedTuple):
-    """Keys along the last axis, of which the greatest comes first, and where each came from."""
+    """Keys along the last axis, of which the greatest comes first, and where each came from.
 
-    keys: Tensor
-    source: Callable[..., Any]
+    Both are functions of the indices, so that the keys of a large input need not be stored.
+    """
+
+    shape: tuple[Any, ...]
+    key: Callable[..., Any]
+    source: Callable[..., Any] = lambda *i: i[-1]
 
     @property
     def outer(self) -> tuple[Any, ...]:
-        return self.keys.shape[:-1]
+        return self.shape[:-1]
 
     @property
     def length(self) -> Any:
-        return self.keys.shape[-1]
+        return self.shape[-1]
 
 
 @built_in()
@@ -104,7 +108,7 @@ def _keyed(x: Tensor, axis: int, descending: bool) -> _Rows:
         return ordered if descending else ~ordered
 
     shape = (*x.shape[:axis], *x.shape[axis + 1 :], x.shape[axis])
-    return _Rows(tabulate(shape, key, "keys"), lambda *i: i[-1])
+    return _Rows(shape, key)
 
 
 def _ordered_bits(value: Any) -> Any:
@@ -136,35 +140,33 @@ def _best(rows: _Rows, count: int) -> Tensor:
     block = _SHORT_BLOCK if is_static and length < 4 * _LONG_BLOCK * count else _LONG_BLOCK
     if is_static and (length <= _COUNTED or 2 * block * count > length or not count):
         return _sorted(rows, count)
-    least = lang.min_value(rows.keys.dtype)
 
     def key(*i: Any) -> Any:
         """Past the end it is the least, and so comes after every real one."""
-        return lang.if_then_else(
-            i[-1] < length, rows.keys(*i[:-1], lang.min(i[-1], length - 1)), least
-        )
+        real = rows.key(*i[:-1], lang.min(i[-1], length - 1))
+        return lang.if_then_else(i[-1] < length, real, lang.min_value(real.dtype))
 
     def best_of_block(*i: Any) -> Any:
         r = lang.reduce_axis((0, block), "r")
         return lang.max(key(*i[:-1], i[-1] * block + r), axis=r)
 
     blocks = ceil_div(length, block) if is_static else lang.max(ceil_div(length, block), count)
-    maxima = _Rows(tabulate((*rows.outer, blocks), best_of_block, "maxima"), lambda *i: i[-1])
-    chosen = _best(maxima, count) if is_static else _sorted(maxima, count)
+    best = tabulate((*rows.outer, blocks), best_of_block, "maxima")
+    ranked = (_best if is_static else _sorted)(_Rows(best.shape, best), count)
     # In the order in which they lie, so that equal keys still go by index.
-    negated = tabulate(chosen.shape, lambda *i: -chosen[i], "blocks")
-    chosen = _sorted(_Rows(negated, chosen), count)
+    chosen = _sorted(_Rows(ranked.shape, lambda *i: -ranked[i], ranked), count)
 
     def place(*i: Any) -> Any:
         return chosen(*i[:-1], i[-1] // block).astype("int64") * block + i[-1] % block
 
     kept = tabulate((*rows.outer, count * block), lambda *i: key(*i[:-1], place(*i)), "kept")
-    return _best(_Rows(kept, lambda *i: rows.source(*i[:-1], place(*i))), count)
+    return _best(_Rows(kept.shape, kept, lambda *i: rows.source(*i[:-1], place(*i))), count)
 
 
 def _sorted(rows: _Rows, count: Any) -> Tensor:
     """The sources of the first `count` keys, by sorting them all."""
-    keys, length = rows.keys, rows.length
+    keys, length = tabulate(rows.shape, lambda *i: rows.key(*i), "keys"), rows.length
+    source = rows.source
     merges = (max(length - 1, 0) // _COUNTED).bit_length() if isinstance(length, int) else 0
     run = ceil_div(length, 1 << merges) if merges else length
 
@@ -179,9 +181,10 @@ def _sorted(rows: _Rows, count: Any) -> Tensor:
     ranks = tabulate(keys.shape, ahead, "ranks")
     place: Callable[..., Any] = (lambda *i: i[-1] // run * run + ranks[i]) if merges else ranks
     for level in range(merges):
-        sources, keys = _moved(rows, place, length, with_keys=True)
-        rows, place = _Rows(keys, sources), _place_in_pair(keys, run << level)
-    return _moved(rows, place, count, with_keys=False)[0]
+        source = _moved(source, keys.shape, place, length)
+        keys = _moved(keys, keys.shape, place, length)
+        place = _place_in_pair(keys, run << level)
+    return _moved(source, keys.shape, place, count)
 
 
 def _place_in_pair(keys: Tensor, run: int) -> Tensor:
@@ -201,17 +204,16 @@ def _place_in_pair(keys: Tensor, run: int) -> Tensor:
     return tabulate(keys.shape, place, "places")
 
 
-def _moved(rows: _Rows, place: Callable[..., Any], count: Any, with_keys: bool) -> list[Tensor]:
-    """The sources, and perhaps the keys, at their new places; but only the first `count`."""
+def _moved(
+    value: Callable[..., Any], shape: tuple[Any, ...], place: Callable[..., Any], count: Any
+) -> Tensor:
+    """The values at their new places, of which only the first `count` are kept."""
+    dtype = value.dtype if isinstance(value, Tensor) else "int32"
+    zeros = tabulate((*shape[:-1], count), lambda *_: lang.const(0, dtype), "zeros")
 
-    def scattered(value: Callable[..., Any], dtype: str, name: str) -> Any:
-        # No two go to one place, so each is all of its sum.
-        zeros = tabulate((*rows.outer, count), lambda *_: lang.const(0, dtype), "zeros")
+    def update(*i: Any) -> Any:
+        return (*i[:-1], place(*i)), value(*i), place(*i) < count
 
-        def update(*i: Any) -> Any:
-            return (*i[:-1], place(*i)), value(*i), place(*i) < count
-
-        return lang.scatter(zeros, rows.keys.shape, update, lang.sum, name)
-
-    sources = scattered(rows.source, "int32", "sources")
-    return [sources, scattered(rows.keys, rows.keys.dtype, "sorted")] if with_keys else [sources]
+    # No two go to one place, so each is all of its sum.
+    moved: Tensor = lang.scatter(zeros, shape, update, lang.sum, "moved")
+    return moved

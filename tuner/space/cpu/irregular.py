@@ -23,6 +23,7 @@ import numpy as np
 
 from targets.llvm.cpu import Cpu
 from te.lang.dtypes import Array
+from te.lang.expr import Axis
 from tuner.space.analysis import NO_AXIS
 from tuner.space.cpu.estimate.overheads import busiest_share
 from tuner.space.emitter import Emitter, in_order, mark
@@ -107,7 +108,7 @@ class Irregular(Sketch[Cpu]):
     def emit(self, e: Emitter, choice: Choice) -> None:
         stage, group, inner = e.anchor, self.group, choice["inner axis"]
         axes, terms = dict(enumerate(e.spatial)), list(e.reduce_axes)
-        tasks, rows, vector = [], [], []
+        tasks, rows, vector = list[Axis](), list[Axis](), list[Axis]()
         if choice["parts"] > 1:
             n = choice["parts along"]
             task, axes[n] = stage.split(axes[n], nparts=choice["parts"])

@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from te.lang.expr import Axis
 from tuner.space.emitter import Emitter, in_order
 from tuner.space.fusion import IrregularGroup
 from tuner.space.gpu.estimate import Cost
@@ -44,7 +45,7 @@ class Irregular(GpuSketch):
         )
 
     def emit(self, e: Emitter, choice: Choice) -> None:
-        stage, outer, inner = e.anchor, list(e.spatial), []
+        stage, outer, inner = e.anchor, list(e.spatial), list[Axis]()
         for n in self._tiled if choice["tile"] > 1 else ():
             outer[n], *inner = stage.split(outer[n], choice["tile"])
         in_order(stage, *outer, *e.reduce_axes, *inner)

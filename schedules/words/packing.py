@@ -41,6 +41,7 @@ from te.lang.expr import (
     rewrite,
     select,
 )
+from te.lang.indexing import exact_index
 from te.lang.ranges import RULES, Range, at_corners
 from te.lang.reductions import Reduce, plain_reducer
 from te.lang.sharing import merged
@@ -84,6 +85,7 @@ class Packing:
         self.words_per_step = max(operand.folds for operand in self.operands)
         self.terms_per_step = self.words_per_step * self.operands[0].field.per_word
         self.steps = ceil_div(depth.extent, self.terms_per_step)
+        self.is_padded = self.steps * self.terms_per_step != depth.extent
         has_offsets = any(operand.offset is not None for operand in self.operands)
         if found.where is not TRUE and (has_offsets or depth in axes_in(found.where)):
             self.refuse(f"its condition, {found.where}, cannot be made part of one factor")
@@ -167,7 +169,6 @@ class Operand:
             self.offset = self._fit(factor, self.field.values, field)
         elif packing.product.is_integer or self.field.dtype not in (self.value.dtype, "float32"):
             packing.refuse(f"`{factor.whole}` is {self.value.dtype}, which {field} does not hold")
-        self.is_view = isinstance(self.value, Read) and self.value.dtype == self._stored_dtype
         self._gathers = any(read.safety is Safety.CHECKED for read in reads)
         self._may_check = self._gathers and factor.whole not in set(packing.product.unguarded)
         self.coordinates = Coordinates(self.value, packing.depth, merged=not self._gathers)
@@ -201,6 +202,18 @@ class Operand:
         if (proved := _proved(self._packing.op.axis, offset)) is None:
             self._packing.refuse(f"its offset, {offset}, is not in bounds for every element")
         return proved
+
+    @property
+    def is_view(self) -> bool:
+        """Whether its words are in a tensor already. Those of a window, `X[i + k]`, overlap."""
+        if not (isinstance(read := self.value, Read) and read.dtype == self._stored_dtype):
+            return False
+        depth, count = self._packing.depth, self.field.per_word
+        moved = [exact_index(x) for x in read.operands if depth in axes_in(x)]
+        if len(moved) != 1 or moved[0] is None:
+            return False
+        rest = moved[0] - depth.var.index
+        return depth.var not in rest.variables and (rest + depth.start) % count == ZERO
 
     @property
     def _stored_dtype(self) -> str:
@@ -268,9 +281,9 @@ class Operand:
     def _fields_formula(self) -> ComputeOp | None:
         """Padded to whole steps. None if a read can no longer be shown to be in bounds."""
         packing, dtype = self._packing, self._stored_dtype
-        axes = self._axes(length := packing.steps * packing.terms_per_step)
+        axes = self._axes(packing.steps * packing.terms_per_step)
         value = converted(self.coordinates.formula_at([axis.var.index for axis in axes]), dtype)
-        if length != packing.depth.extent:
+        if packing.is_padded:
             zero = 0 if not self.flips_sign else 128 if dtype == "uint8" else -128
             is_term = axes[self.coordinates.depth] < from_index(packing.depth.extent)
             value = select(is_term, value, Const(zero, dtype))

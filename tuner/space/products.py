@@ -99,11 +99,9 @@ def _cost(packing: Packing, row: Instruction, stage: StageState, sizes: Sizes) -
         extents[operand.coordinates.depth] = words
         is_last = math.prod(extents[operand.coordinates.depth + 1 :]) == 1
         scattering = 0 if is_last else _SCATTERED_FIELD_COST * operand.field.per_word
-        is_in_place = operand.is_view and is_last
-        cost += math.prod(extents) * (
-            scattering + (not is_in_place) * _WORD_COST + operand.flips_sign
-        )
-        if is_last and not is_in_place:
+        is_stored = packing.is_padded or not (operand.is_view and is_last)
+        cost += math.prod(extents) * (scattering + is_stored * _WORD_COST + operand.flips_sign)
+        if is_last and not operand.is_view:
             cost += math.prod(extents) / max(words, 1) * _RUN_COST
         if other.offset is not None:
             cost += math.prod(extents) * (row.cost + 1 + scattering)

@@ -93,10 +93,13 @@ class Lookup(Generic[Compiled]):
         limit = self.task.options.max_workspace
         for variant, trace in self._timed_now or self.task.defaults(self._failed):
             selection = self._selection(variant, trace)
-            if limit == math.inf or (needed := selection.compiled.workspace_bytes) <= limit:
+            if limit == math.inf:
+                return selection
+            if isinstance(needed := selection.compiled.workspace_bytes, int) and needed <= limit:
                 return selection
         hint = ". The tuner fuses across reductions only for a CPU"
         why = hint if variant.space.leaves_chains_unfused else ""
+        why += "" if isinstance(needed, int) else ". Bound the sizes with profiles="
         raise TuningError(
             f"the default schedule needs {needed} bytes of workspace, and the limit is {limit}{why}"
         )

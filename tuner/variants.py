@@ -102,10 +102,16 @@ class Variant:
 
     @cached_property
     def space(self) -> DerivedSpace:
-        workload = self.workload
-        return DerivedSpace(
-            workload.outputs, self.prefix, self.device, workload.sizes, self.max_workspace
-        )
+        """Words and their sums take room, so a product is packed only if the limit leaves it."""
+        workload, limit = self.workload, self.max_workspace
+        problem = workload.outputs, self.prefix, self.device, workload.sizes, limit
+        space = DerivedSpace(*problem)
+        if not space.packs or limit == math.inf:
+            return space
+        _, trace = space.default(workload.args)
+        needed = self.device.compile(workload.replay(trace), workload.args).workspace
+        fits = self.profile.interval(needed)[1] <= limit
+        return space if fits else DerivedSpace(*problem, may_pack=False)
 
     @cached_property
     def rough_seconds(self) -> float:

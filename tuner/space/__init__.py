@@ -47,7 +47,10 @@ _DEFAULT_RANKS = (0, 1, 2, 4, 8, 16, 32, 64, 128)
 
 
 class DerivedSpace(Alternatives):
-    """All the ways to finish the schedule that `start` is the trace of: those of its outlines."""
+    """All the ways to finish the schedule that `start` is the trace of: those of its outlines.
+
+    Unless it `may_pack`, narrow products stay as they were declared.
+    """
 
     def __init__(
         self,
@@ -56,10 +59,13 @@ class DerivedSpace(Alternatives):
         device: Device,
         sizes: Sizes,
         workspace_limit: float = math.inf,
+        may_pack: bool = True,
     ) -> None:
         self.policy = _POLICIES[device.kind]
         self._problem = Problem(outputs, start, device, self.policy, sizes, workspace_limit)
-        uncut = map(Outline, problems_to_try(self._problem))
+        problems = problems_to_try(self._problem) if may_pack else [self._problem]
+        self.packs = problems != [self._problem]
+        uncut = map(Outline, problems)
         self._outlines = [outline for x in uncut for outline in outlines_to_try(x)]
         super().__init__("outline", {outline.name: outline for outline in self._outlines})
 

@@ -15,18 +15,20 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from te.arith import ZERO, Index, prove, row_major
+from te.arith import ZERO, Index, maximum, prove, row_major
 from te.errors import DeclarationError
 from te.lang import dtypes
 from te.lang.declare import Shape, axis_names, checked_compute, checked_shape, finished, formula_of
 from te.lang.expr import (
     TRUE,
     Axis,
+    Call,
     Const,
     Expr,
+    Op,
     as_expr,
     converted,
     from_index,
@@ -92,23 +94,24 @@ def scatter(
 
     axes = axes_of(bases[0])
     same, inside, tests = dict[Expr, Expr](), list[Expr](), list[Expr]()
-    for n, (axis, index) in enumerate(zip(axes, indices, strict=True)):
+    # A start from data may depend on the axes of the other slices, so those are settled first.
+    for n in sorted(range(len(axes)), key=lambda n: indices[n].reads_data):
+        axis, index, label = axes[n], indices[n], f"axis {n} of {bases[0].name}"
         own, start = _as_slice(index, axis)
+        if start is None and condition is TRUE:
+            own, start = _as_moving_slice(index, axis, same, label)
         if start is not None and own is None:
-            inside.append(axis == index)
+            inside.append(axis == start)
         elif start is not None and own is not None and own not in same:
-            same[own] = axis - from_index(start) if start != ZERO else axis
-            inside += [same[own] >= 0] * (start != ZERO)
-            inside += [same[own] < from_index(own.extent)] * (start + own.extent != axis.extent)
+            is_whole = own.extent == axis.extent and not start.reads_data
+            same[own] = axis if is_whole else axis - start
+            inside += [] if is_whole else [same[own] >= 0, same[own] < from_index(own.extent)]
         else:
-            place = positions(axis.extent, f"axis {n} of {bases[0].name}")(index)
+            place = positions(axis.extent, label)(index)
             tests.append(axis == (place if condition is TRUE else select(condition, place, -1)))
     where = _all(tests) if tests else condition
-    where = (
-        select(_all(inside), where, False)
-        if inside and where is not TRUE
-        else _all([*inside, where])
-    )
+    if inside:
+        where = _all(inside) if where is TRUE else select(_all(inside), where, False)
     where, order, *values = rewrite([where, order, *values], lambda node, _: same.get(node))
 
     terms, before = [axis for axis in domain if axis not in same], [x(*axes) for x in bases]
@@ -144,7 +147,7 @@ def _update(given: Any, bases: Sequence[Tensor], name: str) -> tuple[list[Expr],
     return [converted(index, dtypes.INDEX) for index in indices], values, condition
 
 
-def _as_slice(index: Expr, axis: Axis) -> tuple[Axis | None, Index | None]:
+def _as_slice(index: Expr, axis: Axis) -> tuple[Axis | None, Expr | None]:
     """If an index is surely within an axis, and is at most one axis plus a start: those two."""
     exact = exact_index(index)
     if exact is None:
@@ -152,7 +155,24 @@ def _as_slice(index: Expr, axis: Axis) -> tuple[Axis | None, Index | None]:
     own = next((x for x in nodes([index]) if isinstance(x, Axis)), None)
     start = exact - own.var.index if own is not None else exact
     room = axis.extent - start - (own.extent if own is not None else 1)
-    return own, start if not start.loop_variables and prove(start) and prove(room) else None
+    is_slice = not start.loop_variables and prove(start) and prove(room)
+    return own, from_index(start) if is_slice else None
+
+
+def _as_moving_slice(
+    index: Expr, axis: Axis, same: Mapping[Expr, Expr], label: str
+) -> tuple[Axis | None, Expr | None]:
+    """The same where the start is data, as the length of a cache is. It is checked."""
+    if not (isinstance(index, Call) and index.op is Op.ADD):
+        return None, None
+    own, start = sorted(index.operands, key=lambda x: x.reads_data)
+    is_fixed = all(x in same for x in nodes([start]) if isinstance(x, Axis))
+    if not (isinstance(own, Axis) and start.reads_data and is_fixed):
+        return None, None
+    starts = positions(maximum(axis.extent - own.extent + 1, ZERO), f"a slice's start in {label}")
+    [start] = rewrite([start], lambda node, _: same.get(node))
+    is_empty = from_index(own.extent) < 1  # and then it may start anywhere
+    return own, starts(start if own.extent.low > 0 else select(is_empty, 0, start))
 
 
 def _all(tests: Sequence[Expr]) -> Expr:

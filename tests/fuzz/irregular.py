@@ -37,13 +37,14 @@ def _scatter(draft, dtype):
     base = _values(draft, (rows, width + 2), dtype)
     Row = draft.input((count,), rng.choice(INDICES), (0, rows))
     Each = draft.input((count, width), rng.choice(INDICES), (0, rows))
-    Column = draft.input((count,), "int32", (0, 2))
+    Column, Shift = draft.input((count,), "int32", (0, 2)), draft.input((), "int64", (0, 3))
     place = rng.choice(
         [
             lambda k, j: (Row[k], j),
             lambda k, j: (Row[k], j + 1),
             lambda k, j: (Each[k, j], j),
             lambda k, j: (Row[k], Column[k] + j),
+            lambda k, j: (Row[k], Shift[()] + j),
             lambda k, j: (k % rows, width - j),
             lambda k, j: (rows - 1, j),
             lambda k, j: (Each[k, j], 1),

@@ -64,6 +64,19 @@ def test_a_slice_is_assigned_without_a_reduction():
         assert_same(way(base, values), expected)
 
 
+def test_so_is_one_whose_start_is_data():
+    cache, new = whole_numbers(2, 9, 4), whole_numbers(2, 3, 4)
+    inputs = Cache, New, Lengths = like(cache, new, np.zeros(2, "int64"))
+    output = te.scatter(Cache, New.shape, lambda b, t, d: ((b, Lengths[b] + t, d), New[b, t, d]))
+    expected = cache.copy()
+    expected[0, 6:], expected[1, :3] = new
+    assert not output.op.reduce_axis
+    for way in ways(inputs, output):
+        assert_same(way(cache, new, np.array([6, 0])), expected)
+        with pytest.raises(te.OutOfBoundsError, match="a slice's start in axis 1"):
+            way(cache, new, np.array([7, 0]))
+
+
 def test_an_update_that_is_left_out_may_have_any_index():
     x = np.array([2, -7, 99, 0])
     [X], zeros = like(x), te.compute((3,), lambda i: 0.5)

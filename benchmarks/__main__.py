@@ -13,6 +13,7 @@ _PARTS = {
     "formulas": "attention, image pipelines, scans and more, as a user writes them (7 min)",
     "low-precision": "products of bytes, bfloat16 and 4-bit weights (2 min)",
     "irregular": "scatters, ragged rows and top-k (1 min)",
+    "narrow-weights": "products in float32 with weights of 32 to 4 bits (6 min)",
     "other-shapes": "each kind of kernel at other sizes (17 min)",
     "sweep": "36 random shapes of dense layers, convolutions and softmax (20 min)",
     "networks": "five whole networks, before and after tuning (30 min)",
@@ -40,7 +41,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     add = parser.add_argument
     add("names", nargs="*", metavar="NAME", help="a part, a network, matmul, or matmul:m=768,n=640")
-    usual = "30; formulas, low-precision, irregular and sweep: 10; networks: 300"
+    usual = "kernels and other-shapes: 30; networks: 300; else 10"
     add("--seconds", type=float, metavar="S", help=f"tuning time; 0 for none ({usual})")
     add("--seed", type=int, default=0, help="of the sweep's shapes (0)")
     add("--quick", action="store_true", help="for kernels: time each for a tenth as long")
@@ -77,13 +78,14 @@ def main() -> None:
         "formulas": (suite.FORMULAS, FORMULA_COLUMNS, 10),
         "low-precision": (suite.LOW_PRECISION, FORMULA_COLUMNS, 10),
         "irregular": (suite.IRREGULAR, FORMULA_COLUMNS, 10),
+        "narrow-weights": (list(map(suite.find, suite.NARROW_WEIGHTS)), KERNEL_COLUMNS, 10),
         "other-shapes": (list(map(suite.find, suite.OTHER_SHAPES)), KERNEL_COLUMNS, 30),
         "sweep": (suite.sweep(args.seed), KERNEL_COLUMNS, 10),
     }
     round_seconds = method.ROUND_SECONDS / (10 if args.quick else 1)
     for part, (whole, columns, usual) in tables.items():
         # A workload that is named goes into the first table that has its kind.
-        kinds = {case.name for case in whole}
+        kinds = {case.name.partition(":")[0] for case in whole}
         named = [case for case in cases if case.name.partition(":")[0] in kinds]
         cases = [case for case in cases if case not in named]
         if chosen := [*(whole if part in names else []), *named]:

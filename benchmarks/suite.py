@@ -141,7 +141,19 @@ IRREGULAR = [
     _spmv("spmv", rows=20000, each=16),
     _top_k("top-k", m=64, n=32000, k=8),
 ]
-CASES = [*SUITE, *FORMULAS, *LOW_PRECISION, *IRREGULAR]
+# Products in float32. With gemv-q4, each is measured at all of these sizes.
+WIDENED = [
+    _kind(low_precision.gemv_widened, "{m}×{k} @ " + dtype + " {k}×{n}", dtype=dtype)(
+        f"gemv-{dtype}", m=1, k=4096, n=4096
+    )
+    for dtype in ("float32", "float16", "bfloat16", "int8")
+]
+NARROW_WEIGHTS = [
+    f"{name}:{sizes}"
+    for sizes in ("m=1", "k=8192,n=12288", "m=128")
+    for name in (*(case.name for case in WIDENED), "gemv-q4")
+]
+CASES = [*SUITE, *FORMULAS, *LOW_PRECISION, *IRREGULAR, *WIDENED]
 # The ten that multiply matrices or convolve across channels.
 PRODUCTS = [case.name for case in SUITE[:11] if case.name != "conv-3x3-plain"]
 # Each kind of kernel at sizes that no rule or constant of the tuner was chosen on.

@@ -25,7 +25,9 @@ def hurried(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "case", [*suite.FORMULAS, *suite.LOW_PRECISION, *suite.IRREGULAR], ids=lambda case: case.name
+    "case",
+    [*suite.FORMULAS, *suite.LOW_PRECISION, *suite.IRREGULAR, *suite.WIDENED],
+    ids=lambda case: case.name,
 )
 def test_a_formula_and_its_peers_are_right(case):
     most = 64 if "block" in case.sizes else 40

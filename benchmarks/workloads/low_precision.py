@@ -66,6 +66,31 @@ def matmul_bf16(m: int, k: int, n: int, casts_first: bool = False) -> Workload:
     )
 
 
+def gemv_widened(m: int, k: int, n: int, dtype: str) -> Workload:
+    """Constant weights of any dtype, with a scale for each column if they are integers."""
+    import ml_dtypes  # noqa: F401
+
+    is_scaled = dtype == "int8"
+    weights = uniform(k, n, dtype=dtype) if is_scaled else normal(k, n, fan_in=k).astype(dtype)
+
+    def formula(X: te.Tensor, W: te.Tensor, S: te.Tensor | None = None) -> te.Tensor:
+        def weight(r: te.Expr, j: te.Expr) -> te.Expr:
+            return W[r, j].astype("float32") if S is None else W[r, j].astype("float32") * S[j]
+
+        r = te.reduce_axis((0, k), name="r")
+        return te.compute((m, n), lambda i, j: te.sum(X[i, r] * weight(r, j), axis=r), name="Y")
+
+    widened = "c = Cast<to=1>(w) d = Mul(c, s)" if is_scaled else "d = Cast<to=1>(w)"
+    return Workload(
+        inputs={"x": normal(m, k)},
+        constants={"w": weights} | ({"s": normal(n, fan_in=k * 127**2)} if is_scaled else {}),
+        formula=formula,
+        onnx={"MatMul": f"{widened} y = MatMul(x, d)"},
+        not_for_openvino=("MatMul",) * is_scaled,  # It would round the input to int8.
+        reference=lambda x, w, s=1: x @ w * s,
+    )
+
+
 def gemv_q4(m: int, k: int, n: int, block: int, level: int) -> Workload:
     """ONNX Runtime's MatMulNBits: two weights in a byte, low half first, with a zero point of 8.
 

@@ -197,7 +197,8 @@ def test_the_sums_of_blocks_that_are_scaled_afterwards_are_not_stored(spelling):
         space_of([X, Y], "llvm"),
     )
     for point in [space.promising[0], *space.sample(2, np.random.default_rng(0))]:
-        assert "unroll_reduction" in str(schedule := space.schedule(point))
+        schedule = space.schedule(point)
+        assert "unroll_reduction" in str(schedule)
         assert_same(targets.build(schedule, [X, Y])(x), expected)
 
 

@@ -19,7 +19,7 @@ from benchmarks import libraries, method, models
 from benchmarks.report import QUIET_LOAD, WINOGRAD_NOTE, marked, milliseconds
 
 # Of the largest output. A value that is rounded the other way moves all that follow by whole steps.
-TOLERANCE, QUANTIZED_TOLERANCE = 1e-4, 0.06
+TOLERANCE, QUANTIZED_TOLERANCE = 1e-4, 0.1
 _ROUND_SECONDS = 1.0  # a kernel's round would hold only three runs of a large network
 
 

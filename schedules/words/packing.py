@@ -7,7 +7,7 @@ takes the difference: an int8 is a uint8 less 128. Over K terms,
 
 and that holds in arithmetic that wraps around, too. The sum of a constant is taken once, at build.
 
-A constant that needs only half of each field is stored so. Two words of 4-bit weights are one, and
+A constant that needs only half of each byte is stored so. Two words of 4-bit weights are one, and
 are told apart in registers, by `w & 0x0F0F0F0F` and `(w >> 4) & 0x0F0F0F0F`.
 """
 
@@ -165,6 +165,7 @@ class Operand:
         constants = graph.constant_stages([x for stage in graph.outputs for x in stage.outputs])
         self.is_constant = all(graph.producer(read.tensor) in constants for read in reads)
         self.value, self.offset, self.folds, self.flips_sign = factor.narrow, None, 1, False
+        self.bits = self.field.bits  # that its values need
         if self.field.values and packing.product.is_integer:
             self.offset = self._fit(factor, self.field.values, field)
         elif packing.product.is_integer or self.field.dtype not in (self.value.dtype, "float32"):
@@ -177,7 +178,8 @@ class Operand:
         """Make `value` fit the room of a field, and return what that leaves of the factor."""
         range_of, half = self._packing.product.range_of, Range(0, (1 << self.field.bits // 2) - 1)
         values, offset, literal = range_of(factor.narrow), factor.offset, factor.literal
-        if self.is_constant and values.high - values.low <= half.high:
+        self.bits = (values.high - values.low).bit_length()
+        if self.is_constant and self.field.bits == 8 and self.bits <= 4:
             room, self.folds = half, 2
         if offset is not None and _holds(room, whole := range_of(factor.whole)):
             self.value, values, offset, literal = factor.whole, whole, None, 0

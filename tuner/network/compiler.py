@@ -10,6 +10,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -123,9 +124,13 @@ def build_engine(model: Model, options: Options, report: Report = lambda progres
 
 
 def _byte_dtype(target: str) -> str:
-    """Weights are mostly int8. x86 multiplies those by uint8, and Arm and GPUs by int8."""
-    is_signed = any(row.fields == ("int8", "int8") for row in parse_target(target).instructions)
-    return "int8" if is_signed else "uint8"
+    """The one that is cheaper to multiply by int8, as weights mostly are; or else uint8."""
+    rows = parse_target(target).instructions
+
+    def cost(dtype: str) -> float:
+        return min((x.cost for x in rows if x.fields == (dtype, "int8")), default=math.inf)
+
+    return min(("uint8", "int8"), key=cost)
 
 
 def _overrides(defaults: Defaults, interface: ExternOp, options: Options) -> Overrides:

@@ -36,6 +36,8 @@ _TERM_COST, _WORD_COST = 2.5, 6
 _SCATTERED_FIELD_COST = 2
 # A run of neighbouring fields is copied by whole vectors, however short it is.
 _RUN_COST = 128
+# Half of a word of bytes that have been widened at build is fetched from memory for nothing.
+_WIDENED_WORD_COST = 5
 # Packing is tried if it costs at most this part of the declared formula, and alone below this part.
 _WORTH_TRYING, _SURELY_BETTER = 1.25, 0.4
 
@@ -93,10 +95,12 @@ def _cost(packing: Packing, row: Instruction, stage: StageState, sizes: Sizes) -
     words = packing.steps.at(sizes) * packing.words_per_step
     cost = element_count(stage, sizes) * others * words * row.cost
     for operand, other in itertools.permutations(packing.operands):
-        if operand.is_constant:
-            continue
         extents = [x.at(sizes) for x in operand.coordinates.extents]
         extents[operand.coordinates.depth] = words
+        if operand.is_constant:
+            is_widened = operand.bits <= 8 < operand.field.bits
+            cost += is_widened * math.prod(extents) * _WIDENED_WORD_COST
+            continue
         is_last = math.prod(extents[operand.coordinates.depth + 1 :]) == 1
         scattering = 0 if is_last else _SCATTERED_FIELD_COST * operand.field.per_word
         is_stored = packing.is_padded or not (operand.is_view and is_last)

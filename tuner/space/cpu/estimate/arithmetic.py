@@ -26,6 +26,7 @@ from tuner.space.cpu.tiling import INLINE
 _LOOP_INSTRUCTIONS = 3  # to count, compare and branch
 _COMPENSATION_CYCLES = 4  # for each vector that is merged
 _MOST_DOTS_IN_A_STEP = 2  # of a plain product, whose constant has two words in one
+_COST_WITH_OWN_ADD = 1.5  # of a row that multiplies, and then adds by another instruction
 _SOFTNESS = 8  # the order of the norm that stands for a maximum
 
 
@@ -128,6 +129,9 @@ def _registers_needed(g: Geometry, accumulators: Array, window: Array) -> Array:
     needed = accumulators * partials + (1 + 2 * partials if step.instructions > 1 else 1)
     if len(step.dots) > _MOST_DOTS_IN_A_STEP:  # then they are a block, with sums of its own
         needed += accumulators
+    rows = g.cpu.lane_instructions
+    if any(rows[op].cost >= _COST_WITH_OWN_ADD for op in step.dots if op in rows):
+        needed += 2  # for the products that are on their way to being added
     for access in step.accesses:
         one_row = g.product(g.registers, g.is_vector & access.depends) * window
         shared = g.is_row.any(axis=1) & ~(g.is_row & access.depends).any(axis=1)

@@ -8,6 +8,9 @@ and the stages that hold those, to a narrow value and an offset that is the same
     if_then_else(k < 5, the same, 0)          if_then_else(k < 5, X[i, k], Z[i]), and -Z[i]
     (W[k] & 15).astype("int32") - 8           W[k] & 15, from 0 to 15, and the offset -8
 
+A whole number that multiplies every term alike, as in `a * b * 3`, multiplies the sum instead. A
+float32 sum of whole numbers is a sum of integers, if it cannot grow large enough to be rounded.
+
 Ranges come from dtypes and interval arithmetic. The values of constants are not looked at, since a
 trace must also fit a layer that has other weights.
 """
@@ -20,6 +23,7 @@ from typing import NamedTuple
 
 from schedules.dataflow import element_of
 from schedules.state import Graph, StageState
+from te.arith import ZERO, maximum, product
 from te.lang import dtypes
 from te.lang.expr import TRUE, Axis, Call, Const, Expr, Op, converted, nodes, select
 from te.lang.irregular import irregularity
@@ -28,6 +32,7 @@ from te.lang.reductions import Reduce, plain_reducer
 from te.lang.tensor import ComputeOp, Read
 
 _DEEPEST = 32  # casts, sums, selections and stages that a factor is followed through
+_MOST_OPERATIONS = 256  # in a term of floats that may be whole numbers
 _ROUNDINGS = (Op.ROUND, Op.FLOOR, Op.CEIL, Op.TRUNC)
 
 
@@ -58,18 +63,28 @@ def product_of(graph: Graph, stage: StageState) -> Product | None:
         return None
     if reduction.dtype != "float32" and reduction.dtype not in dtypes.INTEGERS:
         return None
-    product = Product(graph, reduction)
-    return product if product.factors else None
+    found = Product(graph, reduction, reduction.sources[0])
+    if found.factors or found.is_integer:
+        return found if found.factors else None
+    term = _in_integers(_RangesAcrossStages(graph), reduction.sources[0], _MOST_OPERATIONS)
+    if term is None:
+        return None
+    found = Product(graph, reduction, term)
+    return found if found.factors and found.sums_fit(term, "float32") else None
 
 
 class Product:
-    """A sum of the products of two `factors`, over the terms for which `where` holds."""
+    """`scale` times a sum of the products of two `factors`, over the terms for which `where` holds.
 
-    def __init__(self, graph: Graph, reduction: Reduce) -> None:
+    `term` is that of the reduction, or the same value in the dtype in which to work out the sum.
+    """
+
+    def __init__(self, graph: Graph, reduction: Reduce, term: Expr) -> None:
         self.graph, self.reduction, self.where = graph, reduction, reduction.where
-        self.is_integer = reduction.dtype in dtypes.INTEGERS
+        self.dtype, self.is_integer = term.dtype, term.dtype in dtypes.INTEGERS
+        self.scale: Expr | None = None
         self._ranges = _RangesAcrossStages(graph)
-        operands = self._operands(reduction.sources[0])
+        operands = self._operands(term)
         # Those that the formula evaluates only under a condition which they do not hold themselves.
         self.unguarded: list[Expr] = []
         if operands and self.where is not TRUE:
@@ -89,10 +104,16 @@ class Product:
         self._ranges.of(value)
         return self._ranges.known[value]
 
+    def sums_fit(self, term: Expr, dtype: str) -> bool:
+        """Whether a dtype holds every partial sum, with this as the term."""
+        count = product(maximum(axis.extent, ZERO) for axis in self.reduction.axes).value
+        low, high = self.range_of(term)
+        return count is not None and Range(low * count, high * count).fits(dtype)
+
     def _operands(self, term: Expr) -> Sequence[Expr]:
         """A 16-bit product is fused into its sum, and so is not rounded."""
         for _ in range(_DEEPEST):
-            match term:
+            match term := self._unscaled(term):
                 case Read() if _formula_behind(self.graph, term) is not None:
                     term = self._expanded(term)
                 case Call(op=Op.CAST, operands=[inner]) if self._keeps_value(term):
@@ -102,10 +123,29 @@ class Product:
                 case Call(op=Op.SELECT, operands=[test, Const(value=0), kept]):
                     term, self.where = kept, _both(self.where, ~test)
                 case Call(op=Op.MUL) if not self.is_integer or self._is_exact(term):
-                    return term.operands
+                    return [self._unscaled(x) for x in term.operands]
                 case _:
                     break
         return ()
+
+    def _unscaled(self, value: Expr) -> Expr:
+        """Without the signs and factors that are the same in every term. `scale` takes those."""
+        while self.is_integer and self._is_exact(value):
+            match value:
+                case Call(op=Op.NEG, operands=[rest]):
+                    scale = converted(Const(-1, "int64"), self.dtype)
+                case Call(op=Op.MUL, operands=[rest, scale]) if self._is_scale(scale):
+                    pass
+                case Call(op=Op.MUL, operands=[scale, rest]) if self._is_scale(scale):
+                    pass
+                case _:
+                    break
+            value, scale = rest, converted(scale, self.dtype)
+            self.scale = scale if self.scale is None else self.scale * scale
+        return value
+
+    def _is_scale(self, value: Expr) -> bool:
+        return self._is_invariant(value) and not value.needs_guard
 
     def _masked(self, operands: Sequence[Expr]) -> Sequence[Expr]:
         """A condition goes into a factor that has all its axes, where it guards the reads too.
@@ -193,7 +233,7 @@ class Product:
         return self._keeps_32_bits(value) or not self._ranges.may_wrap(value)
 
     def _keeps_32_bits(self, *values: Expr) -> bool:
-        sum_bytes = dtypes.size_of(self.reduction.dtype)
+        sum_bytes = dtypes.size_of(self.dtype)
         return sum_bytes <= 4 and all(dtypes.size_of(x.dtype) >= sum_bytes for x in values)
 
     def _expanded(self, read: Read) -> Expr:
@@ -240,6 +280,41 @@ class _RangesAcrossStages(FormulaRanges):
                 case _:
                     break
         return Range(low, high)
+
+
+def _in_integers(ranges: _RangesAcrossStages, value: Expr, budget: int) -> Expr | None:
+    """A float32 as an int64, if it is made of whole numbers and is never rounded.
+
+    It looks at no more than about `budget` operations.
+    """
+
+    def whole(*operands: Expr) -> list[Expr]:
+        found = []
+        for operand in operands:
+            if (x := _in_integers(ranges, operand, (budget - 1) // len(operands))) is None:
+                return []
+            found.append(x)
+        return found
+
+    result: Expr
+    match value:
+        case _ if budget < 0:
+            return None
+        case Const() if float(value.value).is_integer() and abs(value.value) < 2**31:
+            result = Const(int(value.value), "int64")
+        case Call(op=Op.CAST, operands=[x]) if x.dtype not in dtypes.FLOATS and x.dtype != "uint64":
+            result = converted(x, "int64")
+        case Call(op=Op.ADD | Op.SUB | Op.MUL | Op.NEG) if operands := whole(*value.operands):
+            result = Call(value.op, "int64", operands)
+        case Call(op=Op.SELECT, operands=[test, a, b]) if operands := whole(a, b):
+            result = select(test, *operands)
+        case Read() if _formula_behind(ranges.graph, value) is not None:
+            behind = element_of(ranges.graph.producer(value.tensor).formula, value)
+            return _in_integers(ranges, behind, budget - 1)
+        case _:
+            return None
+    values = ranges.of(result)
+    return result if values and values.fits("float32") else None
 
 
 def _formula_behind(graph: Graph, read: Read) -> Expr | None:

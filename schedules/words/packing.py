@@ -42,7 +42,7 @@ from te.lang.expr import (
     select,
 )
 from te.lang.indexing import exact_index
-from te.lang.ranges import RULES, Range, at_corners
+from te.lang.ranges import Range
 from te.lang.reductions import Reduce, plain_reducer
 from te.lang.sharing import merged
 from te.lang.tensor import ComputeOp, Read, Safety, Tensor, spatial_axes
@@ -89,7 +89,7 @@ class Packing:
         has_offsets = any(operand.offset is not None for operand in self.operands)
         if found.where is not TRUE and (has_offsets or depth in axes_in(found.where)):
             self.refuse(f"its condition, {found.where}, cannot be made part of one factor")
-        if dtypes.size_of(found.reduction.dtype) > 4 and not self._fits_int32():
+        if dtypes.size_of(found.dtype) > 4 and not self._fits_int32():
             self.refuse("its sum may need more than 32 bits")
 
     def formula(self) -> ComputeOp:
@@ -104,6 +104,8 @@ class Packing:
             total += left.offset * right.sums()
         if left.offset is not None and right.offset is not None:
             total += left.offset * right.offset * converted(from_index(self._terms), "int32")
+        if (scale := self.product.scale) is not None:
+            total = converted(total, scale.dtype) * scale
         whole = self.product.reduction
         total = converted(total, whole.dtype)
         body = rewrite(self.op.body, lambda node, _: total if node is whole else None)
@@ -141,12 +143,8 @@ class Packing:
         return op, given[0] != DOTS[op].left
 
     def _fits_int32(self) -> bool:
-        terms = self._terms.value
-        ranges = (self.product.range_of(factor.whole) for factor in self.product.factors)
-        term = RULES[Op.MUL](*ranges)
-        return bool(
-            terms and term and at_corners(operator.mul, term, Range(0, terms)).fits("int32")
-        )
+        a, b = (converted(factor.whole, "int64") for factor in self.product.factors)
+        return self.product.sums_fit(a * b, "int32")
 
 
 class Operand:

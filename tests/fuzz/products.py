@@ -69,7 +69,10 @@ class Draft(programs.Draft):
 
 def draw_program(rng, may_call_python=True):
     draft = Draft(rng, may_call_python)
-    kinds, wide = rng.choices(INTEGERS, k=2), rng.choice(("int32",) * 8 + ("int64", "int16"))
+    kinds, wide = (
+        rng.choices(INTEGERS, k=2),
+        rng.choice(("int32",) * 8 + ("int64", "int16", "float32")),
+    )
     if rng.random() < 0.25:
         kinds = [rng.choice(("bfloat16", "bfloat16", "float16"))] * 2
         wide = rng.choice(("float32", kinds[0]))
@@ -92,10 +95,11 @@ def _matrix(draft, kinds, wide, sizes):
     )
     k = te.reduce_axis((start, depth + start), "k")
     mask = rng.choice([lambda i, j: None] * 5 + [lambda i, j: k <= i, lambda i, j: j <= i])
+    is_scaled = rng.random() < 0.2 and kinds[0] not in dtypes.FLOATS
 
     def element(i, j):
         term = a(*(i, k)[:: flips[0]]) * b(*(j, k)[:: flips[1]])
-        return te.sum(term, k, where=mask(i, j))
+        return te.sum(term * -3 if is_scaled else term, k, where=mask(i, j))
 
     return draft.compute((m, n), element)
 

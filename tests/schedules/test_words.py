@@ -92,6 +92,27 @@ def test_a_gather_is_packed_only_together_with_the_condition_that_guards_it():
         product_where(lambda i, k: A[i, k] > 0)
 
 
+@pytest.mark.parametrize("dtype", ["int16", "uint32", "int32", "int64", "float32"])
+def test_a_factor_that_every_term_has_multiplies_the_sum(dtype):
+    X, Y = te.placeholder((4, 8), "uint8"), te.placeholder((8,), "uint8")
+    Scales = te.placeholder((4,), "bool" if dtype == "float32" else "int8")
+
+    def term(i, k):
+        x, y, scale = (value.astype(dtype) for value in (X[i, k], Y[k], Scales[i]))
+        return -(3 * x * y * scale)
+
+    packed(dot(term, X, Y, Scales, dtype=dtype), BYTES)
+
+
+def test_a_factor_that_wraps_around_before_the_sum_stays_in_its_term():
+    packed(dot(lambda i, k: (B[k] * 3).astype("int8").astype("int32") * A[i, k], A, B), BYTES[::-1])
+
+
+def test_a_float_sum_of_bytes_that_cannot_be_rounded_is_one_of_integers():
+    Centred = te.compute((4, 8), lambda i, k: A[i, k].astype("float32") - 100)
+    packed(dot(lambda i, k: Centred[i, k] * B[k] * 64, A, B, where=lambda i, k: k > i), BYTES)
+
+
 def test_a_cast_to_bool_is_not_taken_for_one_that_keeps_the_low_bits():
     args = dot(lambda i, k: A[i, k].astype("bool").astype("int8") * B[k], A, B, dtype="int8")
     packed(args, BYTES)
@@ -122,7 +143,9 @@ WIDE, HALF = te.placeholder((8,), "int16", "Wide"), te.placeholder((8,), "float1
     ("term", "options", "fields", "message"),
     [
         (lambda i, k: A[i, k].astype("int32") + B[k], {}, BYTES, "not a sum of products"),
-        (lambda i, k: A[i, k].astype("float32") * B[k], {}, BYTES, "not a sum of products"),
+        # float32 would round these: a sum that may pass 2**24, and a fraction.
+        (lambda i, k: A[i, k].astype("float32") * B[k] * 65, {}, BYTES, "not a sum of products"),
+        (lambda i, k: (A[i, k].astype("float32") - 0.5) * B[k], {}, BYTES, "not a sum of products"),
         # This product wraps around at 8 bits, before it is widened.
         (lambda i, k: (B[k] * B[k]).astype("int8"), {"dtype": "int32"}, BYTES, "not a sum of"),
         (lambda i, k: A[i, k].astype("int32") * WIDE[k], {}, BYTES, "-32768 to 32767, which int8"),

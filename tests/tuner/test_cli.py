@@ -3,6 +3,7 @@
 import json
 import os
 import pty
+import re
 import shutil
 import sqlite3
 import subprocess
@@ -380,6 +381,22 @@ def test_a_profile_names_whatever_a_model_calls_its_sizes(profile, tune, tmp_pat
     assert engine.run([normal(4, 7, 9)])[0].shape == (4, 7, 9)
     with pytest.raises(te.ArgumentError, match="built for"):
         engine.run([normal(4, 8, 9)])
+
+
+def test_the_summary_of_a_model_fits_a_terminal_and_counts_every_layer(tune, tmp_path):
+    kinds = "Exp Sin Cos Tanh Relu Neg Abs Floor Erf Sigmoid Sin Sin".split()  # noqa: SIM905
+    names = [f"{'long_' * 20}{n}" for n in range(len(kinds))]
+    outputs = ", ".join(f"float[4] {name}" for name in names)
+    nodes = " ".join(f"{name} = {kind}(x)" for name, kind in zip(names, kinds, strict=True))
+    model = model_of(f"(float[4] x) => ({outputs}) {{ {nodes} }}")
+    (path := tmp_path / "m.onnx").write_bytes(model.SerializeToString())
+    status, printed, *_ = tune("run", path, "--seconds", "0s")
+    lines = printed.splitlines()
+    assert status == 0 and len(lines) <= 24 and max(map(len, lines)) <= 80
+    *rows, total = (re.split(r"  +", x) for x in printed.split("\n\n")[1].splitlines()[1:])
+    assert rows[-1][0].endswith(" more") and total[:2] == ["all", "12"]
+    assert sum(int(row[1]) for row in rows) == 12
+    assert "and 10 more outputs" in printed
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ import typer
 from targets.output import check
 from tuner.cli.asked import Asked
 from tuner.cli.options import JsonOption, UsageError, warnings_on_stderr, writing
+from tuner.cli.summary import summary
 from tuner.network.compiler import build_engine
 from tuner.network.engine import Engine, load_engine
 from tuner.options import Options
@@ -40,7 +41,7 @@ def run_model(
     if output:
         engine.save(output)
     with writing(output):
-        _print(engine, as_json)
+        print(_as_json(engine) if as_json else summary(engine))
 
 
 def explain(
@@ -52,7 +53,8 @@ def explain(
     This runs the engine's machine code and any Python that is pickled in it, so give only one that
     you trust.
     """
-    _print(load_engine(engine), as_json)
+    loaded = load_engine(engine)
+    print(_as_json(loaded) if as_json else f"{loaded!r}\n\n{loaded.explain()}")
 
 
 def _announcer() -> Report:
@@ -66,13 +68,10 @@ def _announcer() -> Report:
     return announce
 
 
-def _print(engine: Engine, as_json: bool) -> None:
-    if not as_json:
-        print(f"{engine!r}\n\n{engine.explain()}")
-        return
+def _as_json(engine: Engine) -> str:
     times = engine.layer_seconds()
     layers = [x._asdict() | {"seconds": time} for x, time in zip(engine.layers, times, strict=True)]
-    summary = {
+    everything = {
         "target": engine.target,
         "seconds": sum(times),
         "workspace_bytes": engine.workspace_bytes,
@@ -81,4 +80,4 @@ def _print(engine: Engine, as_json: bool) -> None:
         "rewrites": [rewrite._asdict() for rewrite in engine.rewrites],
         "reformats": [reformat._asdict() for reformat in engine.reformats],
     }
-    print(json.dumps(summary, indent=2))
+    return json.dumps(everything, indent=2)

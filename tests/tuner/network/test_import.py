@@ -391,7 +391,7 @@ def test_the_command_tunes_a_model_and_saves_its_engine(tmp_path, db):
     result = tune_command(
         "run", path, "--shape", "x=2,8,9,12", "--seconds", 4, "-o", tmp_path / "e"
     )
-    assert result.returncode == 0 and "SCHEDULE" in result.stdout and recorded(db), result.stderr
+    assert result.returncode == 0 and "TUNED" in result.stdout and recorded(db), result.stderr
     assert_agrees(engine := tuner.load_engine(tmp_path / "e"), small_network(), X, tolerance=1e-4)
     layers = json.loads(tune_command("explain", tmp_path / "e", "--json").stdout)["layers"]
     assert [x["name"] for x in layers] == [x.name for x in engine.layers]

@@ -9,6 +9,7 @@ from tuner.network.onnx.operators import (  # noqa: F401
     normalization,
     qlinear,
     quantization,
+    recurrent,
     reductions,
     windows,
 )

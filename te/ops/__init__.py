@@ -74,6 +74,7 @@ from te.ops.reductions import (
 )
 from te.ops.resampling import resize, upsample
 from te.ops.sorting import sort, top_k
+from te.ops.sampling import grid_sample
 from te.ops.transformers import attention, rotary
 from te.ops.transposed import conv_transpose
 
@@ -112,6 +113,7 @@ __all__ = [
     "global_lp_pool",
     "global_max_pool",
     "greater",
+    "grid_sample",
     "hard_sigmoid",
     "hard_swish",
     "layer_norm",

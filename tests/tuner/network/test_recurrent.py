@@ -76,7 +76,7 @@ def test_a_layer_agrees_with_onnx_runtime(kind, attributes, given):
 @pytest.mark.parametrize("kind, given", [("RNN", ""), ("GRU", "BH"), ("LSTM", "BL")])
 def test_one_engine_takes_any_length_and_batch(kind, given):
     model = layer(kind, BOTH, given, "T", "N")
-    engine = tuner.compile_model(model, shapes={"T": (1, 8, 64), "N": (1, 2, 8)})
+    engine = tuner.compile_model(model, profiles=[{"T": (1, 8, 64), "N": (1, 2, 8)}])
     for steps, batch in [(1, 1), (19, 4)]:
         assert_agrees(engine, model, feeds(given, 2, steps, batch))
 

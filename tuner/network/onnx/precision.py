@@ -32,6 +32,7 @@ Tensors = Sequence[Tensor | None]
 _AS_DECLARED = {
     *("QuantizeLinear", "DequantizeLinear", "QLinearMatMul", "IsInf", "Range"),
     *("EyeLike", "Shape", "Size", "OptionalGetElement", "OptionalHasElement"),
+    *("RandomNormalLike", "RandomUniformLike", "Bernoulli"),
 }
 _CASTS = {"Cast", "CastLike"}
 

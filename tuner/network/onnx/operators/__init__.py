@@ -9,7 +9,10 @@ from tuner.network.onnx.operators import (  # noqa: F401
     normalization,
     qlinear,
     quantization,
+    random,
     recurrent,
     reductions,
+    sampling,
+    signals,
     windows,
 )

@@ -20,6 +20,10 @@ CORE = re.compile(
 )
 # The expected values of this one count what `ceil_mode` adds beyond the padding.
 COUNTS_OVERHANG = "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
+# No implementation can be held to these: they are one draw of NumPy's random numbers.
+DRAWN = "test_bernoulli"
+# These expect 1.9e-7, the rounding error of NumPy's float32 transform, where the answer is 0.
+NOISY = "test_dft_inverse"
 ONE_IN = 12
 
 
@@ -69,11 +73,21 @@ def test_every_case_of_the_core_operators_passes_but_one(cases):
 
 
 def test_the_other_cases_pass_or_are_refused(cases, request):
-    others = [x for x in cases.values() if not is_core(x)]
+    others = [x for x in cases.values() if not (is_core(x) or x.name.startswith((DRAWN, NOISY)))]
     chosen = others[:: max(ONE_IN // request.config.getoption("--sweep"), 1)]
     verdicts = Counter(map(verdict, chosen))
     assert verdicts.keys() == {"passed", "unsupported"}, "\n".join(verdicts)
     assert verdicts["passed"] > 0.7 * len(chosen)
+
+
+@pytest.mark.parametrize("form", ["", "_opset19"])
+def test_an_inverse_transform_is_closer_than_its_expected_values(form, cases):
+    case = cases[NOISY + form]
+    [(inputs, [expected])] = case.data_sets
+    [got] = tuner.onnx_backend.prepare(case.model).run(inputs)
+    exact = np.fft.ifft(inputs[0].astype(float).view(complex), axis=1).view(float)
+    np.testing.assert_allclose(got, exact, 1e-7, 1e-12)
+    np.testing.assert_allclose(expected, exact, 1e-6, 1e-6)
 
 
 @pytest.mark.parametrize("form", ["", "_expanded"])

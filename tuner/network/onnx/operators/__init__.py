@@ -13,6 +13,7 @@ from tuner.network.onnx.operators import (  # noqa: F401
     recurrent,
     reductions,
     sampling,
+    scattering,
     signals,
     windows,
 )

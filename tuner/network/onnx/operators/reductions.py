@@ -1,4 +1,4 @@
-"""Reductions, running totals and Einsum."""
+"""Reductions, TopK, running totals and Einsum."""
 
 from __future__ import annotations
 
@@ -73,6 +73,12 @@ def _argmax(x: Tensor, *, axis: int, keepdims: int, select_last_index: int = 0) 
 @converts("ArgMin")
 def _argmin(x: Tensor, *, axis: int, keepdims: int, select_last_index: int = 0) -> Tensor:
     return ops.argmin(x, axis, keepdims=bool(keepdims), last=bool(select_last_index))
+
+
+@converts("TopK")
+def _top_k(x: Tensor, k: Static, *, axis: int, largest: int = 1, sorted: int = 1) -> Any:
+    """`k` is an attribute before opset 10. Where any order will do, so does the sorted one."""
+    return ops.top_k(x, single(k), axis, largest=bool(largest))
 
 
 @converts("CumSum")

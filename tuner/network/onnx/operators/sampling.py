@@ -2,11 +2,22 @@
 
 from __future__ import annotations
 
-from typing import Literal
+import functools
+import itertools
+import math
+import operator
+from typing import Any, Literal
 
+import te
 from te import ops
+from te.lang import dtypes
 from te.lang.tensor import Tensor
+from te.ops.base import Operand, built_in
+from te.ops.checks import expect, expect_dtype, expect_rank, expect_shape, whole
+from te.ops.formulas import clamped, tabulate
 from tuner.network.onnx.registry import converts
+
+_MOST_SAMPLES = 1 << 24  # float32 could not tell any more apart
 
 
 @converts("GridSample")
@@ -19,3 +30,93 @@ def _grid_sample(
     align_corners: int,
 ) -> Tensor:
     return ops.grid_sample(x, grid, mode, padding_mode, bool(align_corners))
+
+
+@converts("RoiAlign")
+def _roi_align(
+    x: Tensor,
+    rois: Tensor,
+    batch_indices: Tensor,
+    *,
+    mode: Literal["avg", "max"],
+    output_height: int,
+    output_width: int,
+    sampling_ratio: int,
+    spatial_scale: float,
+    coordinate_transformation_mode: Literal[
+        "half_pixel", "output_half_pixel"
+    ] = "output_half_pixel",
+) -> Tensor:
+    """The default that is given here is opset 10's."""
+    expect(sampling_ratio >= 0, "sampling_ratio", sampling_ratio, "0 or more")
+    bins = whole("output_height", output_height), whole("output_width", output_width)
+    is_shifted = coordinate_transformation_mode == "half_pixel"
+    return roi_align(x, rois, batch_indices, bins, mode, sampling_ratio, spatial_scale, is_shifted)
+
+
+@built_in(inputs=3)
+def roi_align(
+    x: Operand,
+    rois: Operand,
+    images: Operand,
+    bins: tuple[int, int],
+    mode: str,
+    samples: int,
+    scale: float,
+    is_shifted: bool,
+) -> Tensor:
+    """Each bin of each region, from a grid of bilinear samples: `samples` a side, or one a pixel."""
+    expect_dtype("X", x)
+    expect_dtype("batch_indices", images, dtypes.INTEGERS)
+    expect_rank("X", x, 4, 4)
+    expect_rank("batch_indices", images, 1, 1)
+    expect_shape("rois", rois, (images.shape[0], 4))
+
+    def edge(r: Any, n: int) -> Any:
+        return rois[r, n] * scale - 0.5 * is_shifted
+
+    def bin_size(r: Any, axis: int) -> Any:
+        size = edge(r, 3 - axis) - edge(r, 1 - axis)
+        return (size if is_shifted else te.max(size, 1)) / bins[axis]
+
+    def sample_counts(axis: int) -> Tensor:
+        return tabulate(
+            images.shape, lambda r: te.max(te.ceil(bin_size(r, axis)).astype("int32"), 0), "samples"
+        )
+
+    adaptive = [] if samples else [sample_counts(axis) for axis in range(2)]
+
+    def taps(r: Any, axis: int, which: Any, count: Any) -> tuple[Any, Any, list[Any]]:
+        """A loop over samples, whether one is near the image, and its two indices and weights."""
+        size, length = bin_size(r, axis), x.shape[2 + axis]
+        start = edge(r, 1 - axis) + which.astype(x.dtype) * size
+        if samples:
+            loop = k = te.reduce_axis((0, samples), name="st"[axis])
+        else:
+            # Samples are over half a pixel apart, so this many cross the image, however large the
+            # region. Those that are left out are all 0, as some of these then are too.
+            taken = te.clip(te.min(count, 2 * length + 8), 0, _MOST_SAMPLES)
+            before = ((-1 - start) / size * count.astype(x.dtype) - 2).astype("int32")
+            loop = te.reduce_axis((0, taken), name="st"[axis])
+            k = te.clip(before, 0, count - taken) + loop
+        place = start + (k.astype(x.dtype) + 0.5) * size / count.astype(x.dtype)
+        near = te.clip(place, 0, length - 1)
+        low, fraction = near.astype("int32"), near - te.floor(near)
+        pairs = [(clamped(low, length), 1 - fraction), (clamped(low + 1, length), fraction)]
+        return loop, te.all(place >= -1, place <= length), pairs
+
+    def element(r: Any, c: Any, h: Any, w: Any) -> Any:
+        counts = [count[r] for count in adaptive] or [te.const(samples, "int32")] * 2
+        ks, inside, pairs = zip(*map(taps, (r, r), (0, 1), (h, w), counts), strict=True)
+        corners = [
+            (a * b) * x[images[r], c, y, z] for (y, a), (z, b) in itertools.product(*pairs)
+        ]
+        total = math.prod(count.astype(x.dtype) for count in counts)
+        if mode == "avg":
+            sample = te.if_then_else(te.all(*inside), functools.reduce(operator.add, corners), 0)
+            return te.sum(sample, axis=ks) / te.max(total, 1)
+        # The standard's maximum is of the weighted corners, and not of their sums.
+        largest = te.max(te.if_then_else(te.all(*inside), te.max(*corners), 0), axis=ks)
+        return te.if_then_else(total > 0, largest, 0)
+
+    return tabulate((images.shape[0], x.shape[1], *bins), element, "roi_align")

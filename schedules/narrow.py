@@ -110,7 +110,7 @@ def narrow_operands(graph: Graph, stage: StageState) -> list[Operand]:
             continue  # as cheap as a copy would be
         else:
             value = _with_safe_lookups(node)
-        if value.needs_guard:
+        if value.needs_guard or not value.reads_data:  # a table of indices alone has no weights
             continue
         ranges = formula_ranges([value])
         wide, parts = _cut(value, axes, ranges)

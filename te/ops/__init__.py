@@ -73,8 +73,8 @@ from te.ops.reductions import (
     reduce_sum,
 )
 from te.ops.resampling import resize, upsample
-from te.ops.sorting import sort, top_k
 from te.ops.sampling import grid_sample
+from te.ops.sorting import sort, top_k
 from te.ops.transformers import attention, rotary
 from te.ops.transposed import conv_transpose
 

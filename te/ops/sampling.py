@@ -43,7 +43,7 @@ def grid_sample(
             between -1 and 1.
         mode: `"linear"`, `"nearest"` or `"cubic"`. PyTorch's `"bilinear"` and `"bicubic"` do too.
         padding_mode: What lies outside the image: `"zeros"`, `"border"` or `"reflection"`.
-        align_corners: Whether -1 and 1 are the centres of the outermost pixels, and not their edges.
+        align_corners: Whether -1 and 1 are the centres of the outermost pixels, not their edges.
 
     Returns:
         A tensor of `(N, C, *points)`, in the dtype of `x`. Integers are truncated and saturated.

@@ -36,8 +36,11 @@ def test_scatters_take_negative_and_repeated_indices(reduction):
             z = ScatterElements<axis=-2, reduction="{reduction}">(x, j, v)
         }}""",
         lambda n: {
-            **{"x": normal(n, 4, 5), "i": rows, "u": normal(3, 5)},
-            **{"j": integers(-4, 4, n, 6, 3), "v": normal(n, 6, 3)},
+            "x": normal(n, 4, 5),
+            "i": rows,
+            "u": normal(3, 5),
+            "j": integers(-4, 4, n, 6, 3),
+            "v": normal(n, 6, 3),
         },
     )
 
@@ -140,7 +143,8 @@ def test_top_k_breaks_ties_by_index():
 )
 def test_regions_may_be_empty_or_lie_outside_the_image(attributes):
     boxes = np.array(
-        [[1, 2, 7.5, 6], [-4, -3, 3, 2.2], [3, 3, 3, 3], [-190, -90, 225, 119], [0.2, 1, 0.7, 1.4]], "f"
+        [[1, 2, 7.5, 6], [-4, -3, 3, 2.2], [3, 3, 3, 3], [-190, -90, 225, 119], [0.2, 1, 0.7, 1.4]],
+        "f",
     )
     check(
         f"""(float[2, 3, 7, 9] x, float[BATCH, 4] r, int64[BATCH] i) => (float[?, ?, ?, ?] y) {{

@@ -13,7 +13,9 @@ from tests.tuner.network.common import assert_agrees, model_of, normal
 
 def transform(shape, attributes="", length=None):
     operand, given = ('""', {}) if length is None else ("n", {"n": np.int64(length)})
-    text = f"(float{shape} x) => (float[?, ?, ?, ?] y) {{ y = DFT{attributes}(x, {operand}, axis) }}"
+    text = (
+        f"(float{shape} x) => (float[?, ?, ?, ?] y) {{ y = DFT{attributes}(x, {operand}, axis) }}"
+    )
     return model_of(text, 20, axis=np.int64(1), **given)
 
 
@@ -55,8 +57,13 @@ def test_a_mel_spectrogram_of_any_length():
             w = HannWindow(n) s = STFT(x, step, w) power = ReduceSumSquare<keepdims=0>(s, last)
             mel = MelWeightMatrix(bands, n, rate, low, high) y = MatMul(power, mel)
         }""",
-        **{"n": 80, "step": 30, "last": [-1], "bands": 20, "rate": 16000},
-        **{"low": np.float32(20), "high": np.float32(8000)},
+        n=80,
+        step=30,
+        last=[-1],
+        bands=20,
+        rate=16000,
+        low=np.float32(20),
+        high=np.float32(8000),
     )
     engine = tuner.compile_model(model, profiles=[{"L": (80, 400, 1000)}])
     for length in (80, 333):

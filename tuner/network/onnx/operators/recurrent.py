@@ -6,7 +6,7 @@ directions. What is left of each direction is a scan, with a row more than there
     projected[t] = X[t] @ W.T + Wb
     H[0] = initial_h,    H[t + 1] = f(projected[t] + H[t] @ R.T + Rb),    Y[t] = H[t + 1]
 
-Past the end of its sequence, a state stays as it is. So the last row is each sequence's final state,
+Past the end of its sequence, a state stays as it is. So the last row has each final state,
 and a scan in reverse starts each sequence from its own end.
 """
 
@@ -139,7 +139,7 @@ def recurrence(
     linear_before_reset: bool,
     input_forget: bool,
 ) -> Any:
-    """Every row of the hidden state, and of an LSTM's cell, for the direction `side` of the weights."""
+    """Every row of the hidden state, and of an LSTM's cell. `side` is the weights' direction."""
     step = _Step(projected, r, bias, side, reverse)
     shape = (projected.shape[0] + 1, *initial_h.shape[1:])
     starts = [x for x in (initial_h, initial_c) if x is not None]
@@ -187,7 +187,9 @@ def recurrence(
     def first_row(start: Tensor) -> Tensor:
         return tabulate((1, *shape[1:]), lambda _, b, j: start[side, b, j], "initial")
 
-    return te.scan(list(map(first_row, starts)), updates, states, name=kind.lower(), reverse=reverse)
+    return te.scan(
+        list(map(first_row, starts)), updates, states, name=kind.lower(), reverse=reverse
+    )
 
 
 @built_in(inputs=2)
@@ -261,7 +263,6 @@ def _register(kind: str, gates: int, default_activations: tuple[str, ...]) -> No
         x = time_first(x)
         ways = [False, True] if direction == "bidirectional" else [direction == "reverse"]
         sides, batch, size = len(ways), x.shape[1], hidden_size or r.shape[2]
-        starts = [initial_h, initial_c][: 1 + (kind == "LSTM")]
         state_shape = (batch, sides, size) if layout else (sides, batch, size)
         for role, tensor, shape in [
             ("W", w, (sides, gates * size, x.shape[2])),
@@ -286,12 +287,14 @@ def _register(kind: str, gates: int, default_activations: tuple[str, ...]) -> No
         if bias is not None:
             projected = ops.add(projected, ops.reshape(window(bias, 1, 0, gates * size), (units,)))
         zeros = filled((sides, batch, size), 0, x.dtype)
+        first_h, first_c = (zeros if s is None else time_first(s) for s in (initial_h, initial_c))
         columns = []
         for side, reverse in enumerate(ways):
             rows = recurrence(
                 projected,
                 r,
-                *(zeros if start is None else time_first(start) for start in starts),
+                first_h,
+                first_c if kind == "LSTM" else None,
                 bias=bias,
                 lengths=lengths,
                 peepholes=peepholes,

@@ -65,7 +65,7 @@ def roi_align(
     scale: float,
     is_shifted: bool,
 ) -> Tensor:
-    """Each bin of each region, from a grid of bilinear samples: `samples` a side, or one a pixel."""
+    """Each bin of each region, from bilinear samples: `samples` a side, or one a pixel."""
     expect_dtype("X", x)
     expect_dtype("batch_indices", images, dtypes.INTEGERS)
     expect_rank("X", x, 4, 4)
@@ -90,6 +90,7 @@ def roi_align(
         """A loop over samples, whether one is near the image, and its two indices and weights."""
         size, length = bin_size(r, axis), x.shape[2 + axis]
         start = edge(r, 1 - axis) + which.astype(x.dtype) * size
+        k: Any
         if samples:
             loop = k = te.reduce_axis((0, samples), name="st"[axis])
         else:
@@ -108,9 +109,7 @@ def roi_align(
     def element(r: Any, c: Any, h: Any, w: Any) -> Any:
         counts = [count[r] for count in adaptive] or [te.const(samples, "int32")] * 2
         ks, inside, pairs = zip(*map(taps, (r, r), (0, 1), (h, w), counts), strict=True)
-        corners = [
-            (a * b) * x[images[r], c, y, z] for (y, a), (z, b) in itertools.product(*pairs)
-        ]
+        corners = [(a * b) * x[images[r], c, y, z] for (y, a), (z, b) in itertools.product(*pairs)]
         total = math.prod(count.astype(x.dtype) for count in counts)
         if mode == "avg":
             sample = te.if_then_else(te.all(*inside), functools.reduce(operator.add, corners), 0)

@@ -207,7 +207,7 @@ def _mel_weight_matrix(
     *,
     output_datatype: Dtype,
 ) -> Tensor:
-    """Triangles whose corners are whole bins, evenly spaced in mels as the standard's tests have it."""
+    """Triangles whose corners are whole bins, spaced in mels as in ONNX Runtime."""
     given = (num_mel_bins, dft_length, sample_rate, lower_edge_hertz, upper_edge_hertz)
     bands, length, rate, low, high = numbers = [single(x) for x in given]
     if not all(isinstance(x, int | float) for x in numbers):

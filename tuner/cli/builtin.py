@@ -229,6 +229,7 @@ _WORKLOADS: list[Workload] = [
         _operator(pool, x=_IMAGE, window=3, strides=2, padding=1)
         for pool in (ops.max_pool, ops.average_pool, ops.lp_pool)
     ),
+    _operator(ops.grid_sample, x=_Input((1, 32, 64, 64)), grid=_Input((1, 64, 64, 2))),
     _operator(ops.resize, x=_IMAGE, scales=1.5, mode="linear"),
     _operator(ops.upsample, x=_IMAGE, scales=2),
     _operator(ops.transpose, x=_IMAGE, axes=(0, 2, 3, 1)),

@@ -259,6 +259,8 @@ _WORKLOADS: list[Workload] = [
     _operator(ops.rotary, x=_HEADS, cos=_ANGLES, sin=_ANGLES),
     _operator(einsum, a=_HEADS, b=_HEADS),
     _operator(ops.cumsum, x=_MATRIX),
+    _operator(ops.sort, x=_MATRIX),
+    _operator(ops.top_k, x=_MATRIX, k=8),
     _operator(ops.where, condition=_IMAGE._replace(dtype="bool"), a=_IMAGE, b=_IMAGE),
     _operator(ops.cast, x=_IMAGE, result_dtype="float16"),
     _operator(ops.clip, x=_IMAGE, low=0, high=6),

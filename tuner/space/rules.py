@@ -163,6 +163,7 @@ def apply_rules(
     settled = constant.union(kept, *(group.formulas for group in scans))
     stages = [x for x in graph.in_order() if isinstance(x.op, ComputeOp) and x not in settled]
     movable = {stage for stage in stages if is_untouched(stage) and stage not in pinned}
+    fields = {graph.producer(x.tensor) for stage in stages for x in _first_fields(stage.formula)}
     for stage in stages:
         if stage.formula.reduction is not None or not is_untouched(stage, but_for_layout=True):
             continue
@@ -172,7 +173,8 @@ def apply_rules(
         if len(sums) == 1 and not stage.is_update and _loop_like(schedule, summary, sums[0], sizes):
             movable.discard(stage)
         elif stage in movable and reads:
-            _store_like(schedule[stage.op], summary, max(reads, key=lambda x: x.shape.prod()))
+            largest = max(reads, key=lambda x: x.shape.prod())
+            _store_like(schedule[stage.op], summary, largest, may_share=stage in fields)
         elif movable.isdisjoint([stage, *(x.source for x in reads)]):
             for rule in policy.elementwise_rules:
                 rule(schedule, summary, sizes, device)
@@ -224,9 +226,8 @@ def _inline(schedule: Schedule, sizes: Sizes, kept: set[StageState]) -> None:
                 or (op.is_copy and copies[stage] <= _MOST_INLINED_COPIES)
             ):
                 schedule[op].compute_inline()
-        words = (x for x in nodes(op.body) if isinstance(x, Call) and x.op is Op.WORD)
-        joined = op.reads if stage.inlined and stage in fields else [x.operands[0] for x in words]
-        fields.update(graph.producer(x.tensor) for x in joined if isinstance(x, Read))
+        joined = op.reads if stage.inlined and stage in fields else _first_fields(op)
+        fields.update(graph.producer(x.tensor) for x in joined)
         each: float = evaluations[stage] if stage.inlined else elements * terms
         if found := irregularity(op):
             each = found.terms(op, sizes)
@@ -260,11 +261,20 @@ def _size(indices: Sequence[Index]) -> int:
     return max((index.nodes for index in indices), default=0)
 
 
-def _store_like(stage: Stage, summary: Summary, source: Access) -> None:
-    """Give a stage the order of dimensions of what it reads, if each axis moves its own."""
+def _first_fields(op: ComputeOp) -> list[Read]:
+    """Of the words that a formula makes."""
+    words = (x for x in nodes(op.body) if isinstance(x, Call) and x.op is Op.WORD)
+    return [first for x in words if isinstance(first := x.operands[0], Read)]
+
+
+def _store_like(stage: Stage, summary: Summary, source: Access, may_share: bool) -> None:
+    """Give a stage the order of dimensions of what it reads, if each axis moves its own.
+
+    The fields of words `may_share` one, between a window's taps and its places.
+    """
     long = np.flatnonzero(summary.extents > 1)
     moves = source.slopes[:, long] > 0
-    if not moves.any(axis=0).all() or (moves.sum(axis=1) > 1).any():
+    if not moves.any(axis=0).all() or ((moves.sum(axis=1) > 1).any() and not may_share):
         return
     # An axis that the source has in blocks goes where its lanes are.
     places = {int(n): np.flatnonzero(column)[-1] for n, column in zip(long, moves.T, strict=True)}

@@ -8,9 +8,12 @@ import pytest
 
 import te
 import tuner
+from targets.target import parse_target
 from tests.helpers import assert_same
 from tests.tuner.network.common import model_of, normal
 from tuner.network.model import read_model
+from tuner.space import DerivedSpace
+from tuner.workload import Workload
 
 onnxruntime = pytest.importorskip("onnxruntime")
 quantization = pytest.importorskip("onnxruntime.quantization")
@@ -261,3 +264,13 @@ def test_a_malformed_quantized_operator_is_refused_with_its_cause():
     ]:
         with pytest.raises(tuner.ModelError, match=message):
             read_model(one_node(op_type, inputs, **attributes))
+
+
+def test_a_depthwise_window_of_channels_last_bytes_is_packed_into_words():
+    X, one = te.placeholder((1, 14, 14, 384), "uint8"), te.ops.Quantization(1.0)
+    scheme = {f"{role}_quantization": one for role in ("input", "weight", "output")}
+    filters = integers("int8", 1, 3, 3, 384)
+    Y = te.ops.depthwise_conv(X, filters, weight_format="1HWO", padding=1, layout="NHWC", **scheme)
+    workload, device = Workload.of([X, Y]), parse_target("llvm -mcpu=znver4 -threads=1")
+    space = DerivedSpace(workload.outputs, workload.boundary, device, workload.sizes)
+    assert "pack_terms" in space.schedule(space.promising[0]).to_python()

@@ -199,7 +199,7 @@ class _ReductionBuilder:
         threads = frozenset(shared).intersection(THREADS)
         if r.finish is None and self.tile != 0 and not threads:
             return self._blocked(r.targets)
-        totals, buffers = r.scratch("sum", _spatial(loops), self._scope_of_totals())
+        totals, buffers = r.scratch("sum", self._sweep(loops), self._scope_of_totals())
         if self.tile == 0 or (threads and self.run is None):
             fill = [self._accumulate_from_identity(loops, totals)]
         else:
@@ -324,7 +324,15 @@ class _ReductionBuilder:
     def _each(self, loops: Sequence[Loop], assignment: Assign) -> Stmt:
         """An assignment at each element that `loops` cover."""
         guards = self._guards(_spatial(loops), [loop for loop in loops if loop.reduces])
-        return wrap(_spatial(loops), guards, assignment)
+        return wrap(self._sweep(loops), guards, assignment)
+
+    def _sweep(self, loops: Sequence[Loop]) -> list[Loop]:
+        """The spatial loops. A scatter has its places innermost, but its sweeps follow memory."""
+        spatial, offset = _spatial(loops), self.r.targets[0].offset
+        if not self.r.chosen.guards or any(x.kind is not LoopKind.SERIAL for x in spatial):
+            return spatial
+        steps = {x: offset.substitute({x.var: x.var.index + 1}) - offset for x in spatial}
+        return sorted(spatial, key=lambda loop: -steps[loop].high)
 
     def _guards(self, loops: Sequence[Loop], absent: Sequence[Loop] = ()) -> list[Index]:
         """The guards that depend on some of `loops`, and on none of those that are `absent`."""

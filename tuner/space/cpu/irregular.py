@@ -65,6 +65,10 @@ class Irregular(Sketch[Cpu]):
         if group.is_scattered.any():
             is_shared = (along & group.is_scattered).any(axis=1) & (parts > 1)
             cycles = self._scatter_cycles(row, is_vector, np.where(is_shared, parts, 1))
+            # With the axis that is contiguous outside, each element is in a line of its own.
+            is_outside = (self.group.store.strides == 1) & self.is_spatial & ~group.is_scattered
+            touched = group.terms + 2 * self.extents[self.is_spatial].prod()
+            cycles = cycles + (is_outside & ~inner).any(axis=1) * touched * figures.miss_loads
         else:
             cycles = self._ragged_cycles(row, is_vector, choices["vectors"])
         share = np.where(parts > 1, busiest_share(parts, 1 / parts, self.threads, figures), 1)

@@ -114,7 +114,7 @@ def test_tensor_cores_sum_a_deep_product_in_runs(gpu):
 
 def test_random_schedules_are_right_with_runs_of_a_few_terms(monkeypatch):
     """The fuzzer's sums are short, so the runs are made shorter still."""
-    for name, value in {"LONGEST_RUN": 3, "_SHORTEST_RUN": 2, "_MOST_PLAIN_MERGES": 2}.items():
+    for name, value in {"LONGEST_RUN": 3, "_SHORTEST_RUN": 2, "MOST_PLAIN_MERGES": 2}.items():
         monkeypatch.setattr(runs, name, value)
     monkeypatch.setattr(Backend, "longest_run", runs.LONGEST_RUN)
     outcomes = [Case(seed, "llvm").run() for seed in range(1000, 1040)]

@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+import schedules
 import te
 from schedules.schedule import graph_of
 from schedules.state import Split
@@ -311,3 +312,16 @@ def draw_step(rng, progress, schedule, steps):
     if tensorize in steps and not any(map(_intrinsic_for, graph_of(schedule).stages)):
         weights[tensorize] = 0.1
     return rng.choices(list(weights), list(weights.values()))[0]
+
+
+def random_schedule(rng, args, attempts=8):
+    """Of the last argument. A step that is refused, or that does not lower, is taken back."""
+    s = schedules.create_schedule(args[-1])
+    for n in range(attempts):
+        before = s.to_json()
+        try:
+            list(draw_step(rng, n / (attempts - 1), s, STEPS)(Picker(rng, s)) or ())
+            schedules.lower(s, args)
+        except (schedules.ScheduleError, Inapplicable):
+            s = schedules.replay(args[-1], before)
+    return s

@@ -11,7 +11,7 @@ import te
 import tuner
 from schedules.lower.cpu import outputs
 from tests.fuzz.accesses import check_accesses
-from tests.fuzz.steps import STEPS, Inapplicable, Picker, draw_step
+from tests.fuzz.steps import random_schedule
 from tests.helpers import assert_same, whole_numbers
 
 LAST = {
@@ -72,14 +72,7 @@ def test_only_an_iterations_own_elements_are_used(name, columns, place, expected
 def test_no_schedule_changes_the_answer(any_size):
     (X, _, _, Y), verdicts = formulas(), set()
     for seed in range(40):
-        rng, s = random.Random(seed), schedules.create_schedule(Y)
-        for step in range(8):
-            before = s.to_json()
-            try:
-                list(draw_step(rng, step / 7, s, STEPS)(Picker(rng, s)) or ())
-                schedules.lower(s, [X, Y])
-            except (schedules.ScheduleError, Inapplicable):
-                s = schedules.replay([Y], before)
+        s = random_schedule(random.Random(seed), [X, Y])
         verdicts.add(is_shared(s, [X, Y]))
     assert verdicts == {False, True}
 

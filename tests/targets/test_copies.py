@@ -17,7 +17,7 @@ from targets.llvm import jit
 from targets.llvm import kernel as cpu_kernel
 from targets.target import parse_target
 from tests.fuzz.arrangements import check_arrangements
-from tests.fuzz.steps import STEPS, Inapplicable, Picker, draw_step
+from tests.fuzz.steps import random_schedule
 from tests.helpers import assert_same, build, matmul, whole_numbers
 from tuner.space import DerivedSpace
 
@@ -303,14 +303,7 @@ def test_no_schedule_of_an_update_in_place_changes_the_answer(name, compilations
     Y = te.compute(X.shape, lambda i, j: T[i, j] + 3 * READS[name](T, i, j), name="Y")
     start = np.arange(169, dtype="float32").reshape(13, 13)
     for seed in range(12):
-        rng, s = random.Random(f"{name}{seed}"), schedules.create_schedule(Y)
-        for step in range(8):
-            before = s.to_json()
-            try:
-                list(draw_step(rng, step / 7, s, STEPS)(Picker(rng, s)) or ())
-                schedules.lower(s, [X, Y])
-            except (schedules.ScheduleError, Inapplicable):
-                s = schedules.replay([Y], before)
+        s = random_schedule(random.Random(f"{name}{seed}"), [X, Y])
         kernel = targets.build(s, [X, Y], "llvm -threads=2")
         source, target = kernel.parameters
         if source.shape == target.shape:

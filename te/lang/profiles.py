@@ -14,6 +14,9 @@ from te.lang.expr import Size
 from te.lang.shapes import Sizes, size_variables, solve_sizes
 from te.lang.tensor import Tensor
 
+# The max of a network's size that no profile limits.
+OPEN = 2**31 - 1
+
 
 class Range(NamedTuple):
     min: int
@@ -56,7 +59,9 @@ class Profile(dict[Var, Range]):
         return ", ".join(f"{x.min} ≤ {var.name} ≤ {x.max}" for var, x in self.items())
 
 
-def checked_profile(given: object, variables: Sequence[Var]) -> Profile:
+def checked_profile(
+    given: object, variables: Sequence[Var], defaults: Mapping[Var, Range] | None = None
+) -> Profile:
     """From sizes or their names to (min, opt, max), or from tensors to three such shapes."""
     if not isinstance(given, Mapping):
         raise DeclarationError(f"a profile maps each size to (min, opt, max), got {given!r}")
@@ -72,6 +77,7 @@ def checked_profile(given: object, variables: Sequence[Var]) -> Profile:
                     f"the profile gives size '{var.name}' both {tuple(found[var])} and "
                     f"{tuple(checked)}"
                 )
+    found = {**(defaults or {}), **found}
     for var in variables:
         if var not in found:
             raise DeclarationError(f"the profile gives no (min, opt, max) for size '{var.name}'")
@@ -79,10 +85,25 @@ def checked_profile(given: object, variables: Sequence[Var]) -> Profile:
 
 
 def profile_of(inputs: Sequence[Tensor], given: Mapping[Any, Any]) -> Profile:
-    """For the sizes of a network's inputs. A key may also be the name of an input."""
+    """For the sizes of a network's inputs, which are open unless given. A key may name an input."""
     by_name = {tensor.name: tensor for tensor in inputs}
     keyed = {by_name.get(key, key) if isinstance(key, str) else key: x for key, x in given.items()}
-    return checked_profile(keyed, size_variables(tensor.op for tensor in inputs))
+    defaults: dict[Var, Range] = {}
+    for tensor in inputs:
+        for axis, extent in enumerate(tensor.extents):
+            for var in extent.variables:
+                defaults.setdefault(var, Range(0, typical_length(tensor, axis), OPEN))
+    return checked_profile(keyed, size_variables(tensor.op for tensor in inputs), defaults)
+
+
+def typical_length(tensor: Tensor, axis: int) -> int:
+    """A guess at a symbolic axis of a network's input, for schedules to be chosen at."""
+    others = [x for n, x in enumerate(tensor.extents) if n not in (0, axis) and x.terms]
+    if tensor.ndim == 1:
+        return 1024
+    if axis == 0:  # a batch, or the rows of a table
+        return 32 if tensor.ndim == 2 and not others else 1
+    return 224 if tensor.ndim == 4 and others else 32 if tensor.ndim > 4 else 128
 
 
 def _variable(key: object, variables: Sequence[Var]) -> Var:

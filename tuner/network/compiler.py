@@ -60,7 +60,7 @@ def compile_model(
         seconds: How long to tune. The time goes to the layers that can gain most.
         db: The database. By default `$TUNE_DB`, else one in your data folder.
         formats: For an input or an output, the format or formats that it may be passed in.
-        profiles: Each gives every dimension that stays symbolic a `(min, opt, max)`.
+        profiles: Each gives symbolic dimensions a `(min, opt, max)`. Others may have any value.
         algorithms: Those that operators' tactics may belong to, such as `"direct"`.
         operators: For the type of a custom ONNX node, the `te.Operator` class that computes it.
         seed: Of the searches' random choices.

@@ -342,7 +342,6 @@ def test_an_invalid_graph_says_where(nodes, message):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({}, r"dimension 'N' of input 'x' .* has no value.*--shape x=1,8,9,12"),
         (
             {"shapes": {"image": (1, 8, 9, 12)}},
             "no input or dimension named 'image'; its inputs are x",
@@ -395,7 +394,7 @@ def test_the_command_tunes_a_model_and_saves_its_engine(tmp_path, db):
     assert_agrees(engine := tuner.load_engine(tmp_path / "e"), small_network(), X, tolerance=1e-4)
     layers = json.loads(tune_command("explain", tmp_path / "e", "--json").stdout)["layers"]
     assert [x["name"] for x in layers] == [x.name for x in engine.layers]
-    for words, message in [([], "--shape x=1,8,9,12"), (["--trials", 3], "takes --seconds")]:
+    for words, message in [(["--shape", "x=1"], "expected"), (["--trials", 3], "takes --seconds")]:
         result = tune_command("run", path, *words)
         assert (result.returncode, result.stderr.count("\n")) == (2, 1) and message in result.stderr
 

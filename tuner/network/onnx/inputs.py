@@ -17,7 +17,7 @@ Dimension = int | str
 def input_shapes(
     inputs: Sequence[ValueInfoProto], shapes: Mapping[str, Any], profiled: Collection[Any]
 ) -> dict[str, list[Any]]:
-    """`shapes` has whole shapes and single dimensions. What is `profiled` stays symbolic."""
+    """`shapes` has whole shapes and single dimensions. Any other stays symbolic."""
     declared = {x.name: _dimensions(x, shapes.get(x.name)) for x in inputs}
     names = {x for shape in declared.values() for x in shape if isinstance(x, str)}
     for key in (key for key in (*shapes, *profiled) if key not in declared and key not in names):
@@ -37,15 +37,7 @@ def input_shapes(
             if held != number:
                 where = f"'{dimension}' is {held} elsewhere" if held != dimension else "it is fixed"
                 raise ModelError(f"'{key}' {tuple(wanted)} is given as {given!r}, but {where}")
-    for name, shape in declared.items():
-        for dimension in (x for x in shape if isinstance(x, str) and x not in values):
-            if not any(key == dimension or dimension in declared.get(key, ()) for key in profiled):
-                example = ",".join(str(x if isinstance(x, int) else 1) for x in shape)
-                raise ModelError(
-                    f"dimension '{dimension}' of input '{name}' {tuple(shape)} has no value. Give "
-                    f"shapes={{{name!r}: ({example},)}} or --shape {name}={example}; or a profile"
-                )
-            values[dimension] = var(dimension)
+    values |= {name: var(name) for name in names - values.keys()}
     return {name: [values.get(x, x) for x in shape] for name, shape in declared.items()}  # type: ignore[arg-type]
 
 

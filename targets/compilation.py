@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Any, Self
+from dataclasses import dataclass
+from typing import Any
 
 from schedules import Schedule
+from schedules.lower import ir
 from schedules.lower.program import Program
 from te.arith import Index, Var
-from te.lang.profiles import Profile
+from te.lang.indexing import int_or_expr
 from te.lang.shapes import Sizes
 from te.lang.tensor import Tensor
 
@@ -51,14 +52,16 @@ class Compilation:
     """The loops before any pass, to compile for other arrays. The schedule may change later."""
 
     @property
-    def workspace_bytes(self) -> int:
-        """Once it is bounded by a profile."""
-        return int(self.workspace)
+    def workspace_bytes(self) -> Any:
+        return int_or_expr(self.workspace)
 
     def bind(self, sizes: Sizes) -> Any:
         """What a call at these sizes needs besides its arrays, as plain data."""
         return [sizes[var] for var in self.sizes], self.workspace.at(sizes)
 
-    def bounded_by(self, profile: Profile) -> Self:
-        """The same code, with a constant workspace that is enough for the whole profile."""
-        return replace(self, workspace=Index.of(profile.most(self.workspace)))
+    def constants_for_prepare_alone(self) -> set[int]:
+        """The positions of those that no call reads, since they are packed or folded beforehand."""
+        if self.assembled is None:
+            return set()
+        read = {load.buffer for load in ir.loads(self.assembled.body)}
+        return {n for n, (buffer, _) in enumerate(self.assembled.constants) if buffer not in read}

@@ -14,7 +14,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -86,6 +86,10 @@ class Device(ABC):
     @abstractmethod
     def build(self, schedule: Schedule, args: Sequence[Tensor], target: str, name: str) -> Kernel:
         """Compile a schedule into a kernel. `target` is the string that named this device."""
+
+    def precomputer(self, code: Compilation) -> Callable[[Sequence[Array]], list[Array]] | None:
+        """A function from constants to `KernelCall.precomputed`, where the host holds that."""
+        return None
 
     @abstractmethod
     def link(self, routine: Routine, target: str) -> KernelSequence:

@@ -24,7 +24,7 @@ from te.errors import ArgumentError
 from te.lang import dtypes
 from te.lang.dtypes import Array
 from te.lang.indexing import int_or_expr
-from te.lang.profiles import Profile
+from te.lang.profiles import Profile, nearest
 from te.lang.shapes import Sizes, as_array, check_sizes, concrete_shape, listed_sizes, solve_sizes
 from te.lang.tensor import Tensor
 from te.operator.report import Choice, Reformat
@@ -108,7 +108,10 @@ class Kernel(ABC):
         """
         if self._versions:
             return max(version.workspace_bytes for version in self._versions)
-        size = self._routine.workspace
+        return self._own_workspace_bytes()
+
+    def _own_workspace_bytes(self) -> Any:
+        size = self._routine.calls[0].code.workspace
         if self._profile:
             return self._profile.range_of(size).max
         return int_or_expr(size)
@@ -275,15 +278,13 @@ class Kernel(ABC):
         return plan
 
     def _version_for(self, sizes: Sizes) -> Self:
-        """Of the profiles that cover the sizes, the one that was tuned nearest to them."""
-        profiles = {version: version._profile for version in self.versions if version._profile}
-        covering = [version for version, profile in profiles.items() if profile.covers(sizes)]
-        if profiles and not covering:
+        profiles = [version._profile or Profile() for version in self.versions]
+        if (position := nearest(profiles, sizes)) is None:
             raise ArgumentError(
                 f"the arrays have {listed_sizes(sizes)}, but the kernel was built for "
-                + "; or ".join(map(str, profiles.values()))
+                + "; or ".join(map(str, profiles))
             )
-        return min(covering, key=lambda version: profiles[version].distance(sizes), default=self)
+        return self.versions[position]
 
 
 def restrict(kernel: Kernel, profile: Profile) -> None:

@@ -5,12 +5,15 @@ from __future__ import annotations
 import statistics
 from abc import abstractmethod
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from targets.errors import TargetError
 from targets.export.interface import Location
 from targets.kernel import Kernel
+from targets.routes import Router
+from te.lang.profiles import OPEN, Profile
 
 
 class KernelSequence(Kernel):
@@ -26,6 +29,15 @@ class KernelSequence(Kernel):
         """The median time of each step, in the midst of the others."""
         rounds = self._timed(arrays, repeats + 1)[1:]
         return list(map(statistics.median, zip(*rounds, strict=True)))
+
+    @cached_property
+    def _router(self) -> Router:
+        return Router(self._routine)
+
+    def _own_workspace_bytes(self) -> int:
+        profile = self._profile or Profile()
+        ends = profile.opt, {var: x.opt if x.max == OPEN else x.max for var, x in profile.items()}
+        return max(self._router.route(sizes).arena(sizes).bytes for sizes in ends)
 
     @abstractmethod
     def _timed(self, arrays: Sequence[Any], repeats: int) -> list[list[float]]: ...

@@ -1,11 +1,15 @@
 """What one call of a kernel does: a list of steps, each of which calls a compiled schedule.
 
-A kernel from `targets.build` has one step. A network's engine has one for each layer, and they pass
-their results to each other through one block of memory, the workspace:
+A kernel from `targets.build` has one step. A network's engine has one for each layer. Steps pass
+their results to each other through regions of memory: first the routine's own arguments, and then
+the slots of its arena.
 
-    step 0: conv    places [0, Offset(0)]               reads the engine's argument 0
-    step 1: pool    places [Offset(0), Offset(4096)]
-    step 2: dense   places [Offset(4096), 1]            writes the engine's argument 1
+    step 0: conv    regions [0, 2]    reads the engine's argument 0, and writes the first slot
+    step 1: pool    regions [2, 3]
+    step 2: dense   regions [3, 1]    writes the engine's argument 1
+
+A step may offer several calls, each scheduled for other sizes. `routes` picks among them, and
+gives each slot its length.
 """
 
 from __future__ import annotations
@@ -16,28 +20,37 @@ from typing import NamedTuple
 from schedules.schedule import Schedule, create_schedule, graph_of
 from targets.compilation import Compilation
 from targets.parameter import stored_constants
-from te.arith import Index, Var
+from te.arith import ZERO, Index, Var
 from te.lang.dtypes import Array
 from te.lang.profiles import Profile
-from te.lang.shapes import doubtful_extents, size_variables
+from te.lang.shapes import Sizes, doubtful_extents, size_variables
 from te.lang.tensor import ExternOp, Tensor, operations
 
 
-class Offset(NamedTuple):
-    """A place in the routine's workspace."""
+class Place(NamedTuple):
+    """Some bytes of a region. They matter only in a slot, which must be long enough for them."""
 
-    bytes: int
+    region: int
+    start: Index = ZERO
+    stop: Index = ZERO
 
 
 class KernelCall(NamedTuple):
     code: Compilation
     constants: Sequence[Array]
     """In their layouts."""
-    places: Sequence[int | Offset]
-    """Where each of the code's arguments is. An int is one of the routine's own arguments."""
-    workspace: Offset
+    places: Sequence[Place]
+    """Where each of the code's arguments is."""
+    workspace: Place
     sizes: dict[Var, Var]
     """The routine's size for each of the code's."""
+    profile: Profile
+    """The routine's sizes that it serves, as far as that sets it apart in its step."""
+    precomputed: Sequence[Array] | None = None
+    """What the code makes of its constants, if that work has been done."""
+
+    def own_sizes(self, sizes: Sizes) -> Sizes:
+        return {var: sizes[size] for var, size in self.sizes.items()}
 
 
 class Routine(NamedTuple):
@@ -46,28 +59,33 @@ class Routine(NamedTuple):
     schedule: Schedule
     args: Sequence[Tensor]
     sizes: Sequence[Var]
-    steps: Sequence[KernelCall]
-    workspace: Index
+    steps: Sequence[Sequence[KernelCall]]
     profile: Profile | None = None
 
     @staticmethod
     def of(code: Compilation) -> Routine:
         """One step, with the schedule's own constants."""
         constants, same = stored_constants(graph_of(code.schedule)), {x: x for x in code.sizes}
-        step = KernelCall(code, constants, range(len(code.args)), Offset(0), same)
-        return Routine(code.schedule, code.args, code.sizes, [step], code.workspace)
+        places = list(map(Place, range(len(code.args))))
+        workspace = Place(len(places), ZERO, code.workspace)
+        call = KernelCall(code, constants, places, workspace, same, Profile())
+        return Routine(code.schedule, code.args, code.sizes, [[call]])
 
     @staticmethod
-    def behind(op: ExternOp, steps: Sequence[KernelCall], arena: int, profile: Profile) -> Routine:
-        """Steps that share `arena` bytes. They look like an extern, with its shapes and formats."""
+    def behind(op: ExternOp, steps: Sequence[Sequence[KernelCall]], profile: Profile) -> Routine:
+        """Steps that look like an extern, with its shapes and formats."""
         sizes = size_variables(operations([op]))
-        return Routine(create_schedule(op), op.arguments, sizes, steps, Index.of(arena), profile)
+        return Routine(create_schedule(op), op.arguments, sizes, steps, profile)
+
+    @property
+    def calls(self) -> list[KernelCall]:
+        return [call for step in self.steps for call in step]
 
     def doubtful_extents(self) -> list[tuple[str, Index]]:
         """Extents such as `n - 2`, in any step, which some sizes would make negative."""
         found = doubtful_extents(graph_of(self.schedule).declared)
-        for step in (step for step in self.steps if step.sizes):
-            ours = {var: size.index for var, size in step.sizes.items()}
-            doubts = doubtful_extents(graph_of(step.code.schedule).declared)
+        for call in (call for call in self.calls if call.sizes):
+            ours = {var: size.index for var, size in call.sizes.items()}
+            doubts = doubtful_extents(graph_of(call.code.schedule).declared)
             found += [(name, extent.substitute(ours)) for name, extent in doubts]
         return list(dict.fromkeys(found))

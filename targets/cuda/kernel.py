@@ -70,7 +70,7 @@ class GpuKernel(Kernel):
 
     @property
     def launches(self) -> tuple[LaunchInfo, ...]:
-        found, code = [], compilation_of(self._routine.steps[0])
+        found, code = [], compilation_of(self._routine.calls[0])
         for launch, function in code.functions.items():
             grid = tuple(int_or_expr(launch.extent(kind)) for kind in BLOCKS)
             usage = code.usage.get(function.name, (None, None))
@@ -82,7 +82,7 @@ class GpuKernel(Kernel):
     def source(self, language: str | None = None) -> str:
         if language not in (None, "cuda", "ptx"):
             raise TargetError(f"there is no {language!r} source; ask for 'cuda' or 'ptx'")
-        text = self._routine.steps[0].code.source
+        text = self._routine.calls[0].code.source
         return nvrtc.compile_source(text, self._gpu.arch).ptx if language == "ptx" else text
 
     def export(self, path: Location, name: str | None = None) -> list[Path]:
@@ -90,15 +90,15 @@ class GpuKernel(Kernel):
 
     @functools.cached_property
     def _executables(self) -> list[GpuExecutable]:
-        """One for each step. They share a stream, so their work happens in one order."""
+        """One for each call. They share a stream, so their work happens in one order."""
         loaded: list[GpuExecutable] = []
-        for code, constants, places, _, _ in self._routine.steps:
+        for code, constants, places, *_ in self._routine.calls:
             beside = loaded[0].queue if loaded else None
             loaded.append(GpuExecutable(code.binary, constants, self._gpu, len(places), beside))
         return loaded
 
     def _launcher(self, sizes: Sizes) -> Launcher:
-        return Run(self._executables[0], self._routine.steps[0].code.bind(sizes))
+        return Run(self._executables[0], self._routine.calls[0].code.bind(sizes))
 
     def _plan_at(self, sizes: Sizes, shapes: Shapes) -> tuple[GpuKernel, Sizes, Shapes]:
         return self, sizes, shapes

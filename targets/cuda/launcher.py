@@ -23,7 +23,7 @@ _ZERO_STATUS = r'job.allocate(4, "\0\0\0");'
 
 
 def write(interface: Interface, gpu: GpuDescription) -> list[Path]:
-    steps = [routine.steps[0] for routine in interface.routines]
+    steps = [routine.calls[0] for routine in interface.routines]
     if interface.path.suffix != ".cu":
         raise TargetError(f"code for a GPU is exported as source, FILE.cu, not {interface.path}")
     if sum(x.nbytes for step in steps for x in step.constants) > MOST_CONSTANT_BYTES:

@@ -13,17 +13,26 @@ static inline int64_t tw_max(int64_t a, int64_t b) { return a > b ? a : b; }
 static inline int64_t tw_quotient(int64_t a, int64_t b) { return b ? a / b - (a % b < 0) : 0; }
 static inline int64_t tw_remainder(int64_t a, int64_t b) { return a - b * tw_quotient(a, b); }
 
+typedef struct { int64_t min, opt, max; } tw_Range;
+
+/* How far the sizes are from those that were tuned; infinite outside the ranges. A size whose opt
+   is negative does not count. */
+static double tw_distance(const tw_Range *ranges, const int64_t *sizes) {
+  double distance = 0;
+  for (int n = 0; n < TW_SIZES; n++) {
+    if (sizes[n] < ranges[n].min || sizes[n] > ranges[n].max) return INFINITY;
+    if (ranges[n].opt >= 0) distance += fabs(log((sizes[n] + 1.0) / (ranges[n].opt + 1.0)));
+  }
+  return distance;
+}
+
 /* Of the versions that cover the sizes, the one that was tuned nearest to them; or -1. */
 static int tw_nearest_version(const int64_t *sizes) {
-  static const struct { int64_t min, opt, max; } ranges[] = TW_RANGES;
+  static const tw_Range ranges[] = TW_RANGES;
   int nearest = -1;
   double least = INFINITY;
   for (int version = 0; version < TW_VERSIONS; version++) {
-    double distance = 0;
-    for (int n = 0, at = version * TW_SIZES; n < TW_SIZES; n++, at++) {
-      const int is_covered = ranges[at].min <= sizes[n] && sizes[n] <= ranges[at].max;
-      distance += is_covered ? fabs(log((sizes[n] + 1.0) / (ranges[at].opt + 1.0))) : INFINITY;
-    }
+    const double distance = tw_distance(ranges + version * TW_SIZES, sizes);
     if (distance < least) nearest = version, least = distance;
   }
   return nearest;

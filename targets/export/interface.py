@@ -18,6 +18,7 @@ from targets.sources import read_source
 from targets.steps import Routine
 from te.arith import Atom, Compound, Div, Index, Max, Min, Mod, Var, product
 from te.lang import dtypes
+from te.lang.profiles import Profile
 
 Location = str | os.PathLike[str]
 
@@ -90,6 +91,10 @@ class Interface:
         terms = [f"{k} * {self._atom(atom)}" for atom, k in index.terms.items()]
         return f"({' + '.join([*terms, str(index.constant)])})" if terms else str(index.constant)
 
+    def ranges(self, profile: Profile | None) -> list[str]:
+        """A `tw_Range` for each size."""
+        return [braced((profile or Profile()).get(var, (0, -1, "INT64_MAX"))) for var in self.sizes]
+
     def header(self, notes: Sequence[str], takes_stream: bool) -> str:
         lines = [*notes, "", *map(self._described, self.parameters)]
         for profile in filter(None, (routine.profile for routine in self.routines)):
@@ -121,11 +126,7 @@ class Interface:
 
     def checks(self) -> str:
         """C that defines the statuses, `tw_check` and the function that explains a status."""
-        ranges = (
-            braced(x.profile[var] if x.profile else (0, 0, "INT64_MAX"))
-            for x in self.routines
-            for var in self.sizes
-        )
+        ranges = [x for routine in self.routines for x in self.ranges(routine.profile)]
         tests = (
             " && ".join([f"version == {n}", *(f"{self.index(x)} >= 0" for _, x in extents)])
             for n, extents in enumerate(map(Routine.doubtful_extents, self.routines))

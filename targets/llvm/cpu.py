@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -37,6 +37,10 @@ class Cpu(CpuDescription):
     ) -> CpuKernel:
         return CpuKernel(self, Routine.of(self.compile(schedule, args)), target, name)
 
+    def precomputer(self, code: Compilation) -> Callable[[Sequence[Array]], list[Array]]:
+        executable = CpuExecutable(code.binary, graph_of(code.schedule))
+        return functools.partial(executable.precompute, argument_count=len(code.args))
+
     def link(self, routine: Routine, target: str) -> CpuSequence:
         self.check_runs_here()
         return CpuSequence(self, routine, target, "engine")
@@ -45,13 +49,15 @@ class Cpu(CpuDescription):
         self, schedule: Schedule, binary: Binary, bound: Any, arrays: Mapping[Parameter, Array]
     ) -> LoadedKernel:
         graph = graph_of(schedule)
-        executable = CpuExecutable(binary, stored_constants(graph), graph, len(arrays))
+        executable, buffers = CpuExecutable(binary, graph), stored_constants(graph)
+        buffers += executable.precompute(buffers, len(arrays))
         outputs = {id(y): n for n, (x, y) in enumerate(arrays.items()) if x.is_output}
         arguments = [
             runtime.Argument(x.dtype, y.shape, x.is_output, target=outputs.get(id(y)))
             for x, y in arrays.items()
         ]
-        call = functools.partial(executable.entry_point(arguments, *bound), *arrays.values())
+        entry = executable.entry_point(arguments, buffers, *bound)
+        call = functools.partial(entry, *arrays.values())
 
         def run() -> None:
             executable.check(call())

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import ctypes
 import math
 from collections.abc import Callable, Sequence
@@ -36,56 +35,53 @@ def compile_program(
 
 
 class CpuExecutable:
-    """A binary that is loaded, and has done its work on the constants."""
+    """A binary that is loaded. `graph` has the functions that it calls."""
 
-    def __init__(
-        self, binary: Binary, constants: Sequence[Array], graph: Graph, argument_count: int
-    ) -> None:
-        """`constants` are in their layouts, and `graph` has the functions that the code calls."""
+    def __init__(self, binary: Binary, graph: Graph) -> None:
         self._binary = binary
-        self._functions = intrinsics.imported_functions(graph)
-        early = binary.prepare
-        self._library = self._link(binary)
-        precomputed = [aligned_empty((size,), "uint8") for size in binary.precomputed]
-        self._buffers = [*constants, *precomputed]
-        if early is not None:
-            buffers = [np.empty(0)] * argument_count + self._buffers  # it reads no argument
-            prepare = runtime.entry_point(self._library, codegen.PREPARE, [], buffers, [], early)
-            self.check(prepare())
+        self._functions = functions = intrinsics.imported_functions(graph)
+        imports = runtime.imports() | {name: address_of(x) for name, x in functions.items()}
+        exports = [codegen.KERNEL, *([] if binary.prepare is None else [codegen.PREPARE])]
+        self._library = jit.Library(binary.code, exports, imports)
+        self.address = self._library.address(codegen.KERNEL)
 
-    def with_code(self, binary: Binary) -> CpuExecutable:
-        """Other code for the same schedule, which shares the constants and the work on them."""
-        other = copy.copy(self)
-        other._binary, other._library = binary, self._link(binary)
-        return other
+    def precompute(self, constants: Sequence[Array], argument_count: int) -> list[Array]:
+        """Do the work on the constants, which are in their layouts."""
+        precomputed = [aligned_empty((size,), "uint8") for size in self._binary.precomputed]
+        for array in precomputed:
+            array[...] = 0  # so that equal tensors have equal padding
+        if (workspace := self._binary.prepare) is not None:
+            buffers = [*[np.empty(0)] * argument_count, *constants, *precomputed]  # it reads none
+            prepare = runtime.entry_point(
+                self._library, codegen.PREPARE, [], buffers, [], workspace
+            )
+            self.check(prepare())
+        return precomputed
 
     def entry_point(
-        self, arguments: Sequence[Argument], sizes: Sequence[int], workspace: int
+        self,
+        arguments: Sequence[Argument],
+        buffers: Sequence[Array],
+        sizes: Sequence[int],
+        workspace: int,
     ) -> Callable[..., int]:
-        """A function of the arrays, whose result is `NOT_AS_PLANNED` or else for `check`."""
-        return runtime.entry_point(
-            self._library, codegen.KERNEL, arguments, self._buffers, sizes, workspace
-        )
+        """A function of the arrays, whose result is `NOT_AS_PLANNED` or else for `check`.
 
-    @property
-    def addresses(self) -> tuple[int, list[int]]:
-        """Of its function, and of the buffers that follow the arguments."""
-        return self._library.address(codegen.KERNEL), [x.ctypes.data for x in self._buffers]
+        `buffers` has the constants, and then what was precomputed.
+        """
+        return runtime.entry_point(
+            self._library, codegen.KERNEL, arguments, buffers, sizes, workspace
+        )
 
     def check(self, status: int) -> None:
         if status == runtime.OUT_OF_MEMORY:
-            raise MemoryError("there is not enough memory for the kernel's intermediate tensors")
+            raise MemoryError(runtime.NO_MEMORY)
         assert status >= 0
         if status and (error := vars(intrinsics.raised).pop("error", None)):
             raise error
         if status:
             message = self._binary.failures[status - 1]
             raise (TargetError if message == codegen.REFUSED else OutOfBoundsError)(message)
-
-    def _link(self, binary: Binary) -> jit.Library:
-        imports = runtime.imports() | {name: address_of(x) for name, x in self._functions.items()}
-        exports = [codegen.KERNEL, *([] if binary.prepare is None else [codegen.PREPARE])]
-        return jit.Library(binary.code, exports, imports)
 
 
 def aligned_empty(shape: tuple[int, ...], dtype: str) -> Array:

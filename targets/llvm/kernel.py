@@ -19,17 +19,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from schedules.schedule import graph_of
 from targets.errors import TargetError
 from targets.export.interface import Location
 from targets.kernel import Kernel, Shapes, host_argument, in_memory_order
 from targets.llvm import jit
 from targets.llvm.description import CpuDescription
-from targets.llvm.executable import CpuExecutable, aligned_empty
+from targets.llvm.executable import aligned_empty
 from targets.llvm.runtime import NOT_AS_PLANNED, Argument
 from targets.llvm.specializations import (
     Arrangement,
-    BoundCode,
     Specializations,
     irregular_strides,
 )
@@ -48,6 +46,19 @@ _SMALL_COPY_BYTES, _SMALL_COPIES = 64 << 10, 100
 _MAX_ALTERNATIVES = 8
 
 
+class LoadedCall(NamedTuple):
+    call: KernelCall
+    code: Specializations
+    buffers: Sequence[Array]  # the constants, and what was precomputed
+
+
+class Entry(NamedTuple):
+    """A function of the arrays, and one that raises what its status means."""
+
+    run: Callable[..., int]
+    check: Callable[[int], None]
+
+
 class _CallPlan(NamedTuple):
     """How to call the code for one set of sizes."""
 
@@ -58,7 +69,6 @@ class _CallPlan(NamedTuple):
     sizes: Sizes
     alternatives: list[_CallPlan]  # for arrays of these shapes that are not dense or not distinct
     arguments: list[Argument]
-    codes: list[BoundCode]  # for each step
 
 
 class CpuKernel(Kernel):
@@ -70,14 +80,7 @@ class CpuKernel(Kernel):
         self._static_plan: _CallPlan | None = None
         self._small_copies = 0
         if cpu.runs_here:
-            self._executables = [
-                CpuExecutable(x.code.binary, x.constants, graph_of(x.code.schedule), len(x.places))
-                for x in routine.steps
-            ]
-            self._steps = [
-                (step, Specializations(cpu, step.code, executable))
-                for step, executable in zip(routine.steps, self._executables, strict=True)
-            ]
+            self._loaded = _load(cpu, routine.calls)
             if not routine.sizes:
                 self._static_plan = self._plan_for([], ())
 
@@ -86,7 +89,7 @@ class CpuKernel(Kernel):
             tuple([tuple(getattr(x, "shape", ())) for x in arrays])
         )
         if plan is not None:
-            run, shapes, outputs, check, _, alternatives, _, _ = plan
+            run, shapes, outputs, check, _, alternatives, _ = plan
             everything = list(arrays)
             if len(arrays) + len(outputs) == len(shapes):
                 for position, allocate in outputs:
@@ -116,7 +119,7 @@ class CpuKernel(Kernel):
         if language not in (None, "llvm", "asm"):
             raise TargetError(f"there is no {language!r} source; ask for 'llvm' or 'asm'")
         translate = jit.assembly if language == "asm" else jit.optimized_ir
-        return translate(self._routine.steps[0].code.source, self._cpu.machine)
+        return translate(self._routine.calls[0].code.source, self._cpu.machine)
 
     def export(self, path: Location, name: str | None = None) -> list[Path]:
         return self._cpu.export(self._interface(path, name))
@@ -209,57 +212,53 @@ class CpuKernel(Kernel):
         for plan in tuple(dense.alternatives):
             if plan.arguments == arguments:
                 return plan
-        if (codes := self._codes(arrangement, dense.sizes)) is None:
+        if (entry := self._entry(arguments, dense.sizes, arrangement)) is None:
             return None
-        run, check = self._entry_point(arguments, codes), self._checker(codes)
-        plan = _CallPlan(run, dense.shapes, dense.outputs, check, dense.sizes, [], arguments, codes)
+        plan = dense._replace(**entry._asdict(), alternatives=[], arguments=arguments)
         dense.alternatives[:] = [plan, *dense.alternatives][:_MAX_ALTERNATIVES]
         return plan
 
     def _takes_view(self, position: int, shape: tuple[int, ...], sizes: Sizes) -> bool:
         return all(
-            code.takes_view(own, shape, _own_sizes(step, sizes))
-            for step, code in self._steps
-            for own, place in enumerate(step.places)
-            if place == position
+            code.takes_view(own, shape, call.own_sizes(sizes))
+            for call, code, _ in self._loaded.values()
+            for own, place in enumerate(call.places)
+            if place.region == position and call.profile.covers(sizes)
         )
 
     def _overwrites(self, source: int, target: int) -> bool:
-        [(_, code)] = self._steps
+        [(_, code, _)] = self._loaded.values()
         return code.overwrites(source, target)
-
-    def _codes(self, arrangement: Arrangement, sizes: Sizes) -> list[BoundCode] | None:
-        """For each step."""
-        codes = []
-        for step, specializations in self._steps:
-            strides = tuple(
-                (own, axis, stride)
-                for position, axis, stride in arrangement.strides
-                for own, place in enumerate(step.places)
-                if place == position
-            )
-            own = arrangement._replace(strides=strides)
-            if (code := specializations.bound(own, _own_sizes(step, sizes))) is None:
-                return None
-            codes.append(code)
-        return codes
 
     def _plan_at(self, sizes: Sizes, shapes: Shapes) -> _CallPlan:
         pairs = zip(self.parameters, shapes, strict=True)
         arguments = [Argument(x.dtype, shape, x.is_output) for x, shape in pairs]
-        codes = [code.dense(_own_sizes(step, sizes)) for step, code in self._steps]
         outputs = [(n, _allocator(x)) for n, x in enumerate(arguments) if x.is_output]
-        run, check = self._entry_point(arguments, codes), self._checker(codes)
-        return _CallPlan(run, shapes, outputs, check, sizes, [], arguments, codes)
+        entry = self._entry(arguments, sizes, Arrangement())
+        assert entry  # the dense code is always there
+        return _CallPlan(entry.run, shapes, outputs, entry.check, sizes, [], arguments)
 
-    def _entry_point(
-        self, arguments: Sequence[Argument], codes: Sequence[BoundCode]
-    ) -> Callable[..., int]:
-        [(executable, sizes, workspace)] = codes
-        return executable.entry_point(arguments, sizes, workspace)
+    def _entry(
+        self, arguments: Sequence[Argument], sizes: Sizes, arrangement: Arrangement
+    ) -> Entry | None:
+        """None if there can be no code for that arrangement."""
+        [(_, code, buffers)] = self._loaded.values()
+        if (bound := code.bound(arrangement, sizes)) is None:
+            return None
+        executable, numbers, workspace = bound
+        run = executable.entry_point(arguments, buffers, numbers, workspace)
+        return Entry(run, executable.check)
 
-    def _checker(self, codes: Sequence[BoundCode]) -> Callable[[int], None]:
-        return codes[0].executable.check
+
+def _load(cpu: CpuDescription, calls: Sequence[KernelCall]) -> dict[int, LoadedCall]:
+    """By the identity of each call. Those that have the same code share it."""
+    codes = {code: Specializations(cpu, code) for code in dict.fromkeys(x.code for x in calls)}
+    loaded = {}
+    for call in calls:
+        if (precomputed := call.precomputed) is None:
+            precomputed = codes[call.code].dense.precompute(call.constants, len(call.places))
+        loaded[id(call)] = LoadedCall(call, codes[call.code], [*call.constants, *precomputed])
+    return loaded
 
 
 def _run_any(
@@ -277,10 +276,6 @@ def _are_one(a: Array, b: Array) -> bool:
     if (a.dtype, a.shape) != (b.dtype, b.shape) or not a.flags.c_contiguous:
         return False
     return a.ctypes.data == b.ctypes.data
-
-
-def _own_sizes(step: KernelCall, sizes: Sizes) -> Sizes:
-    return {var: sizes[size] for var, size in step.sizes.items()}
 
 
 def _allocator(output: Argument) -> Callable[[], Array]:

@@ -19,25 +19,27 @@ static int tw_cpu_has(unsigned long word, unsigned long bits) {
 
 typedef int tw_Function(void *const *buffers, const int64_t *sizes, void *workspace);
 
-/* `at` is the position of an argument, or else an offset in bytes. */
+/* In a region, `start` and `stop` are positions among the numbers. Elsewhere `start` is bytes. */
 typedef struct {
-  enum { TW_ARGUMENT, TW_ARENA, TW_CONSTANT, TW_PRECOMPUTED } base;
-  int64_t at;
+  enum { TW_REGION, TW_CONSTANT, TW_PRECOMPUTED } base;
+  int region;
+  int64_t start, stop;
 } tw_Place;
 
 typedef struct {
   tw_Function *run, *prepare;
-  int64_t workspace; /* its offset in the arena */
+  int others; /* how many of the next calls its step may make instead */
   int first_failure, place_count, size_count;
-  const tw_Place *places;
-  const int *sizes; /* the position of each among the library's */
+  const tw_Range *ranges;
+  const tw_Place *places; /* and then the workspace */
+  const int *sizes;       /* the position of each among the library's */
 } tw_Call;
 
 extern const tw_Call *const tw_versions[TW_VERSIONS]; /* each ends with an empty call */
 extern const char tw_constants[];
 void tilewright_reset_pool(void);
 
-enum { TW_CACHE_LINE = 64, TW_HUGE_PAGE = 2 << 20 };
+enum { TW_CACHE_LINE = 64, TW_SLOT_ALIGNMENT = 256, TW_HUGE_PAGE = 2 << 20 };
 
 static char *tw_precomputed;
 static int64_t *tw_spare; /* the last call's arena, which starts with its size */
@@ -49,30 +51,30 @@ static void *tw_allocate(int64_t bytes) {
   return memory;
 }
 
-static int tw_run(const tw_Call *call, tw_Function *function, void *const *arguments,
-                  const int64_t *sizes, char *arena, void *workspace) {
-  void *buffers[call->place_count];
+static int tw_run(const tw_Call *call, tw_Function *function, char *const *regions,
+                  const int64_t *sizes, const int64_t *numbers) {
+  void *buffers[call->place_count + 1];
   int64_t own_sizes[call->size_count + 1];
-  char *const bases[] = {NULL, arena, (char *)tw_constants, tw_precomputed};
-  for (int n = 0; n < call->place_count; n++) {
+  for (int n = 0; n <= call->place_count; n++) {
     const tw_Place place = call->places[n];
-    buffers[n] = place.base == TW_ARGUMENT ? arguments[place.at] : bases[place.base] + place.at;
+    char *const bases[] = {regions[place.region], (char *)tw_constants, tw_precomputed};
+    buffers[n] = bases[place.base] + (place.base == TW_REGION ? numbers[place.start] : place.start);
   }
   for (int n = 0; n < call->size_count; n++) own_sizes[n] = sizes[call->sizes[n]];
-  const int status = function(buffers, own_sizes, workspace);
+  const int status = function(buffers, own_sizes, buffers[call->place_count]);
   return status ? status + call->first_failure : 0;
 }
 
 /* Computes what follows from the constants alone. That reads no argument and no size. */
 static int tw_prepare(void) {
-  void *const arguments[TW_ARGUMENTS] = {0};
-  const int64_t sizes[TW_SIZES + 1] = {0};
-  char *scratch = tw_allocate(TW_PREPARE_BYTES);
+  const int64_t sizes[TW_SIZES + 1] = {0}, numbers[TW_NUMBER_COUNT] = {0};
+  char *regions[TW_REGIONS], *scratch = tw_allocate(TW_PREPARE_BYTES);
+  for (int n = 0; n < TW_REGIONS; n++) regions[n] = scratch;
   if (!tw_precomputed) tw_precomputed = tw_allocate(TW_PRECOMPUTED_BYTES);
   int status = scratch && tw_precomputed ? 0 : TW_OUT_OF_MEMORY;
   for (int version = 0; version < TW_VERSIONS; version++)
     for (const tw_Call *call = tw_versions[version]; call->run && !status; call++)
-      if (call->prepare) status = tw_run(call, call->prepare, arguments, sizes, scratch, scratch);
+      if (call->prepare) status = tw_run(call, call->prepare, regions, sizes, numbers);
   free(scratch);
   return status;
 }
@@ -104,20 +106,48 @@ static int tw_start(void) {
   return status;
 }
 
+/* Of the calls of one step, the one that was scheduled nearest to the sizes. */
+static const tw_Call *tw_chosen(const tw_Call *step, const int64_t *sizes) {
+  const tw_Call *nearest = step;
+  for (const tw_Call *call = step + 1; call <= step + step->others; call++)
+    if (tw_distance(call->ranges, sizes) < tw_distance(nearest->ranges, sizes)) nearest = call;
+  return nearest;
+}
+
+/* Gives each slot its start in the arena. The entry after the last is the arena's length. */
+static void tw_lay_out(const tw_Call *step, const int64_t *sizes, const int64_t *numbers,
+                       int64_t *starts) {
+  int64_t lengths[TW_REGIONS] = {0};
+  for (; step->run; step += 1 + step->others) {
+    const tw_Call *call = tw_chosen(step, sizes);
+    for (const tw_Place *x = call->places; x <= call->places + call->place_count; x++)
+      if (x->base == TW_REGION) lengths[x->region] = tw_max(lengths[x->region], numbers[x->stop]);
+  }
+  for (int n = TW_ARGUMENTS; n < TW_REGIONS; n++)
+    starts[n + 1] = starts[n] + lengths[n] + tw_remainder(-lengths[n], TW_SLOT_ALIGNMENT);
+}
+
 static int tw_call(void *const *arguments, const int64_t *sizes) {
   const int version = tw_check(arguments, sizes);
   int status = version < 0 ? version : tw_start();
   if (status) return status;
-  const int64_t arena_bytes[] = TW_ARENA_BYTES, bytes = arena_bytes[version] + TW_CACHE_LINE;
+  const int64_t numbers[] = TW_NUMBERS;
+  int64_t starts[TW_REGIONS + 1] = {0};
+  tw_lay_out(tw_versions[version], sizes, numbers, starts);
+  const int64_t bytes = starts[TW_REGIONS] + TW_CACHE_LINE;
   int64_t *block = __atomic_exchange_n(&tw_spare, NULL, __ATOMIC_ACQ_REL);
   if (!block || *block < bytes) {
     free(block);
     if (!(block = tw_allocate(bytes))) return TW_OUT_OF_MEMORY;
     *block = bytes;
   }
-  char *arena = (char *)block + TW_CACHE_LINE;
-  for (const tw_Call *call = tw_versions[version]; call->run && !status; call++)
-    status = tw_run(call, call->run, arguments, sizes, arena, arena + call->workspace);
+  char *regions[TW_REGIONS];
+  for (int n = 0; n < TW_REGIONS; n++)
+    regions[n] = n < TW_ARGUMENTS ? arguments[n] : (char *)block + TW_CACHE_LINE + starts[n];
+  for (const tw_Call *step = tw_versions[version]; step->run && !status; step += 1 + step->others) {
+    const tw_Call *call = tw_chosen(step, sizes);
+    status = tw_run(call, call->run, regions, sizes, numbers);
+  }
   free(__atomic_exchange_n(&tw_spare, block, __ATOMIC_ACQ_REL));
   return status;
 }

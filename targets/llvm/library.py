@@ -23,7 +23,8 @@ from targets.llvm.description import CpuDescription
 from targets.llvm.runtime import pool_source
 from targets.llvm.toolchain import Toolchain
 from targets.sources import read_source
-from targets.steps import KernelCall, Offset
+from targets.steps import KernelCall, Place, Routine
+from te.arith import Index
 from te.lang.dtypes import Array
 from te.lang.foreign import exported_as
 
@@ -84,13 +85,16 @@ def _settings(interface: Interface, tables: _Tables, cpu: CpuDescription) -> lis
     for place, bits in (_CPUID | AARCH64_HWCAPS).items():
         if mask := sum(1 << bit for name, bit in bits.items() if name in cpu.features):
             tests.append(f"tw_cpu_has({place}, {mask:#x})")
-    early = [step.code.binary.prepare or 0 for x in interface.routines for step in x.steps]
-    arenas = [interface.index(x.workspace) for x in interface.routines]
+    calls = [call for routine in interface.routines for call in routine.calls]
+    early = [call.code.binary.prepare or 0 for call in calls if call.precomputed is None]
+    regions = [x.region for call in calls for x in (*call.places, call.workspace)]
     return [
         f"#define TW_CPU_IS_ABLE ({' && '.join(tests) or 1})",
-        f"#define TW_PREPARE_BYTES {max(early)}",
+        f"#define TW_PREPARE_BYTES {max(early, default=0)}",
         f"#define TW_PRECOMPUTED_BYTES {tables.precomputed_bytes}",
-        f"#define TW_ARENA_BYTES {braced(arenas)}",
+        f"#define TW_REGIONS {max(regions) + 1}",
+        f"#define TW_NUMBER_COUNT {len(tables.numbers)}",
+        f"#define TW_NUMBERS {braced(map(interface.index, tables.numbers))}",
     ]
 
 
@@ -102,16 +106,17 @@ class _Tables:
     ) -> None:
         self.libraries: list[str] = []
         self.precomputed_bytes = 0
+        self.numbers: dict[Index, int] = {}  # the position of each end of a place
         self._interface = interface
         self._folder = folder
         self._constants = constants
         self._tools = tools
-        self._codes: dict[int, tuple[str, int]] = {}
+        self._codes: dict[int, tuple[str, str, int]] = {}
         self._offsets: dict[int, int] = {}
         self._declarations: list[str] = []
 
     def text(self) -> str:
-        rows = [",\n  ".join([*map(self._row, x.steps), "{0}"]) for x in self._interface.routines]
+        rows = [",\n  ".join([*self._rows(x), "{0}"]) for x in self._interface.routines]
         tables = [
             f"static const tw_Call tw_version{n}[] = {{\n  {x}}};" for n, x in enumerate(rows)
         ]
@@ -120,22 +125,31 @@ class _Tables:
             [*self._declarations, *tables, f"const tw_Call *const tw_versions[] = {names};"]
         )
 
-    def _row(self, call: KernelCall) -> str:
-        functions, first_failure = self._code(call.code)
-        places = [
-            ("TW_ARENA", x.bytes) if isinstance(x, Offset) else ("TW_ARGUMENT", x)
-            for x in call.places
-        ]
-        places += [("TW_CONSTANT", self._constant(array)) for array in call.constants]
-        for size in call.code.binary.precomputed:
-            places.append(("TW_PRECOMPUTED", self.precomputed_bytes))
+    def _rows(self, routine: Routine) -> list[str]:
+        return [self._row(call, len(step) - 1) for step in routine.steps for call in step]
+
+    def _row(self, call: KernelCall, others: int) -> str:
+        run, prepare, first_failure = self._code(call.code)
+        places = list(map(self._place, call.places))
+        for array in (*call.constants, *(call.precomputed or ())):
+            places.append(braced(["TW_CONSTANT", 0, self._constant(array), 0]))
+        for size in call.code.binary.precomputed if call.precomputed is None else ():
+            places.append(braced(["TW_PRECOMPUTED", 0, self.precomputed_bytes, 0]))
             self.precomputed_bytes += size + -size % CACHE_LINE
         sizes = [self._interface.sizes.index(call.sizes[var]) for var in call.code.sizes]
-        lists = f"(tw_Place[]){braced(map(braced, places))}", f"(int[]){braced([*sizes, 0])}"
-        counts = len(places), len(sizes)
-        return braced([functions, call.workspace.bytes, first_failure, *counts, *lists])
+        lists = (
+            f"(tw_Range[]){braced([*self._interface.ranges(call.profile), '{0, 0, 0}'])}",
+            f"(tw_Place[]){braced([*places, self._place(call.workspace)])}",
+            f"(int[]){braced([*sizes, 0])}",
+        )
+        functions = run, prepare if call.precomputed is None else "NULL"
+        return braced([*functions, others, first_failure, len(places), len(sizes), *lists])
 
-    def _code(self, code: Compilation) -> tuple[str, int]:
+    def _place(self, place: Place) -> str:
+        ends = (self.numbers.setdefault(x, len(self.numbers)) for x in (place.start, place.stop))
+        return braced(["TW_REGION", place.region, *ends])
+
+    def _code(self, code: Compilation) -> tuple[str, str, int]:
         """Its two functions, and what to add to their statuses."""
         if id(binary := code.binary) not in self._codes:
             run, prepare = (f"tw_{role}{len(self._codes)}" for role in ("run", "prepare"))
@@ -143,8 +157,8 @@ class _Tables:
             (file := self._folder / f"{run}.o").write_bytes(binary.code)
             self._tools.rename(file, names)
             self._declarations.append(f"tw_Function {run}, {prepare};")
-            functions = f"{run}, {'NULL' if binary.prepare is None else prepare}"
-            self._codes[id(binary)] = functions, self._interface.add_failures(binary.failures)
+            functions = run, "NULL" if binary.prepare is None else prepare
+            self._codes[id(binary)] = *functions, self._interface.add_failures(binary.failures)
         return self._codes[id(binary)]
 
     def _imports(self, code: Compilation) -> dict[str, str]:

@@ -35,6 +35,9 @@ from te.lang import dtypes
 from te.lang.dtypes import Array
 
 NOT_AS_PLANNED, OUT_OF_MEMORY = -1, -2
+NO_MEMORY = "there is not enough memory for the kernel's intermediate tensors"
+# More than any machine has, and little enough to add to.
+MOST_BYTES = 1 << 62
 
 _CALL, _RESET, _POISON = "tilewright_call", "tilewright_reset_pool", "tilewright_poison_workspace"
 _SEQUENCE = "tilewright_sequence"
@@ -72,7 +75,7 @@ class Argument(NamedTuple):
         """Where its memory starts and ends, in bytes from its first element."""
         size = dtypes.size_of(self.dtype)
         if not self.strides:
-            return 0, min(math.prod(self.shape) * size, 1 << 62)
+            return 0, min(math.prod(self.shape) * size, MOST_BYTES)
         reaches = [(n - 1) * stride for n, stride in zip(self.shape, self.strides, strict=True)]
         return sum(x for x in reaches if x < 0), sum(x for x in reaches if x > 0) + size
 
@@ -97,13 +100,14 @@ def entry_point(
     name: str,
     arguments: Sequence[Argument],
     buffers: Sequence[Array],
-    sizes: Sequence[int],
+    sizes: Sequence[int] | Array,
     workspace: int,
 ) -> Callable[..., int]:
     """A function of exactly these arrays, which calls a kernel with them and with `buffers`."""
     addresses = np.array([buffer.ctypes.data for buffer in buffers], np.uint64)
-    lengths = [np.array(x, np.int64) for x in (sizes, *(x.shape + x.strides for x in arguments))]
-    words = [library.address(name), min(workspace, 1 << 62), len(arguments), len(buffers)]
+    lengths = [np.asarray(sizes, np.int64)]
+    lengths += [np.array(x.shape + x.strides, np.int64) for x in arguments]
+    words = [library.address(name), min(workspace, MOST_BYTES), len(arguments), len(buffers)]
     words += [addresses.ctypes.data, lengths[0].ctypes.data, id(np.ndarray), object.__basicsize__]
     for n, (x, stored) in enumerate(zip(arguments, lengths[1:], strict=True)):
         flags = _ALIGNED | (0 if x.strides else _CONTIGUOUS) | (_WRITEABLE if x.is_output else 0)
@@ -116,7 +120,7 @@ def entry_point(
 
 
 def sequence_entry_point(
-    arguments: Sequence[Argument], table: Sequence[int], owned: Sequence[Array], arena: int
+    arguments: Sequence[Argument], table: Array, owned: Sequence[Array], arena: int
 ) -> Callable[..., int]:
     """A function that makes the calls in a table, which sequence.ll describes."""
     return entry_point(_runtime().library, _SEQUENCE, arguments, owned, table, arena)

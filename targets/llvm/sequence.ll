@@ -57,7 +57,8 @@ locate:
   %in.arena = getelementptr i8, ptr %arena, i64 %offset
   %absolute = inttoptr i64 %offset to ptr
   %own = select i1 %is.arena, ptr %in.arena, ptr %absolute
-  %address = select i1 %is.argument, ptr %argument, ptr %own
+  %in.argument = getelementptr i8, ptr %argument, i64 %offset
+  %address = select i1 %is.argument, ptr %in.argument, ptr %own
   %buffer.at = getelementptr ptr, ptr %buffers, i64 %m
   store ptr %address, ptr %buffer.at
   %m.next = add i64 %m, 1

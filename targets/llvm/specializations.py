@@ -27,6 +27,7 @@ from schedules.lower.cpu.rows import load_by_rows
 from schedules.lower.overwriting import can_overwrite, overwriting
 from schedules.lower.program import Program
 from schedules.lower.views import Strides, must_be_dense, with_strides
+from schedules.schedule import graph_of
 from targets.compilation import Compilation
 from targets.llvm.description import CpuDescription
 from targets.llvm.executable import CpuExecutable, compile_program
@@ -63,8 +64,9 @@ class BoundCode(NamedTuple):
 class Specializations:
     """The code of one compiled schedule, for each arrangement that it has met."""
 
-    def __init__(self, cpu: CpuDescription, code: Compilation, dense: CpuExecutable) -> None:
-        self._cpu, self._code, self._dense = cpu, code, dense
+    def __init__(self, cpu: CpuDescription, code: Compilation) -> None:
+        self._cpu, self._code = cpu, code
+        self.dense = CpuExecutable(code.binary, graph_of(code.schedule))
         self._proofs: dict[tuple[int, int], bool] = {}
         self._strides: dict[Hashable, Strides] = {}
         # None is ever dropped, since a sequence's table has only the address of its code.
@@ -81,12 +83,9 @@ class Specializations:
             self._proofs[source, target] = can_overwrite(self._program, source, target)
         return self._proofs[source, target]
 
-    def dense(self, sizes: Sizes) -> BoundCode:
-        return BoundCode(self._dense, *self._code.bind(sizes))
-
     def bound(self, arrangement: Arrangement, sizes: Sizes) -> BoundCode | None:
         """The code for an arrangement; None if it would break a limit that the dense code keeps."""
-        dense = self.dense(sizes)
+        dense = BoundCode(self.dense, *self._code.bind(sizes))
         if not any(arrangement):
             return dense
         actual = {(position, axis): x for position, axis, x in arrangement.strides}
@@ -125,7 +124,7 @@ class Specializations:
             code = compile_program(program, self._code.schedule, self._code.args, self._cpu)
         except ScheduleError:  # fewer loads are speculatable, so branches repeat more operations
             return None
-        return code.workspace, self._dense.with_code(code.binary)
+        return code.workspace, CpuExecutable(code.binary, graph_of(code.schedule))
 
 
 def irregular_strides(array: Array) -> dict[int, int] | None:

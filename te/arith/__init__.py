@@ -28,6 +28,7 @@ from te.arith.index import (
 )
 from te.arith.intervals import Interval, each_side, interval, lowest, solved, union
 from te.arith.invert import invert
+from te.arith.numeric import as_data, evaluator, from_data
 from te.arith.prove import prove
 
 __all__ = [
@@ -43,8 +44,11 @@ __all__ = [
     "Mod",
     "Product",
     "Var",
+    "as_data",
     "ceil_div",
     "each_side",
+    "evaluator",
+    "from_data",
     "in_step",
     "interval",
     "invert",

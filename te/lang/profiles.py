@@ -59,6 +59,12 @@ class Profile(dict[Var, Range]):
         return ", ".join(f"{x.min} ≤ {var.name} ≤ {x.max}" for var, x in self.items())
 
 
+def nearest(profiles: Sequence[Profile], sizes: Sizes) -> int | None:
+    """The position of the one that was tuned nearest to the sizes, among those that cover them."""
+    covering = [n for n, profile in enumerate(profiles) if profile.covers(sizes)]
+    return min(covering, key=lambda n: profiles[n].distance(sizes), default=None)
+
+
 def checked_profile(
     given: object, variables: Sequence[Var], defaults: Mapping[Var, Range] | None = None
 ) -> Profile:

@@ -114,9 +114,9 @@ def build(schedule, arguments, target):
         kernel = targets.build(schedule, arguments, target)
         if parse_target(target).is_emulated:  # the same text must suit NVRTC too
             kernel.source("ptx")
-        code = kernel._routine.steps[0].code
+        code = kernel._routine.calls[0].code
         return Built(kernel, graph_of(schedule), code.program, code)
     with mock.patch.object(codegen, "ModuleWriter", wraps=codegen.ModuleWriter) as writer:
         kernel = targets.build(schedule, arguments, target)
     program, _ = writer.call_args.args
-    return Built(kernel, graph_of(schedule), program, kernel._routine.steps[0].code)
+    return Built(kernel, graph_of(schedule), program, kernel._routine.calls[0].code)

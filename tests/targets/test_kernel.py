@@ -212,7 +212,7 @@ def test_work_on_constants_is_done_once():
     W = te.constant(a)
     T = te.compute((4, 4), lambda i, j: W[j, i] * 2)
     kernel = build([A], te.compute((4, 4), lambda i, j: A[i, j] + T[i, j]))
-    values = kernel._executables[0]._buffers[0]
+    values = kernel._routine.calls[0].constants[0]
     values.flags.writeable = True
     values[...] = np.nan
     assert_same(kernel(a), a + a.T * 2)

@@ -27,6 +27,7 @@ from tuner.network.graph.rewrites import rewrite
 from tuner.network.model import Defaults, Model, NamedFormats, read_model
 from tuner.network.planner import Plan, Planner
 from tuner.network.tune import tune_layers
+from tuner.network.weights import Weights
 from tuner.options import Algorithms, Options, Profiles
 from tuner.records.database import Database, Location, database_files
 from tuner.search import notebook
@@ -103,6 +104,7 @@ def build_engine(model: Model, options: Options, report: Report = lambda progres
     rewrites = rewrite(graph, _byte_dtype(options.target))
     graph.separate_outputs()
     layers, allowed, programs = layers_of(graph, model.profiles[0].opt), model.formats, []
+    weights = Weights(parse_target(options.target))
     for profile in model.profiles:
         arguments = list(zip([*model.inputs, *graph.outputs], allowed, strict=True))
         planner = Planner(layers, arguments, options, profile)
@@ -114,7 +116,7 @@ def build_engine(model: Model, options: Options, report: Report = lambda progres
             tune_layers(tasks, link, options, seconds, report)
             with Database(options.db) as database:
                 plan = planner.plan(database)
-        programs.append(planner.program(plan))
+        programs.append(weights.packed(planner.program(plan)))
         # One engine has one format for each argument, so the first profile decides for the rest.
         allowed = [(name,) for _, name in plan.arguments]
     interface = _interface(model, plan)

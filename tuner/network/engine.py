@@ -77,7 +77,8 @@ class Engine:
         layers: Its kernels in order, each with its operators, formats, tactic and schedule.
         rewrites: The rules that changed the graph, and where.
         reformats: The copies that change a tensor's format.
-        workspace_bytes: The memory that a run needs besides its arguments and the weights.
+        workspace_bytes: The memory that a run needs besides its arguments and the weights, at the
+            largest sizes of its profiles. A size that none limits counts at its typical value.
 
     Examples:
         >>> x = te.placeholder((2, 8), name="x")

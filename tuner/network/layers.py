@@ -102,7 +102,7 @@ class LayerTask(Task):
 
     def _compile(self, variant: Variant, trace: str) -> Compilation:
         workload = variant.workload
-        return self.device.compile(workload.replay(trace), workload.args).bounded_by(self.profile)
+        return self.device.compile(workload.replay(trace), workload.args)
 
 
 class TaskCache:

@@ -1,8 +1,10 @@
-"""Laying buffers out in one arena, so that those whose lifetimes do not meet share memory.
+"""Assigning buffers to the slots of an arena, so that those whose lifetimes do not meet share one.
 
-Buffers are placed in the order of their first use, each in the first gap that holds it: first-fit
-allocation, done once at compile time. In the chain a -> b -> c, where each takes 1 MB, `a` gets the
-offset 0 and `b` 1 MB. `a` is dead when `c` is computed, so `c` gets 0 again, and the arena is 2 MB.
+A slot is as long as the longest buffer in it. That is worked out at each call, so one assignment
+serves all sizes. The largest buffers are placed first, each in the shortest slot that is free for
+its whole life: "greedy by size" in Pisarchyk and Lee, "Efficient Memory Management for Deep Neural
+Net Inference" (2020). In the chain a -> b -> c, `a` is dead when `c` is computed, so the two share
+a slot, and `b` has the other.
 """
 
 from __future__ import annotations
@@ -10,25 +12,25 @@ from __future__ import annotations
 import bisect
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 
-_ALIGNMENT = 256
 
-
-def plan_memory(
+def assign_slots(
     uses: Sequence[Iterable[Hashable]], sizes: Mapping[Hashable, int]
-) -> tuple[dict[Hashable, int], int]:
-    """The offset of each buffer that some step uses, and the bytes of the arena."""
-    last_use = {buffer: n for n, used in enumerate(uses) for buffer in used}
-    offsets: dict[Hashable, int] = {}
-    live: list[tuple[int, int, int]] = []  # start, end and last use, in order
-    arena = 0
+) -> dict[Hashable, int]:
+    """The slot of each buffer that some step uses, given its typical bytes."""
+    lives: dict[Hashable, tuple[int, int]] = {}  # the first step and the last
     for n, used in enumerate(uses):
-        live = [block for block in live if block[2] >= n]
-        for buffer in (buffer for buffer in used if buffer not in offsets):
-            size, start = -(-sizes[buffer] // _ALIGNMENT) * _ALIGNMENT, 0
-            for first, end, _ in live:
-                if first - start >= size:
-                    break
-                start = max(start, end)
-            bisect.insort(live, (start, start + size, last_use[buffer]))
-            offsets[buffer], arena = start, max(arena, start + size)
-    return offsets, arena
+        lives |= {buffer: (lives.get(buffer, (n, n))[0], n) for buffer in used}
+    tenants: list[list[tuple[int, int]]] = []  # for each slot, their lives in order
+    slots = {}
+    for buffer in sorted(lives, key=lambda buffer: -sizes[buffer]):
+        free = (n for n in reversed(range(len(tenants))) if _is_free(tenants[n], *lives[buffer]))
+        slots[buffer] = slot = next(free, len(tenants))
+        if slot == len(tenants):
+            tenants.append([])
+        bisect.insort(tenants[slot], lives[buffer])
+    return slots
+
+
+def _is_free(lives: Sequence[tuple[int, int]], first: int, last: int) -> bool:
+    later = bisect.bisect(lives, last, key=lambda life: life[0])
+    return not later or lives[later - 1][1] < first

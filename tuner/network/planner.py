@@ -11,8 +11,10 @@ import functools
 from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple, cast
 
+from schedules.schedule import graph_of
 from targets.compilation import Compilation
-from te.arith import ONE, product
+from targets.parameter import stored_constants
+from te.arith import ONE, Index, product
 from te.lang import dtypes
 from te.lang.formats import LINEAR, stored_shape
 from te.lang.indexing import as_extent
@@ -24,7 +26,7 @@ from tuner.network.formats import Conversion, Demand, Formats, plan_formats
 from tuner.network.graph import fusion
 from tuner.network.graph.graph import Node
 from tuner.network.layers import DeclaredLayer, LayerTask, TaskCache
-from tuner.network.program import EngineProgram, Layer, LayerCall
+from tuner.network.program import EngineProgram, Layer, LayerCall, LayerKernel
 from tuner.options import Options
 from tuner.records.database import Database
 from tuner.variants import Variant
@@ -140,8 +142,9 @@ class Planner:
             read = [step.buffers[variant.declared.inputs.index(x)] for x in variant.workload.inputs]
             written = step.buffers[len(declared.inputs) :]
             buffers = [numbers.setdefault(x, len(numbers)) for x in (*read, *written)]
-            layer, constants = _described(step, variant, code), declared.constants(variant)
-            calls.append(LayerCall(layer, code, constants, buffers, declared.sizes(variant)))
+            constants = stored_constants(graph_of(code.schedule), declared.constants(variant))
+            kernel = LayerKernel(code, constants, buffers, declared.sizes(variant), Profile())
+            calls.append(LayerCall(_described(step, variant, code), [kernel]))
         return EngineProgram(calls, [self._bytes(*stored) for stored in numbers], self._profile)
 
     def _allowed(self, tensor: Tensor) -> list[str]:
@@ -163,9 +166,9 @@ class Planner:
         task = self._cache.tasks(declared)[formats]
         return PlannedLayer(declared, task, buffers, tensors is not declared.tensors)
 
-    def _bytes(self, tensor: Tensor, name: str) -> int:
+    def _bytes(self, tensor: Tensor, name: str) -> Index:
         extents = (as_extent(x, "an extent") for x in stored_shape(tensor.shape, name))
-        return self._profile.most(product(extents)) * dtypes.size_of(tensor.dtype)
+        return product(extents) * dtypes.size_of(tensor.dtype)
 
 
 def _copying(tensor: Tensor) -> fusion.FusedLayer:

@@ -1,29 +1,40 @@
-"""The file of an engine: a zip archive of a manifest, the weights, and machine code as a cache."""
+"""The file of an engine: a zip archive of a manifest, the weights, and machine code as a cache.
+
+Nothing is compressed, and each weight starts on a cache line, so that the file can be mapped and
+used where it lies. Format 1 had the original weights and one kernel for each layer. Format 2 has
+the weights as the kernels read them, which depends on the schedules and not on the CPU.
+"""
 
 from __future__ import annotations
 
 import functools
+import itertools
 import json
+import mmap
 import os
+import struct
 import zipfile
 import zlib
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
+from schedules.lower.ir import CACHE_LINE
+from schedules.schedule import graph_of
 from targets import output
 from targets.compilation import Binary, Compilation
 from targets.device import Device
+from targets.parameter import stored_constants
 from targets.target import kind_of, parse_target
-from te.arith import Index, Var
+from te.arith import Var, as_data, from_data
 from te.errors import ModelError, TilewrightError
 from te.lang import dtypes
 from te.lang.dtypes import Array
 from te.lang.profiles import Profile, Range
 from te.lang.shapes import size_variables
-from te.lang.tensor import ExternOp, PlaceholderOp, operations
+from te.lang.tensor import ExternOp, operations
 from te.operator.realize import ExternalTactic
 from te.operator.report import Reformat
 from te.text import serialize
@@ -31,11 +42,17 @@ from te.version import __version__
 from tuner.measure.payload import pickled
 from tuner.network import pickles
 from tuner.network.graph.rewrites import Rewrite
-from tuner.network.program import EngineProgram, Layer, LayerCall
+from tuner.network.program import EngineProgram, Layer, LayerCall, LayerKernel, Part, workload_of
 from tuner.workload import Workload
 
-FORMAT = 1
+FORMAT = 2
 _MANIFEST = "engine.json"
+# A member's local header, without its name and its extra fields (APPNOTE.TXT, section 4.3.7).
+_HEADER = struct.Struct("<26xHH")
+_ZIP64_FIELD_BYTES = 20
+# The extra field with which Android's tools pad a header, for the same purpose.
+_PADDING_FIELD = 0xD935
+_CHECKED_BYTES = 1 << 20
 
 Json = dict[str, Any]
 
@@ -65,7 +82,7 @@ def read(path: str | os.PathLike[str], target: str | None) -> Contents:
                         f"{name} is not an engine, or is truncated or damaged; "
                         "`tune run model.onnx -o FILE` and Engine.save write one"
                     )
-                return _Reader(zipfile.ZipFile(file), name, target).contents()
+                return _Reader(file, name, target).contents()
             except TilewrightError:
                 raise
             except (
@@ -77,6 +94,7 @@ def read(path: str | os.PathLike[str], target: str | None) -> Contents:
                 ValueError,
                 TypeError,
                 RuntimeError,
+                struct.error,
             ) as error:
                 raise ModelError(
                     f"{name} is not an engine, or is truncated or damaged: {error}"
@@ -115,28 +133,32 @@ class _Writer:
         }
 
     def _program(self, program: EngineProgram) -> Json:
-        codes = {code: n for n, code in enumerate(dict.fromkeys(x.code for x in program.calls))}
-        calls = [
-            {
-                "layer": call.layer._asdict(),
-                "kernel": codes[call.code],
-                "constants": list(map(self._array, call.constants)),
-                "buffers": call.buffers,
-                "sizes": [
-                    self._sizes.index(call.sizes[x]) for x in _workload(call.code).size_variables
-                ],
+        codes = {code: n for n, code in enumerate(dict.fromkeys(x.code for x in program.kernels))}
+        workloads = {code: workload_of(code) for code in codes}
+
+        def described(x: LayerKernel) -> Json:
+            return {
+                "kernel": codes[x.code],
+                "constants": list(map(self._array, x.constants)),
+                "precomputed": x.precomputed and list(map(self._array, x.precomputed)),
+                "buffers": x.buffers,
+                "sizes": [self._sizes.index(x.sizes[y]) for y in workloads[x.code].size_variables],
+                "profile": [[self._sizes.index(var), *ends] for var, ends in x.profile.items()],
             }
-            for call in program.calls
-        ]
+
         return {
             "profile": [program.profile[var] for var in self._sizes],
-            "buffer_bytes": program.buffer_bytes,
-            "kernels": list(map(self._kernel, codes)),
-            "calls": calls,
+            "buffer_bytes": [as_data(x, self._sizes) for x in program.buffer_bytes],
+            "parts": [[n, x, as_data(y, self._sizes)] for n, (x, y) in program.parts.items()],
+            "kernels": list(itertools.starmap(self._kernel, workloads.items())),
+            "calls": [
+                {"layer": layer._asdict(), "kernels": list(map(described, kernels))}
+                for layer, kernels in program.calls
+            ],
         }
 
-    def _kernel(self, code: Compilation) -> Json:
-        workload, binary = _workload(code), code.binary
+    def _kernel(self, code: Compilation, workload: Workload) -> Json:
+        binary = code.binary
         entry = {
             "computation": workload.description["computation"],
             "trace": code.schedule.to_json(),
@@ -151,7 +173,7 @@ class _Writer:
         if self._maker:
             entry["cache"] = {
                 "code": self._blob(binary.code),
-                "workspace": code.workspace_bytes,
+                "workspace": as_data(code.workspace, workload.size_variables),
                 "prepare_workspace": binary.prepare,
                 "precomputed": binary.precomputed,
                 "failures": binary.failures,
@@ -171,17 +193,22 @@ class _Writer:
         return self._arrays[id(array)]
 
     def _blob(self, data: bytes | memoryview) -> str:
-        self._archive.writestr(name := f"data/{len(self._archive.filelist)}", data)
-        return name
-
-
-def _workload(code: Compilation) -> Workload:
-    return Workload([x for x in code.args if not isinstance(x.op, PlaceholderOp)])
+        member = zipfile.ZipInfo(f"data/{len(self._archive.filelist)}")
+        start = self._archive.start_dir + _HEADER.size + len(member.filename) + _ZIP64_FIELD_BYTES
+        padding = -(start + 4) % CACHE_LINE
+        member.extra = struct.pack("<HH", _PADDING_FIELD, padding) + bytes(padding)
+        with self._archive.open(member, "w", force_zip64=True) as file:
+            file.write(data)
+        return member.filename
 
 
 class _Reader:
-    def __init__(self, archive: zipfile.ZipFile, name: str, target: str | None) -> None:
-        self._read = functools.cache(archive.read)
+    def __init__(self, file: BinaryIO, name: str, target: str | None) -> None:
+        self._archive = archive = zipfile.ZipFile(file)
+        self._descriptor = file.fileno()
+        self._memory = mmap.mmap(self._descriptor, 0, access=mmap.ACCESS_READ)
+        self._arrays: dict[str, Array] = {}  # so that what is shared is saved once again
+        self._read, self._mapped = archive.read, functools.cache(self._map)
         self._manifest = manifest = json.loads(archive.read(_MANIFEST))
         if manifest["format"] > FORMAT:
             raise ModelError(
@@ -206,20 +233,26 @@ class _Reader:
     def _program(self, entry: Json) -> EngineProgram:
         profile = Profile(zip(self._sizes, (Range(*x) for x in entry["profile"]), strict=True))
         workloads = list(map(self._workload, entry["kernels"]))
-        codes, calls = dict[int, Compilation](), []
-        for call in entry["calls"]:
-            workload = workloads[n := call["kernel"]]
-            sizes = dict(
-                zip(workload.size_variables, (self._sizes[x] for x in call["sizes"]), strict=True)
-            )
-            if n not in codes:
-                own = Profile({var: profile[size] for var, size in sizes.items()})
-                codes[n] = self._code(entry["kernels"][n], workload, own)
-            constants = list(map(self._array, call["constants"]))
-            calls.append(
-                LayerCall(_layer(call["layer"]), codes[n], constants, call["buffers"], sizes)
-            )
-        return EngineProgram(calls, entry["buffer_bytes"], profile)
+        codes = list(map(self._code, entry["kernels"], workloads))
+
+        def kernel(x: Json) -> LayerKernel:
+            code, own = codes[x["kernel"]], workloads[x["kernel"]].size_variables
+            sizes = dict(zip(own, (self._sizes[n] for n in x["sizes"]), strict=True))
+            served = Profile({self._sizes[n]: Range(*ends) for n, *ends in x.get("profile", ())})
+            constants, precomputed = list(map(self._array, x["constants"])), x.get("precomputed")
+            if self._manifest["format"] == 1:
+                constants = stored_constants(graph_of(code.schedule), constants)
+            precomputed = precomputed and list(map(self._array, precomputed))
+            found = LayerKernel(code, constants, x["buffers"], sizes, served, precomputed)
+            return found.with_code(code) if code.source else found
+
+        calls = [
+            LayerCall(_layer(x["layer"]), list(map(kernel, x.get("kernels", [x]))))
+            for x in entry["calls"]
+        ]
+        sizes = [from_data(x, self._sizes) for x in entry["buffer_bytes"]]
+        parts = {n: Part(x, from_data(y, self._sizes)) for n, x, y in entry.get("parts", ())}
+        return EngineProgram(calls, sizes, profile, parts)
 
     def _workload(self, kernel: Json) -> Workload:
         try:
@@ -229,10 +262,10 @@ class _Reader:
         functions = [ExternalTactic(*x) if isinstance(x, tuple) else x for x in saved]
         return Workload(serialize.load(kernel["computation"], None, functions))
 
-    def _code(self, kernel: Json, workload: Workload, profile: Profile) -> Compilation:
+    def _code(self, kernel: Json, workload: Workload) -> Compilation:
         schedule, cache = workload.replay(kernel["trace"]), kernel.get("cache")
         if not cache or self._manifest["maker"] != _maker(self._device):
-            return self._device.compile(schedule, workload.args).bounded_by(profile)
+            return self._device.compile(schedule, workload.args)
         binary = Binary(
             self._read(cache["code"]),
             tuple(cache["precomputed"]),
@@ -240,11 +273,24 @@ class _Reader:
             tuple(cache["failures"]),
         )
         sizes = [workload.size_variables[n] for n in cache["sizes"]]
-        return Compilation(schedule, workload.args, sizes, Index.of(cache["workspace"]), binary)
+        workspace = from_data(cache["workspace"], workload.size_variables)
+        return Compilation(schedule, workload.args, sizes, workspace, binary)
 
     def _array(self, entry: Json) -> Array:
-        values = np.frombuffer(self._read(entry["data"]), dtypes.to_numpy(entry["dtype"]))
-        return values.reshape(entry["shape"])
+        values = self._mapped(entry["data"]).view(dtypes.to_numpy(entry["dtype"]))
+        return self._arrays.setdefault(entry["data"], values.reshape(entry["shape"]))
+
+    def _map(self, name: str) -> Array:
+        """A member's bytes. They are checked through the file, so that none stays in memory."""
+        member = self._archive.getinfo(name)
+        lengths = _HEADER.unpack(os.pread(self._descriptor, _HEADER.size, member.header_offset))
+        start = member.header_offset + _HEADER.size + sum(lengths)
+        if start % CACHE_LINE or member.compress_type != zipfile.ZIP_STORED:
+            return np.frombuffer(self._read(name), np.uint8)
+        with self._archive.open(member) as file:
+            while file.read(_CHECKED_BYTES):
+                pass
+        return np.frombuffer(self._memory, np.uint8, member.file_size, start)
 
 
 def _layer(entry: Json) -> Layer:

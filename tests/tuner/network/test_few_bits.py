@@ -38,13 +38,14 @@ def scales(*shape, dtype="float32"):
 @pytest.fixture
 def precomputed(monkeypatch):
     """The bytes that kernels have made from their constants."""
-    sizes, load = [], CpuExecutable.__init__
+    sizes, precompute = [], CpuExecutable.precompute
 
-    def counting(self, binary, *others):
-        sizes.extend(binary.precomputed)
-        load(self, binary, *others)
+    def counting(*arguments, **keywords):
+        arrays = precompute(*arguments, **keywords)
+        sizes.extend(x.nbytes for x in arrays)
+        return arrays
 
-    monkeypatch.setattr(CpuExecutable, "__init__", counting)
+    monkeypatch.setattr(CpuExecutable, "precompute", counting)
     return sizes
 
 

@@ -11,7 +11,7 @@ import tuner
 from tuner.network import planner, tune
 from tuner.network.formats import Demand, plan_formats
 from tuner.network.layers import LayerTask
-from tuner.network.memory import plan_memory
+from tuner.network.memory import assign_slots
 
 
 def total(demands, choices, copy_seconds):
@@ -45,12 +45,13 @@ def test_buffers_that_live_together_never_overlap(seed):
     rng = random.Random(seed)
     sizes = {n: rng.choice((0, 1, 300, 5000, 70000)) for n in range(60)}
     uses = [[n, *rng.sample(range(max(n - 6, 0), n + 1), min(n, 2))] for n in sizes]
-    offsets, arena = plan_memory(uses, sizes)
+    slots = assign_slots(uses, sizes)
     last = {x: n for n, used in enumerate(uses) for x in used}
     for a, b in itertools.combinations(sizes, 2):
-        if last[a] >= b and sizes[a] and sizes[b]:
-            assert offsets[a] + sizes[a] <= offsets[b] or offsets[b] + sizes[b] <= offsets[a]
-    assert max(offsets[x] + sizes[x] for x in sizes) <= arena < sum(sizes.values()) * 0.7
+        assert last[a] < b or slots[a] != slots[b]
+    lengths = {slots[x]: sizes[x] for x in sorted(sizes, key=sizes.get)}
+    most_at_once = max(sum(sizes[x] for x in sizes if x <= n <= last[x]) for n in sizes)
+    assert sum(lengths.values()) <= 1.3 * most_at_once
 
 
 def test_the_budget_goes_where_most_time_can_be_won():

@@ -1,0 +1,79 @@
+"""Holding each weight once: as its kernels read it, and in one copy however many do.
+
+A kernel packs its weights when it is loaded, and then reads only the packed ones. So the packing is
+done here, for good, and the originals are let go. Two kernels of a layer that pack alike make
+equal bytes, as do layers whose weights are tied, and equal arrays become one.
+"""
+
+from __future__ import annotations
+
+import functools
+import zlib
+from collections import defaultdict
+from collections.abc import Hashable
+
+import numpy as np
+
+from targets.compilation import Compilation
+from targets.device import Device
+from te.arith import Var
+from te.lang.dtypes import Array
+from te.lang.tensor import ExternOp
+from te.text import serialize
+from tuner.network.program import EngineProgram, LayerKernel, workload_of
+from tuner.workload import Workload
+
+# Stands for a constant that no call reads.
+DROPPED = np.zeros(0, np.uint8)
+_SAMPLED_BYTES, _COMPARED_BYTES = 4096, 1 << 20
+
+
+class Weights:
+    """Those of all the programs of one engine."""
+
+    def __init__(self, device: Device) -> None:
+        self._precomputer = functools.cache(device.precomputer)
+        self._stripped = functools.cache(_without_values)
+        self._unread = functools.cache(Compilation.constants_for_prepare_alone)
+        self._arrays: dict[Hashable, list[Array]] = defaultdict(list)
+
+    def packed(self, program: EngineProgram) -> EngineProgram:
+        return program.with_kernels(self._packed)
+
+    def _packed(self, kernel: LayerKernel) -> LayerKernel:
+        code, constants = kernel.code, kernel.constants
+        if kernel.precomputed is not None or not (precompute := self._precomputer(code)):
+            return kernel
+        stripped, renamed = self._stripped(code)
+        return kernel._replace(
+            code=stripped,
+            constants=[
+                DROPPED if n in self._unread(code) else self._shared(x)
+                for n, x in enumerate(constants)
+            ],
+            sizes={renamed[var]: size for var, size in kernel.sizes.items()},
+            precomputed=list(map(self._shared, precompute(constants))),
+        )
+
+    def _shared(self, array: Array) -> Array:
+        """An array with the same bytes. Code has only its address, so its shape does not matter."""
+        data = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+        sample = data[:: max(len(data) // _SAMPLED_BYTES, 1) | 1].tobytes()
+        alike = self._arrays[len(data), zlib.crc32(sample)]
+        parts = [slice(n, n + _COMPARED_BYTES) for n in range(0, len(data), _COMPARED_BYTES)]
+        for other in alike:
+            if all(np.array_equal(data[part], other[part]) for part in parts):
+                return other
+        alike.append(data)
+        return data
+
+
+def _without_values(code: Compilation) -> tuple[Compilation, dict[Var, Var]]:
+    """The same code, with a schedule that does not keep the original weights alive."""
+    old = workload_of(code)
+    functions = [op.function for op in old.operations if isinstance(op, ExternOp)]
+    new = Workload(serialize.load(old.description["computation"], None, functions))
+    renamed = dict(zip(old.size_variables, new.size_variables, strict=True))
+    workspace = code.workspace.substitute({var: x.index for var, x in renamed.items()})
+    schedule, sizes = new.replay(code.schedule.to_json()), [renamed[var] for var in code.sizes]
+    return Compilation(schedule, new.args, sizes, workspace, code.binary), renamed

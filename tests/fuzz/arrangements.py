@@ -45,9 +45,11 @@ def check_arrangements(kernel, arrays, rng, in_place_share=0.9):
             if n not in targets:
                 how = f"with the strides {[x.strides for x in given]} and the targets {targets}"
                 assert _bits(given[n]) == _bits(dense[n]), f"{parameter.name} differs {how}"
+        [(_, code, _)] = kernel._loaded.values()
         present = {
             "view": not all(x.flags.c_contiguous for x in ready),
-            "run-time stride": len(plan.codes[0].sizes) > len(plan.sizes),
+            "run-time stride": len(code.bound(kernel._arrangement(ready), plan.sizes).sizes)
+            > len(plan.sizes),
             "update in place": any(np.shares_memory(ready[n], given[n]) for n in targets),
         }
         features |= {name for name, is_present in present.items() if is_present}

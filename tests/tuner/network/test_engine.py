@@ -272,8 +272,8 @@ def test_a_damaged_file_says_so(engine, tmp_path):
         ):
             tuner.load_engine(path)
     with zipfile.ZipFile(path, "w") as archive:
-        archive.writestr("engine.json", json.dumps({"format": 2}))
-    with pytest.raises(tuner.ModelError, match="has format 2; this release reads up to 1"):
+        archive.writestr("engine.json", json.dumps({"format": 3}))
+    with pytest.raises(tuner.ModelError, match="has format 3; this release reads up to 2"):
         tuner.load_engine(path)
     with pytest.raises(tuner.ModelError, match=r"cannot read .*absent: No such file"):
         tuner.load_engine(tmp_path / "absent")

@@ -25,6 +25,7 @@ from te.lang import dtypes
 from te.lang.dtypes import Array
 from te.lang.indexing import int_or_expr
 from te.lang.profiles import Profile, nearest
+from te.lang.relations import check_relations
 from te.lang.shapes import Sizes, as_array, check_sizes, concrete_shape, listed_sizes, solve_sizes
 from te.lang.tensor import Tensor
 from te.operator.report import Choice, Reformat
@@ -269,6 +270,7 @@ class Kernel(ABC):
             sizes = solve_sizes([(x.name, stored_extents(x), shape) for x, shape in pairs])
             check_sizes(sizes, self._profile or (), ())
             version = self._version_for(sizes)
+            check_relations(version._profile.relations if version._profile else (), sizes)
             check_sizes(sizes, version._routine.sizes, version._doubtful_extents)
             stored = tuple(concrete_shape(stored_extents(x), sizes) for x in self.parameters)
             plan = version._plan_at(sizes, stored)

@@ -19,6 +19,7 @@ from targets.steps import Routine
 from te.arith import Atom, Compound, Div, Index, Max, Min, Mod, Var, product
 from te.lang import dtypes
 from te.lang.profiles import Profile
+from te.lang.relations import Relation
 
 Location = str | os.PathLike[str]
 
@@ -38,6 +39,7 @@ _C_TYPES = {"float32": "float", "float64": "double", "bool": "uint8_t"}
 _C_TYPES |= dict.fromkeys(dtypes.HALVES, "uint16_t")
 _FUNCTIONS = {Div: "tw_quotient", Mod: "tw_remainder", Min: "tw_min", Max: "tw_max"}
 _ESCAPES = {n: f"\\{n:03o}" for n in range(256) if not 32 <= n < 127 or chr(n) in '"\\?'}
+_SIGNS = str.maketrans({"≤": "<=", "≥": ">=", "≠": "!="})
 _STATUSES = {
     "BAD_SIZES": (-1, "a size is negative, or outside what the code was built for"),
     "OVERLAP": (-2, "an output overlaps another argument"),
@@ -100,6 +102,8 @@ class Interface:
         for profile in filter(None, (routine.profile for routine in self.routines)):
             ranges = (f"{x.min} <= {self._name(var)} <= {x.max}" for var, x in profile.items())
             lines.append(f"serves {', '.join(ranges)}")
+        needs = (x.text for routine in self.routines for x in _relations(routine))
+        lines += (f"needs {_in_comment(text)}" for text in dict.fromkeys(needs))
         names = [*map(self._name, self.parameters), *map(self._name, self.sizes)]
         lines += ["", f"{self._prototype(names, takes_stream)};"]
         # Any name might be a macro or a type where the header is included, as I is in <complex.h>.
@@ -127,9 +131,13 @@ class Interface:
     def checks(self) -> str:
         """C that defines the statuses, `tw_check` and the function that explains a status."""
         ranges = [x for routine in self.routines for x in self.ranges(routine.profile)]
+        slacks = (
+            [*(x.slack for x in _relations(routine)), *(x for _, x in routine.doubtful_extents())]
+            for routine in self.routines
+        )
         tests = (
-            " && ".join([f"version == {n}", *(f"{self.index(x)} >= 0" for _, x in extents)])
-            for n, extents in enumerate(map(Routine.doubtful_extents, self.routines))
+            " && ".join([f"version == {n}", *(f"{self.index(x)} >= 0" for x in own)])
+            for n, own in enumerate(slacks)
         )
         lengths = (
             self.index(product(stored_extents(x)) * dtypes.size_of(x.dtype))
@@ -185,7 +193,7 @@ class Interface:
 
     def _described(self, x: Parameter) -> str:
         shape = ", ".join(extent.format(self._name) for extent in stored_extents(x))
-        layout = re.sub(r"\*/|/\*|[^ -~]", "?", x.format or x.layout)
+        layout = _in_comment(x.format or x.layout)
         role = "output" if x.is_output else "input"
         return f"{role} {self._name(x)}: {x.dtype}[{shape}], {layout}"
 
@@ -213,6 +221,14 @@ def string_literal(data: str | bytes) -> str:
     """Octal escapes end by themselves, and leave no trigraph."""
     octets = data.encode(errors="replace") if isinstance(data, str) else data
     return f'"{octets.decode("latin-1").translate(_ESCAPES)}"'
+
+
+def _relations(routine: Routine) -> Sequence[Relation]:
+    return routine.profile.relations if routine.profile else ()
+
+
+def _in_comment(text: str) -> str:
+    return re.sub(r"\*/|/\*|[^ -~]", "?", text.translate(_SIGNS))
 
 
 def _name_from(path: Path) -> str:

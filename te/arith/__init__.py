@@ -1,8 +1,8 @@
 """Index arithmetic. It knows nothing of tensors.
 
 `index` has the canonical form, on which the rest builds: `prove` shows an index not to be negative,
-`intervals` bounds it while some loops run, `invert` solves an index map for its inputs, and
-`clamps` finds where a `min` or a `max` has no effect.
+`intervals` bounds it while some loops run, `invert` solves an index map for its inputs,
+`clamps` finds where a `min` or a `max` has no effect, and `equations` takes equal sizes apart.
 """
 
 from te.arith.clamps import in_step, unclamped

@@ -28,7 +28,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from te.arith import ONE, ZERO, Index, Var, prove
+from te.arith import ONE, ZERO, Index, Max, Var, prove
 from te.errors import DeclarationError
 from te.lang import dtypes
 from te.lang.expr import TRUE, Axis, Call, Const, Expr, Op, Size, nodes, rewrite
@@ -266,8 +266,15 @@ def _is_proved(read: Read, guards: Sequence[_Guard], axes: Sequence[Axis]) -> bo
     running = [axis for axis in axes if not axis.is_reduction or axis in used]
     if any(fact.high < 0 for fact in facts) or any(axis.extent.high <= 0 for axis in running):
         return True  # It is never reached.
-    facts += [axis.extent - 1 for axis in running if axis.extent.terms]
+    facts += [_unless_empty(axis.extent) - 1 for axis in running if axis.extent.terms]
     return all(prove(limit, facts) for limit in _limits(read))
+
+
+def _unless_empty(extent: Index) -> Index:
+    """`max(n - 1, 0)` is `n - 1` in a loop that runs."""
+    operands = extent.atom.operands if isinstance(extent.atom, Max) else ()
+    others = [x for x in operands if x != ZERO]
+    return others[0] if len(others) == 1 else extent
 
 
 def _holds_at_every_point(name: str, read: Read, guards: Sequence[_Guard]) -> bool:

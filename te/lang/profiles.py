@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from te.arith import Index, Var
 from te.errors import ArgumentError, DeclarationError
 from te.lang.expr import Size
+from te.lang.relations import Relation
 from te.lang.shapes import Sizes, size_variables, solve_sizes
 from te.lang.tensor import Tensor
 
@@ -25,7 +26,15 @@ class Range(NamedTuple):
 
 
 class Profile(dict[Var, Range]):
-    """A range for every size of a computation."""
+    """A range for every size of a computation. A network's has the relations among them too."""
+
+    relations: Sequence[Relation] = ()
+
+    def at(self, opt: Sizes, relations: Sequence[Relation] = ()) -> Profile:
+        """The same ranges, with another opt and these relations."""
+        profile = Profile({var: x._replace(opt=opt[var]) for var, x in self.items()})
+        profile.relations = relations
+        return profile
 
     @property
     def opt(self) -> Sizes:

@@ -11,6 +11,14 @@ from te.lang import Tensor, dtypes
 from te.lang.indexing import as_extent
 
 
+class ExtentMismatch(DeclarationError):
+    """Two extents differ in form. A network's importer may yet make them equal."""
+
+    def __init__(self, message: str, given: Any = 0, wanted: Any = 0) -> None:
+        super().__init__(message)
+        self.given, self.wanted = as_extent(given, "an extent"), as_extent(wanted, "an extent")
+
+
 def expect(holds: object, subject: str, given: object, expected: object) -> None:
     if not holds:
         raise DeclarationError(f"{subject} is {given}, expected {expected}")
@@ -43,11 +51,19 @@ def expect_rank(role: str, tensor: Tensor, least: int, most: int | None = None) 
 
 def expect_shape(role: str, tensor: Tensor, shape: Sequence[Any]) -> None:
     subject = f"the shape of {called(role, tensor)}"
-    expect(same_shape(tensor.shape, shape), subject, tensor.shape, tuple(shape))
+    expect(tensor.ndim == len(shape), subject, tensor.shape, tuple(shape))
+    for a, b in zip(tensor.shape, shape, strict=True):
+        expect_equal(a, b, subject, tensor.shape, tuple(shape))
 
 
 def expect_extent(subject: str, given: Any, wanted: Any, described: str | None = None) -> None:
-    expect(same(given, wanted), subject, given, described or wanted)
+    expect_equal(given, wanted, subject, given, described or wanted)
+
+
+def expect_equal(a: Any, b: Any, subject: str, given: object, expected: object) -> None:
+    """Every check that two extents are equal comes here."""
+    if not same(a, b):
+        raise ExtentMismatch(f"{subject} is {given}, expected {expected}", a, b)
 
 
 def expect_at_least(subject: str, extent: Any, least: int) -> None:

@@ -20,7 +20,7 @@ from te.lang import Tensor, dtypes
 from te.operator.definition import blamed
 from te.operator.operator import as_tensor
 from te.ops.base import Operand, built_in
-from te.ops.checks import expect, expect_dtype, same
+from te.ops.checks import expect, expect_dtype, expect_equal, same
 from te.ops.formulas import widened
 
 # The axes that an ellipsis stands for, from the right.
@@ -122,10 +122,10 @@ def _extents(operands: Sequence[Tensor], terms: Sequence[str]) -> dict[str, Any]
     for x, term in zip(operands, terms, strict=True):
         for letter, extent in zip(term, x.shape, strict=True):
             known = extents.get(letter, 1)
-            fits = same(extent, known) or same(extent, 1) or same(known, 1)
             name = "..." if letter in _SPARE_LETTERS else letter
             subject = f"the extent of '{name}' in '{x.name}' {x.shape}"
-            expect(fits, subject, extent, f"{known} as before, or 1")
+            if not (same(extent, 1) or same(known, 1)):
+                expect_equal(extent, known, subject, extent, f"{known} as before, or 1")
             extents[letter] = known if same(extent, 1) else extent
     return extents
 

@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from te import lang
+from te.arith.equations import quotient
 from te.lang import Expr, Tensor, dtypes
-from te.lang.expr import from_index
 from te.lang.indexing import as_extent, int_or_expr
-from te.ops.checks import called, expect, same, same_shape
+from te.ops.checks import called, expect, expect_equal, same
 
 
 def tabulate(shape: Sequence[Any], element: Callable[..., Any], name: str) -> Tensor:
@@ -73,9 +73,9 @@ def product(extents: Iterable[Any]) -> Any:
 
 def exact_quotient(subject: str, extent: Any, divisor: Any) -> Any:
     is_zero = isinstance(divisor, int) and not divisor
-    quotient = as_extent(extent, subject) // as_extent(1 if is_zero else divisor, subject)
-    result = simplified(from_index(quotient))
-    expect(same(result * divisor, extent), subject, extent, f"a multiple of {divisor}")
+    whole, part = as_extent(extent, subject), as_extent(1 if is_zero else divisor, subject)
+    result = int_or_expr(quotient(whole, part))
+    expect_equal(extent, result * divisor, subject, extent, f"a multiple of {divisor}")
     return result
 
 
@@ -101,20 +101,21 @@ def broadcast_shape(*shapes: tuple[str, Sequence[Any]]) -> list[Any]:
     result: list[Any] = [1] * max(len(shape) for _, shape in shapes)
     for name, shape in shapes:
         for n, extent in enumerate(shape, len(result) - len(shape)):
-            fits = same(extent, 1) or same(result[n], 1) or same(extent, result[n])
-            wanted = f"one that broadcasts with {tuple(result)}"
-            expect(fits, f"the shape of '{name}'", tuple(shape), wanted)
+            if not (same(extent, 1) or same(result[n], 1)):
+                wanted = f"one that broadcasts with {tuple(result)}"
+                expect_equal(extent, result[n], f"the shape of '{name}'", tuple(shape), wanted)
             result[n] = result[n] if same(extent, 1) else extent
     return result
 
 
 def expect_broadcast(role: str, tensor: Tensor, shape: Sequence[Any]) -> None:
     """Refuse a tensor that does not broadcast to `shape`."""
-    own = shape[max(len(shape) - tensor.ndim, 0) :]
-    stretched = [m if same(n, 1) else n for n, m in zip(tensor.shape, own, strict=False)]
-    fits = tensor.ndim <= len(shape) and same_shape(stretched, own)
+    subject = f"the shape of {called(role, tensor)}"
     wanted = f"one that broadcasts to {tuple(shape)}"
-    expect(fits, f"the shape of {called(role, tensor)}", tensor.shape, wanted)
+    expect(tensor.ndim <= len(shape), subject, tensor.shape, wanted)
+    for n, m in zip(tensor.shape, shape[len(shape) - tensor.ndim :], strict=True):
+        if not same(n, 1):
+            expect_equal(n, m, subject, tensor.shape, wanted)
 
 
 def broadcast_indices(shape: Sequence[Any], indices: Sequence[Any]) -> tuple[Any, ...]:

@@ -8,9 +8,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from te import lang
-from te.arith import unravel
+from te.arith import prove, unravel
 from te.lang import Expr, Tensor, dtypes
 from te.lang.declare import MAX_ELEMENTS
+from te.lang.indexing import as_index
+from te.lang.tensor import ComputeOp, Read, Safety
 from te.ops.base import Operand, built_in
 from te.ops.checks import (
     axis_of,
@@ -217,9 +219,27 @@ def slice(
 
 @built_in()
 def window(x: Operand, axis: int, first: Any, count: Any, step: int = 1) -> Tensor:
-    """A slice along one axis, whose bounds may be symbolic. The caller has checked them."""
-    shape = replaced(x.shape, axis, count)
-    return tabulate(shape, lambda *i: x[replaced(i, axis, first + i[axis] * step)], "slice")
+    """A slice along one axis, whose bounds may be symbolic. The caller has checked them.
+
+    It may know more of the sizes than a formula can. A guard that always holds then proves the
+    read, which costs less than a check, and leaves all schedules open.
+    """
+    shape, length = replaced(x.shape, axis, count), x.shape[axis]
+
+    def element(*i: Any) -> Any:
+        return x[replaced(i, axis, first + i[axis] * step)]
+
+    def guarded(*i: Any) -> Any:
+        index = first + i[axis] * step
+        limits = [index, length - 1 - index]
+        tests = [limit >= 0 for limit in limits if not prove(as_index(limit))]
+        return lang.if_then_else(lang.all(*tests), element(*i), lang.const(0, x.dtype))
+
+    result = tabulate(shape, element, "slice")
+    assert isinstance(result.op, ComputeOp)
+    [read] = result.op.body
+    is_proved = isinstance(read, Read) and read.safety is not Safety.CHECKED and not read.deferred
+    return result if is_proved else tabulate(shape, guarded, "slice")
 
 
 @built_in()
@@ -228,7 +248,8 @@ def pad(x: Operand, padding: Any, mode: str = "constant", value: float = 0) -> T
 
     Args:
         x: A tensor or an array.
-        padding: Amounts, spelled as in `conv` but for every axis. A negative one crops.
+        padding: Amounts, spelled as in `conv` but for every axis. A negative one crops. Those
+            in pairs may be symbolic.
         mode: What fills the new places: `"constant"`, `"edge"`, `"reflect"` or `"wrap"`.
         value: The constant.
 
@@ -243,23 +264,26 @@ def pad(x: Operand, padding: Any, mode: str = "constant", value: float = 0) -> T
         [3, 2, 1, 2, 3]
     """
     expect_choice("mode", mode, ("constant", "edge", "reflect", "wrap"))
-    ends = both_ends("padding", padding, x.ndim, least=None)
-    # What is cropped is gone before the rest is extended.
-    kept = [simplified(n + min(a, 0) + min(b, 0)) for n, (a, b) in zip(x.shape, ends, strict=True)]
+    ends = padding_ends(padding, x.ndim)
     shape = [n + before + after for n, (before, after) in zip(x.shape, ends, strict=True)]
-    for length, total, pair in zip(kept, shape, ends, strict=True):
-        length, least = (total, 0) if mode == "constant" else (length, int(max(pair) > 0))
+    # What is cropped is gone before the rest is extended.
+    crops = [[simplified(smaller(amount, 0)) for amount in pair] for pair in ends]
+    kept = [simplified(n + sum(pair)) for n, pair in zip(x.shape, crops, strict=True)]
+    grows = [[not same(larger(amount, 0), 0) for amount in pair] for pair in ends]
+    for length, total, pair in zip(kept, shape, grows, strict=True):
+        length, least = (total, 0) if mode == "constant" else (length, int(any(pair)))
         expect_at_least(f"an extent of '{x.name}', once cropped,", length, least)
 
     def element(*i: Any) -> Any:
         source, inside = [], []
-        for index, length, (before, after) in zip(i, kept, ends, strict=True):
-            index = index - max(before, 0)
+        for n, (is_late, is_early) in enumerate(grows):
+            index, crop = i[n] - ends[n][0], crops[n][0]
             if mode == "constant":
-                inside += [index >= 0] * (before > 0) + [index < length] * (after > 0)
-            elif before > 0 or after > 0:
-                index = _folded(index, length, mode)
-            source.append(index - min(before, 0))
+                inside += [index >= 0] * is_late + [index < x.shape[n]] * is_early
+            elif is_late or is_early:
+                index = _folded(index if same(crop, 0) else index + crop, kept[n], mode)
+                index = index if same(crop, 0) else index - crop
+            source.append(index)
         if any(isinstance(length, int) and length < 0 for length in kept):
             return lang.const(value, x.dtype)
         if not inside:
@@ -267,6 +291,17 @@ def pad(x: Operand, padding: Any, mode: str = "constant", value: float = 0) -> T
         return lang.if_then_else(lang.all(*inside), x(*source), lang.const(value, x.dtype))
 
     return tabulate(shape, element, "pad")
+
+
+def padding_ends(padding: Any, rank: int) -> list[tuple[Any, Any]]:
+    """The amounts that `pad` is given, as pairs. Those that come as pairs may be symbolic."""
+
+    def numeric(x: Any) -> Any:
+        return tuple(0 if isinstance(n, Expr) else n for n in x) if isinstance(x, tuple) else x
+
+    has_pairs = isinstance(padding, tuple) and any(isinstance(x, tuple) for x in padding)
+    ends = both_ends("padding", tuple(map(numeric, padding)) if has_pairs else padding, rank, None)
+    return [(simplified(a), simplified(b)) for a, b in padding] if has_pairs else list(ends)
 
 
 @built_in(inputs=2)

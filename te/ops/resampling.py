@@ -51,7 +51,7 @@ ASPECTS = ("stretch", "not_larger", "not_smaller")
 # A coordinate within one part in this many of a multiple of a half is taken to be on it.
 _SNAP = 100_000
 # Up to this denominator a scale times a length is exact in float32, so a length may be symbolic.
-_SIMPLE_DENOMINATOR = 64
+SIMPLE_DENOMINATOR = 64
 _ROI_STEPS = 2**30
 
 
@@ -92,18 +92,22 @@ class Coordinate(NamedTuple):
 
 
 def by_scales(lengths: Sequence[Any], scales: Sequence[Any]) -> list[Stretch]:
-    """Scales are float32, as is their product with a length: 10 × 0.7 is 7."""
+    """Scales are float32, as is their product with a length: 10 × 0.7 is 7.
+
+    An importer that has worked such a product out gives a pair, of the scale and the count.
+    """
     found = []
-    for length, given in zip(lengths, scales, strict=True):
+    for length, scale in zip(lengths, scales, strict=True):
+        given, count = scale if isinstance(scale, tuple) else (scale, None)
         with np.errstate(over="ignore"):
             narrow = np.float32(real("a scale", given))
         expect(0 < narrow < math.inf, "a scale", given, "finite and positive")
         up, down = float(narrow).as_integer_ratio()
         if isinstance(length, int):
             count = math.floor(float(np.float32(length) * narrow)) if down > 1 else length * up
-        else:
-            wanted = f"a multiple of 1/{_SIMPLE_DENOMINATOR}; or give sizes"
-            expect(down <= _SIMPLE_DENOMINATOR, f"the scale of extent {length}", given, wanted)
+        elif count is None:
+            wanted = f"a multiple of 1/{SIMPLE_DENOMINATOR}; or give sizes"
+            expect(down <= SIMPLE_DENOMINATOR, f"the scale of extent {length}", given, wanted)
             count = simplified(length * up // down)
         found.append(Stretch(length, count, up, down))
     return found
@@ -290,7 +294,8 @@ def upsample(
         [[[1, 1, 2, 2]]]
     """
     for scale in scales if isinstance(scales, tuple) else [scales]:
-        expect(real("a scale", scale) >= 1, "a scale", scale, "1 or more; use resize to shrink")
+        factor = scale[0] if isinstance(scale, tuple) else scale
+        expect(real("a scale", factor) >= 1, "a scale", factor, "1 or more; use resize to shrink")
     return resize.__wrapped__(  # type: ignore[attr-defined, no-any-return]
         x, scales=scales, mode=mode, coordinates=coordinates, nearest_mode="floor", layout=layout
     )

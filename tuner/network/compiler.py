@@ -158,7 +158,7 @@ def _check_cluster(options: Options) -> None:
 
 
 def _interface(model: Model, plan: Plan) -> ExternOp:
-    inputs = [placeholder(x.shape, x.dtype, x.name) for x in model.inputs]
+    inputs = [placeholder(x.shape, x.dtype, x.name) for x in model.declared or model.inputs]
     shapes, types = [x.extents for x in model.outputs], [x.dtype for x in model.outputs]
     formats = [name for _, name in plan.arguments]
     interface = ExternOp("engine", inputs, shapes, types, Engine.run, formats)

@@ -16,8 +16,16 @@ from te.lang.dtypes import Array
 from te.lang.formats import LINEAR
 from te.lang.profiles import Profile, profile_of
 from te.lang.shapes import size_variables
-from te.lang.tensor import ConstantOp, PlaceholderOp, Tensor, input_placeholders, whole_program
+from te.lang.tensor import (
+    ConstantOp,
+    PlaceholderOp,
+    Tensor,
+    input_placeholders,
+    operations,
+    whole_program,
+)
 from tuner.errors import TuningError
+from tuner.network.hints import lengthened
 from tuner.options import Profiles, allowed_formats
 
 # By a tensor or its name.
@@ -35,7 +43,10 @@ class Defaults(NamedTuple):
 
 
 class Model(NamedTuple):
-    """`formats` has those that are allowed for each input and then each output."""
+    """`formats` has those that are allowed for each input and then each output.
+
+    `declared` has the inputs as the caller knows them, if relations have changed their extents.
+    """
 
     inputs: list[Tensor]
     outputs: list[Tensor]
@@ -45,6 +56,7 @@ class Model(NamedTuple):
     specialized: set[str]
     sources: Sources
     defaults: Defaults | None = None
+    declared: Sequence[Tensor] = ()
 
 
 def read_model(
@@ -72,6 +84,7 @@ def read_model(
             raise TuningError("shapes= and operators= are for ONNX models; tensors have their own")
         inputs, outputs = _arguments([source] if isinstance(source, Tensor) else source)
         names, specialized = [x.name for x in outputs], set[str]()
+        declared, completed = inputs, None
     else:
         with host.importing:
             from tuner.network.onnx.importer import import_model
@@ -83,9 +96,10 @@ def read_model(
                 external_files(loaded.model, loaded.path), "the model's weights"
             )
             sources[loaded.path] = "the model"
-        inputs, outputs, names, specialized, built_in = import_model(
+        inputs, outputs, names, specialized, built_in, declared, relations = import_model(
             loaded, shapes or {}, listed, operators, examples
         )
+        completed = relations.profiles
         if built_in and examples is None:
             # The caller may go on to change what it has passed.
             kept, fixed, same = copy.deepcopy((loaded, dict(shapes or {}), listed))
@@ -96,9 +110,11 @@ def read_model(
 
             defaults = Defaults(built_in, read_again)
     arguments = list(zip([*(x.name for x in inputs), *names], [*inputs, *outputs], strict=True))
-    ranges = [profile_of(inputs, profile) for profile in listed]
+    extents = [n for op in operations(x.op for x in outputs) for x in op.outputs for n in x.extents]
+    ranges = [lengthened(profile_of(declared, profile), extents) for profile in listed]
+    ranges = completed(ranges) if completed else ranges
     allowed = _formats(formats or {}, arguments)
-    return Model(inputs, outputs, names, allowed, ranges, specialized, sources, defaults)
+    return Model(inputs, outputs, names, allowed, ranges, specialized, sources, defaults, declared)
 
 
 def _arguments(tensors: Sequence[Any]) -> tuple[list[Tensor], list[Tensor]]:

@@ -33,6 +33,7 @@ from te.errors import ModelError, TilewrightError
 from te.lang import dtypes
 from te.lang.dtypes import Array
 from te.lang.profiles import Profile, Range
+from te.lang.relations import Relation
 from te.lang.shapes import size_variables
 from te.lang.tensor import ExternOp, operations
 from te.operator.realize import ExternalTactic
@@ -148,6 +149,7 @@ class _Writer:
 
         return {
             "profile": [program.profile[var] for var in self._sizes],
+            "relations": [[as_data(x, self._sizes), *y] for x, *y in program.profile.relations],
             "buffer_bytes": [as_data(x, self._sizes) for x in program.buffer_bytes],
             "parts": [[n, x, as_data(y, self._sizes)] for n, (x, y) in program.parts.items()],
             "kernels": list(itertools.starmap(self._kernel, workloads.items())),
@@ -232,6 +234,9 @@ class _Reader:
 
     def _program(self, entry: Json) -> EngineProgram:
         profile = Profile(zip(self._sizes, (Range(*x) for x in entry["profile"]), strict=True))
+        profile.relations = [
+            Relation(from_data(x, self._sizes), *words) for x, *words in entry.get("relations", ())
+        ]
         workloads = list(map(self._workload, entry["kernels"]))
         codes = list(map(self._code, entry["kernels"], workloads))
 

@@ -15,6 +15,7 @@ from te.lang import dtypes
 from te.lang.tensor import Tensor
 from te.ops.base import BuiltIn
 from te.ops.checks import both_ends, distinct_axes
+from te.ops.movement import padding_ends
 from tuner.network.graph.constants import holding, scalar_of, value_of
 from tuner.network.graph.graph import ModelGraph, Node
 from tuner.network.graph.integers import integer_conv
@@ -139,9 +140,9 @@ def _with_padding(graph: ModelGraph, node: Node, filler: float, **changes: Any) 
     letters = letters_of(node)
     if not letters.isupper() or node.inputs.count(node.inputs[0]) > 1:
         return None
-    amounts = dict(
-        zip(letters, both_ends("padding", pad["padding"], len(letters), None), strict=True)
-    )
+    amounts = dict(zip(letters, padding_ends(pad["padding"], len(letters)), strict=True))
+    if not all(isinstance(n, int) for pair in amounts.values() for n in pair):
+        return None
     if any(amounts.pop("N")) or any(amounts.pop("C")) or min(map(min, amounts.values())) < 0:
         return None
     pairs = zip((amounts[letter] for letter in "DHWL" if letter in amounts), own, strict=True)

@@ -9,11 +9,13 @@ are evaluated at once, as in partial evaluation, so exporters' arithmetic on sha
 
 from __future__ import annotations
 
+import copy
 from collections import ChainMap, defaultdict
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
+from operator import is_
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,18 +25,21 @@ from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto
 from te.errors import ModelError, TilewrightError, UnsupportedError
 from te.lang.declare import placeholder
 from te.lang.dtypes import Array
-from te.lang.profiles import Profile, profile_of
+from te.lang.indexing import int_or_expr
+from te.lang.profiles import profile_of
 from te.lang.shapes import size_variables
 from te.lang.tensor import ComputeOp, Tensor
 from te.operator.operator import Operator
-from tuner.network.graph.constants import folded
+from tuner.network.graph.constants import folded, value_of
 from tuner.network.graph.quantized import is_quantized_table
 from tuner.network.onnx import protos, schemas
 from tuner.network.onnx.few_bits import FewBits
+from tuner.network.onnx.fitting import fitted
 from tuner.network.onnx.inputs import input_shapes
 from tuner.network.onnx.operators.movement import single
 from tuner.network.onnx.precision import Precision, Tensors
 from tuner.network.onnx.registry import CONVERTERS, Context, Converter, Dtype
+from tuner.network.onnx.relations import Learned, Relations
 from tuner.network.onnx.static import static_value
 
 OPSETS = range(7, 30)
@@ -49,6 +54,7 @@ class Imported(NamedTuple):
     """`specialized` names the inputs whose example values are now built in.
 
     `defaults` names those whose initializers are, but which the caller may still give.
+    `declared` has the inputs in the model's own shapes, before `relations` eliminate anything.
     """
 
     inputs: list[Tensor]
@@ -56,6 +62,8 @@ class Imported(NamedTuple):
     output_names: list[str]
     specialized: set[str]
     defaults: set[str]
+    declared: list[Tensor]
+    relations: Relations
 
 
 def import_model(
@@ -68,36 +76,39 @@ def import_model(
     loaded = protos.load(source)
     model, graph = loaded.model, loaded.model.graph
     importer = _Importer(model.functions, loaded.path, custom or {}, examples or {})
-    scope = _Scope({}, _checked_opsets(model))
+    opsets = _checked_opsets(model)
     # An input that has an initializer is a constant, unless it is given a shape.
     shaped = {name for name, shape in shapes.items() if isinstance(shape, list | tuple)}
     weights = {tensor.name for tensor in graph.initializer} - shaped
-    declared = [value for value in graph.input if value.name not in weights]
-    tensors = [value for value in declared if value.type.HasField("tensor_type")]
+    arguments = [value for value in graph.input if value.name not in weights]
+    tensors = [value for value in arguments if value.type.HasField("tensor_type")]
     extents = input_shapes(tensors, shapes, {key for profile in profiles for key in profile})
-    for value in declared:
-        scope.values[value.name] = None
+    given: Values = {}
+    for value in arguments:
+        given[value.name] = None
         with importer.noting(f"input '{value.name}'"):
             dtype = _dtype(value.type)
             tensor = placeholder(extents[value.name], protos.held_in(dtype), value.name)
-            scope.values[value.name] = importer.few_bits.marked(tensor, dtype)
-    inputs = [x for x in scope.values.values() if x is not None]
-    if len(inputs) < len(declared):  # the rest is only looked through, for what else is unsupported
-        scope.values.update({x.name: None for x in inputs if size_variables([x.op])})
+            given[value.name] = importer.few_bits.marked(tensor, dtype)
+    declared = [x for x in given.values() if x is not None]
+    if len(declared) < len(given):  # the rest is only looked through, for what else is unsupported
+        given.update({x.name: None for x in declared if size_variables([x.op])})
     else:
-        importer.profiles = [profile_of(inputs, profile) for profile in profiles]
+        importer.relations = Relations([profile_of(declared, profile) for profile in profiles])
     try:
-        outputs = importer.graph(graph, scope)
+        outputs = importer.model(graph, given, opsets)
     except UnicodeDecodeError as error:
         raise ModelError(f"the model is damaged: a name is not text ({error})") from None
     importer.report()
     return Imported(
-        inputs,
+        [x for x in given.values() if x is not None],
         [x for x in outputs if x is not None],
         [value.name for value in graph.output],
         importer.specialized,
         # Before IR version 4, every weight had to be listed among the inputs.
         weights & {value.name for value in graph.input} if model.ir_version >= 4 else set(),
+        declared,
+        importer.relations,
     )
 
 
@@ -144,7 +155,7 @@ class _Importer:
         examples: Mapping[str, Array],
     ) -> None:
         self.specialized: set[str] = set()
-        self.profiles: list[Profile] = []
+        self.relations = Relations()
         self.few_bits = FewBits()
         self._functions = {(x.domain, x.name, x.overload): x for x in functions}
         self._path = path
@@ -152,6 +163,8 @@ class _Importer:
         self._examples = examples
         self._precision = Precision()
         self._unsupported: dict[str, dict[str, None]] = defaultdict(dict)  # where each is needed
+        # For each node of the main graph, its inputs and results from an earlier attempt.
+        self._earlier: dict[tuple[str, ...], tuple[Tensors, Tensors]] = {}
 
     @contextmanager
     def noting(self, place: str) -> Iterator[None]:
@@ -168,6 +181,26 @@ class _Importer:
         ]
         if lines:
             raise UnsupportedError("\n".join(["the model needs what is not supported:", *lines]))
+
+    def model(self, graph: GraphProto, inputs: Values, opsets: Mapping[str, int]) -> Tensors:
+        """The main graph, again whenever more is learned of its sizes. `inputs` follow suit."""
+        weights: Values = {}
+        unsupported = copy.deepcopy(self._unsupported)
+        while True:
+            scope = _Scope({**weights, **inputs}, opsets)
+            try:
+                return self.graph(graph, scope)
+            except Learned as learned:
+                if learned.is_fact:
+                    entries = self._earlier.items()
+                    self._earlier = {k: x for k, x in entries if all(map(_is_constant, x[1]))}
+            weights = {x.name: y for x in graph.initializer if (y := scope.values[x.name])}
+            self._unsupported = copy.deepcopy(unsupported)
+            for name, x in inputs.items():
+                extents = tuple(n.substitute(self.relations.values) for n in x.extents) if x else ()
+                if x and extents != tuple(x.extents):
+                    tensor = placeholder(list(map(int_or_expr, extents)), x.dtype, name)
+                    inputs[name] = self.few_bits.marked(tensor, self.few_bits.dtype_of(x))
 
     def graph(self, graph: GraphProto, scope: _Scope) -> list[Tensor | None]:
         own = scope.values.maps[0] if isinstance(scope.values, ChainMap) else scope.values
@@ -200,7 +233,7 @@ class _Importer:
             place = scope.caller or protos.label(node)
             results: Sequence[Tensor | None] = [None] * len(node.output)
             with self.noting(place):
-                results = self._node(node, declared.output, scope, place) or results
+                results = self._remembered(node, declared.output, scope, place) or results
             if any(node.output[len(results) :]):
                 self._unsupported[f"output {len(results)} of {node.op_type}"][place] = None
             for name, tensor in zip(
@@ -210,6 +243,27 @@ class _Importer:
                     tensor.name = self._precision.unrounded(tensor).name = name
                 scope.values[name] = tensor
         return [self._read(name, scope, "an output") for name in outputs]
+
+    def _remembered(
+        self, node: NodeProto, outputs: Sequence[str], scope: _Scope, place: str
+    ) -> Tensors | None:
+        """A node whose inputs are those of an earlier attempt has the same results."""
+        inputs = [scope.values.get(name) for name in protos.reads(node)]
+        is_main, key = not scope.caller and isinstance(scope.values, dict), tuple(outputs)
+        is_plain = is_main and not any(x.type == AttributeProto.GRAPH for x in node.attribute)
+        if is_plain and key in self._earlier and all(map(is_, self._earlier[key][0], inputs)):
+            return self._earlier[key][1]
+        self.relations.place = place
+        results = self._node(node, outputs, scope, place)
+        for extent in (n for x in results or () if isinstance(x, Tensor) for n in x.extents):
+            self.relations.expect_extent(extent)
+        if (
+            is_plain
+            and results
+            and all(x for x, name in zip(results, node.output, strict=False) if name)
+        ):
+            self._earlier[key] = inputs, results
+        return results
 
     def _read(self, name: str, scope: _Scope, reader: str) -> Tensor | None:
         if name not in scope.values:
@@ -245,7 +299,7 @@ class _Importer:
         def apply(settings: dict[str, Any], operands: Tensors) -> Tensors:
             if converter:
                 types = [self.few_bits.dtype_of(x) if x else "" for x in operands]
-                context = Context(opset, types, outputs, self.profiles)
+                context = Context(opset, types, outputs, self.relations)
                 return self._converted(converter, operands, settings, context, place)
             given = {attribute.name for attribute in node.attribute}
             node.attribute.extend(x for x in schemas.defaults(schema) if x.name not in given)
@@ -291,7 +345,8 @@ class _Importer:
         arguments = [self._static(x) if converter.is_static(n) else x for n, x in enumerate(inputs)]
         extra = {name: context for name, x in converter.parameters.items() if x is Context}
         with self._blamed(place):
-            results = converter.function(*arguments, **attributes, **extra)
+            convert = partial(converter.function, **attributes, **extra)
+            results = fitted(convert, arguments, self.relations)
             results = list(results) if isinstance(results, list | tuple) else [results]
             sources = [x for x in arguments if isinstance(x, Tensor)]
             is_computed = all(isinstance(x.op, ComputeOp) for x in results)
@@ -345,17 +400,18 @@ class _Importer:
         except UnsupportedError:
             raise
         except TilewrightError as error:
-            hint = ". If that holds only at some symbolic sizes, give fixed shapes" * any(
-                self.profiles
-            )
-            raise ModelError(f"{place}: {error}{hint}") from error
+            raise ModelError(f"{place}: {error}") from error
 
     def _static(self, tensor: Tensor | None) -> Any:
         return (
             None
             if tensor is None
-            else static_value(tensor, self.profiles, self._examples, self.specialized)
+            else static_value(tensor, self.relations, self._examples, self.specialized)
         )
+
+
+def _is_constant(tensor: Tensor | None) -> bool:
+    return value_of(tensor) is not None
 
 
 def _domain(name: str) -> str:

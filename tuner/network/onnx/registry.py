@@ -20,8 +20,10 @@ from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
+from te.lang.expr import as_expr
 from te.lang.indexing import as_extent
-from te.lang.profiles import Profile
+from tuner.network.onnx.relations import Relations
+from tuner.network.onnx.static import SizeArithmetic
 
 Static = Annotated[Any, "static"]
 Dtype = Annotated[Any, "dtype"]
@@ -34,12 +36,23 @@ class Context(NamedTuple):
     opset: int
     input_dtypes: list[str]
     outputs: Sequence[str]
-    profiles: Sequence[Profile]
+    relations: Relations
 
     def is_at_most(self, a: Any, b: Any) -> bool:
         """Whether that is so of two extents at all the sizes that the model will be run at."""
-        excess = as_extent(a, "an extent") - as_extent(b, "an extent")
-        return not any(profile.most(excess) for profile in self.profiles or [Profile()])
+        return self.relations.holds(as_extent(b, "an extent") - as_extent(a, "an extent"))
+
+    def assume_at_most(self, a: Any, b: Any) -> None:
+        """Inputs for which it is not are refused."""
+        self.relations.assume(as_extent(b, "an extent") - as_extent(a, "an extent"))
+
+    def decide(self, condition: Any) -> bool:
+        """A condition on sizes that they leave open is assumed to be as at their typical values."""
+        return SizeArithmetic(self.relations).decide(as_expr(condition))
+
+    def extent(self, formula: Any) -> Any:
+        """The plainest form of a whole number that follows from sizes, perhaps through floats."""
+        return SizeArithmetic(self.relations).extent(as_expr(formula))
 
 
 class Converter:

@@ -11,11 +11,11 @@ import numpy as np
 import te
 from te.lang import dtypes
 from te.lang.dtypes import Array
-from te.lang.expr import Expr
+from te.lang.expr import Expr, as_expr
 from te.lang.tensor import Tensor
 from te.ops.base import built_in
 from te.ops.checks import expect, expect_rank
-from te.ops.formulas import ceil_div, larger, product, tabulate
+from te.ops.formulas import larger, product, tabulate
 from tuner.network.graph.constants import holding
 from tuner.network.onnx.operators.arithmetic import filled
 from tuner.network.onnx.operators.movement import listed, single
@@ -83,18 +83,26 @@ def _range(
     start: Static, limit: Static, delta: Static, *, stash_type: Dtype = "float32", node: Context
 ) -> Tensor:
     (start, limit, delta), dtype = map(single, (start, limit, delta)), node.input_dtypes[0]
-    expect(not isinstance(delta, Expr) and delta != 0, "delta", delta, "a number other than 0")
+    expect(isinstance(delta, Expr) or delta != 0, "delta", delta, "a number other than 0")
     if dtype in dtypes.INTEGERS:
-        count = ceil_div(limit - start if delta > 0 else start - limit, abs(delta))
-        return arange(larger(count, 0), start, delta, dtype, "int64")
+        is_rising = node.decide(delta > 0)
+        span, stride = (limit - start, delta) if is_rising else (start - limit, -delta)
+        count = node.extent(larger((span + stride - 1) // stride, 0))
+        return arange(count, start, delta, dtype, "int64")
     working = stash_type if dtypes.size_of(dtype) == 2 else dtype
+    if any(isinstance(x, Expr) for x in (start, limit, delta)):
+        first, last, step = (as_expr(x).astype(working) for x in (start, limit, delta))
+        # ONNX Runtime divides in float64.
+        ratio = (last - first).astype("float64") / step.astype("float64")
+        count = node.extent(te.max(te.ceil(ratio), 0).astype("int64"))
+        return arange(count, first, step, dtype, working)
     first, last, step = np.array([start, limit, delta], dtypes.to_numpy(working))
     expect(np.isfinite(count := (last - first) / step), "its length", count, "a finite one")
     return arange(max(math.ceil(count), 0), start, delta, dtype, working)
 
 
 @built_in(inputs=0)
-def arange(count: Any, start: Any, step: float, dtype: str, working: str) -> Tensor:
+def arange(count: Any, start: Any, step: Any, dtype: str, working: str) -> Tensor:
     return tabulate([count], lambda i: (i.astype(working) * step + start).astype(dtype), "range")
 
 

@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 import itertools
+import operator
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import te
-from te import ops
+from te import arith, ops
+from te.arith import ONE, ZERO, Index
+from te.arith.equations import cancelled, quotient
 from te.errors import UnsupportedError
 from te.lang.declare import MAX_ELEMENTS
 from te.lang.expr import Expr
+from te.lang.indexing import as_extent, int_or_expr
 from te.lang.tensor import Tensor
 from te.ops.base import Operand, built_in
-from te.ops.checks import axis_of, distinct_axes, expect, expect_rank, same
+from te.ops.checks import axis_of, distinct_axes, expect, expect_equal, expect_rank, same
 from te.ops.formulas import (
     broadcast_indices,
     broadcast_shape,
@@ -28,6 +33,7 @@ from tuner.network.onnx.registry import Context, Static, converts
 
 # No extent is larger, so a bound beyond this, as for "to the end", says no more.
 _FAR = MAX_ELEMENTS
+_OPEN = Index.of(-1)
 
 
 def listed(value: Any) -> tuple[Any, ...]:
@@ -46,11 +52,39 @@ def _transpose(x: Tensor, *, perm: tuple[int, ...] | None = None) -> Tensor:
 
 
 @converts("Reshape")
-def _reshape(x: Tensor, shape: Static, *, allowzero: int = 0) -> Tensor:
+def _reshape(x: Tensor, shape: Static, *, allowzero: int = 0, node: Context) -> Tensor:
     """A symbolic extent stands for itself, even if it should be 0 at a call."""
     kept = [n for n, extent in enumerate(listed(shape)) if same(extent, 0) and not allowzero]
     expect(max(kept, default=-1) < x.ndim, "shape", shape, f"a 0 only among the {x.ndim} axes")
-    return ops.reshape(x, [x.shape[n] if n in kept else k for n, k in enumerate(listed(shape))])
+    new = [x.shape[n] if n in kept else k for n, k in enumerate(listed(shape))]
+    old, wanted = list(x.extents), [as_extent(extent, "an extent") for extent in new]
+    is_valid = sum(n.high < 0 for n in wanted) == wanted.count(_OPEN) <= 1
+    if not (is_valid and any(n.terms for n in (*old, *wanted))) or ZERO in wanted:
+        return ops.reshape(x, new)
+    # Axes that stay as they are have no part in what must be equal.
+    first = len(list(itertools.takewhile(bool, map(operator.eq, old, wanted))))
+    ends = map(operator.eq, old[first:][::-1], wanted[first:][::-1])
+    last = len(list(itertools.takewhile(bool, ends)))
+    size, middle = arith.product(old[first : len(old) - last]), wanted[first : len(wanted) - last]
+    if _OPEN in middle:
+        middle[middle.index(_OPEN)] = _rest(size, [n for n in middle if n != _OPEN])
+        new[first : len(new) - last] = map(int_or_expr, middle)
+    if (needed := arith.product(middle)) != size and node.relations.may_be_equal(size, needed):
+        node.relations.equate(*cancelled(size, needed))
+        x = ops.reshape(x, [*x.shape[:first], int_or_expr(size), *x.shape[x.ndim - last :]])
+        x = window(x, first, 0, int_or_expr(needed))
+    return ops.reshape(x, new)
+
+
+def _rest(size: Index, others: Sequence[Index]) -> Index:
+    """What -1 stands for. The extents that plainly divide the size go first."""
+    divisor = ONE
+    for extent in others:
+        if (part := quotient(size, extent)) * extent == size:
+            size = part
+        else:
+            divisor *= extent
+    return quotient(size, divisor)
 
 
 @converts("Flatten")
@@ -60,12 +94,15 @@ def _flatten(x: Tensor, *, axis: int) -> Tensor:
 
 
 @converts("Squeeze")
-def _squeeze(x: Tensor, axes: Static = None) -> Tensor:
-    if axes is None and any(isinstance(extent, Expr) for extent in x.shape):
-        raise UnsupportedError("Squeeze of symbolic dimensions without axes")
+def _squeeze(x: Tensor, axes: Static = None, *, node: Context) -> Tensor:
+    """Without axes, a symbolic extent is assumed to be 1, or not, as at the typical sizes."""
     units = [n for n, extent in enumerate(x.shape) if same(extent, 1)]
-    dropped = units if axes is None else distinct_axes(x, listed(axes))
-    expect(set(dropped) <= set(units), "axes", axes, f"some of those of extent 1, {units}")
+    if axes is None:
+        dropped = [n for n, extent in enumerate(x.shape) if node.decide(extent == 1)]
+    else:
+        dropped = distinct_axes(x, listed(axes))
+    for n in dropped:
+        expect_equal(x.shape[n], 1, "axes", axes, f"some of those of extent 1, {units}")
     return ops.reshape(x, [extent for n, extent in enumerate(x.shape) if n not in dropped])
 
 
@@ -99,40 +136,25 @@ def _slice(
     expect(all(steps), "steps", steps, "no step of 0")
     for axis, start, end, step in zip(along, starts, ends, steps, strict=True):
         length, step = x.shape[axis], max(-_FAR, min(step, _FAR))
-        last = length if step > 0 else length - 1
-        # Unlike Python, going backwards from before the start still takes the first element.
-        first = _clamped(_from_the_start(start, length, node), 0, last, node)
-        stop = _clamped(_from_the_start(end, length, node), -(step < 0), last, node)
-        count = ceil_div(stop - first if step > 0 else first - stop, abs(step))
-        x = window(x, axis, first, _clamped(count, 0, _FAR, node), step)
+        first = larger(_from_the_start(start, length), 0)
+        if step > 0:
+            span = smaller(_from_the_start(end, length), length) - first
+        else:
+            # Unlike Python, going backwards from before the start still takes the first element.
+            first = smaller(first, length - 1)
+            span = first - larger(_from_the_start(end, length), -1)
+        # Clamps that are known to do nothing are left out. `x[1:]` matches `x[:-1]` in any case.
+        count = node.extent(larger(ceil_div(node.extent(span), abs(step)), 0))
+        x = window(x, axis, 0 if same(count, 0) else node.extent(first), count, step)
     return x
 
 
-def _from_the_start(bound: Any, length: Any, node: Context) -> Any:
-    if not isinstance(bound, Expr) and abs(bound) >= _FAR:
+def _from_the_start(bound: Any, length: Any) -> Any:
+    if isinstance(bound, Expr):
+        return bound + length * smaller(larger(-bound, 0), 1)
+    if abs(bound) >= _FAR:
         return length if bound > 0 else -1
-    if not (node.is_at_most(0, bound) or node.is_at_most(bound, -1)):
-        raise UnsupportedError("Slice with a symbolic bound whose sign may change")
-    return bound if node.is_at_most(0, bound) else length + bound
-
-
-def _clamped(value: Any, low: Any, high: Any, node: Context) -> Any:
-    """Bounds that the profiles settle are left out, so that `x[1:]` matches `x[:-1]` in shape."""
-    value = (
-        low
-        if node.is_at_most(value, low)
-        else value
-        if node.is_at_most(low, value)
-        else larger(value, low)
-    )
-    value = (
-        high
-        if node.is_at_most(high, value)
-        else value
-        if node.is_at_most(value, high)
-        else smaller(value, high)
-    )
-    return simplified(value)
+    return bound if bound >= 0 else length + bound
 
 
 @converts("Split")
@@ -144,7 +166,10 @@ def _split(
     each = ceil_div(length, count)
     parts = listed(split) or [*[each] * (count - 1), simplified(length - each * (count - 1))]
     is_valid = len(parts) == count and all(isinstance(n, Expr) or n >= 0 for n in parts)
-    expect(is_valid and same(sum(parts), length), "split", parts, f"{count} parts of {length}")
+    expect(is_valid, "split", parts, f"{count} parts of {length}")
+    expect_equal(length, sum(parts), "split", parts, f"{count} parts of {length}")
+    for part in parts:  # also those that nothing reads
+        node.assume_at_most(0, part)
     starts = itertools.accumulate([0, *parts])
     return [window(x, axis, simplified(first), n) for first, n in zip(starts, parts, strict=False)]
 
@@ -160,10 +185,9 @@ def _pad(
 ) -> Tensor:
     along = list(range(x.ndim)) if axes is None else distinct_axes(x, listed(axes))
     expect(len(listed(pads)) == 2 * len(along), "pads", pads, f"{2 * len(along)} amounts")
-    if any(isinstance(amount, Expr) for amount in pads):
-        raise UnsupportedError("Pad by symbolic amounts")
     pairs = {axis: (pads[n], pads[n + len(along)]) for n, axis in enumerate(along)}
-    filler = single(value) if listed(value) else 0
+    if isinstance(filler := single(value) if listed(value) else 0, Expr):
+        raise UnsupportedError("Pad with a value that follows from symbolic dimensions")
     return ops.pad(x, [pairs.get(n, (0, 0)) for n in range(x.ndim)], mode, filler)
 
 

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, Literal
 
 from te import ops
+from te.errors import UnsupportedError
+from te.lang.expr import Expr
 from te.lang.tensor import Tensor
-from te.ops.checks import expect, expect_rank
+from te.ops.checks import distinct_axes, expect, expect_rank
+from te.ops.resampling import SIMPLE_DENOMINATOR
 from tuner.network.onnx.operators.movement import listed
 from tuner.network.onnx.registry import Context, Static, converts
 
@@ -156,8 +160,11 @@ def _global_lp_pool(x: Tensor, *, p: int) -> Tensor:
 
 
 @converts("Upsample")
-def _upsample(x: Tensor, scales: Static, *, mode: Literal["nearest", "linear"]) -> Tensor:
+def _upsample(
+    x: Tensor, scales: Static, *, mode: Literal["nearest", "linear"], node: Context
+) -> Tensor:
     expect(len(listed(scales)) == x.ndim, "scales", scales, f"one for each of {x.ndim} axes")
+    scales = [_scale(n, k, node) for n, k in zip(x.shape, listed(scales), strict=True)]
     return ops.upsample(x, scales, mode=mode)
 
 
@@ -183,6 +190,11 @@ def _resize(
     expect_rank("input", x, 1)
     is_old = node.opset < 11
     roi, scales = (None, roi) if is_old else (roi, scales)
+    along = distinct_axes(x, axes or None)
+    if len(listed(scales)) == len(along):
+        scales = tuple(
+            _scale(x.shape[n], k, node) for n, k in zip(along, listed(scales), strict=True)
+        )
     return ops.resize(
         x,
         scales=listed(scales) or None,
@@ -198,3 +210,12 @@ def _resize(
         roi=listed(roi) or None,
         extrapolation_value=extrapolation_value,
     )
+
+
+def _scale(length: Any, scale: Any, node: Context) -> Any:
+    """With the count that it gives, where that depends on how a product is rounded."""
+    if isinstance(scale, Expr):
+        raise UnsupportedError("Resize by scales that follow from symbolic dimensions")
+    if isinstance(length, int) or not 0 < scale < math.inf or scale * SIMPLE_DENOMINATOR % 1 == 0:
+        return scale
+    return scale, node.extent((length.astype("float32") * scale).astype("int64"))

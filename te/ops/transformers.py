@@ -28,17 +28,20 @@ from te.ops.formulas import (
     widened,
 )
 from te.ops.normalization import softmax
+from te.ops.reductions import reduced
 
 
-@built_in(inputs=4)
+@built_in(inputs=5)
 def attention(
     query: Operand,
     key: Operand,
     value: Operand,
     mask: Operand | None = None,
     *,
+    sink: Operand | None = None,
     causal: bool | str = False,
     scale: float | None = None,
+    softcap: float | None = None,
 ) -> Tensor:
     """Scaled dot-product attention: `softmax(query @ keyᵀ * scale + mask) @ value`.
 
@@ -49,9 +52,11 @@ def attention(
         value: `(..., groups, keys, width)`, likewise.
         mask: What broadcasts to `(..., heads, queries, keys)`: bools that are true where a query
             sees a key, or floats to add to the scores. A query that sees no key gives NaN.
+        sink: For each head, one more score that takes part in the softmax, but has no value.
         causal: With True, query `i` sees only the keys up to `i`, as in PyTorch. With `"end"`, the
             queries are the last positions, and the keys begin with a cache of earlier ones.
         scale: By default `1 / sqrt(depth)`.
+        softcap: If given, a scaled score `x` becomes `softcap * tanh(x / softcap)`.
 
     Returns:
         `(..., heads, queries, width)`, in the dtype of `query`.
@@ -70,6 +75,10 @@ def attention(
     if mask is not None:
         expect_dtype("mask", mask, ["bool", *dtypes.FLOATS])
         expect_broadcast("mask", mask, [*outer, queries, keys])
+    if sink is not None:
+        expect_dtype("sink", sink)
+        expect_shape("sink", sink, outer[-1:])
+    expect(softcap is None or real("softcap", softcap) > 0, "softcap", softcap, "a positive number")
     q, k, v = map(widened, (query, key, value))
     factor = _inverse_root(depth, q.dtype) if scale is None else real("scale", scale)
     d, s = lang.reduce_axis((0, depth), name="d"), lang.reduce_axis((0, keys), name="s")
@@ -85,6 +94,8 @@ def attention(
 
     def masked(*at: Any) -> Any:
         logit = scores[at] * factor
+        if softcap is not None:
+            logit = softcap * lang.tanh(logit * (1 / softcap))
         if mask is not None:
             given = mask[broadcast_indices(mask.shape, at)]
             if mask.dtype == "bool":
@@ -102,10 +113,25 @@ def attention(
 
     names = [*(f"b{n}" for n in range(len(outer) - 1)), *"h"[: len(outer)], "i", "j"]
     scores = lang.compute([*outer, queries, keys], score, "scores", varargs_names=names)
-    weights = softmax(lang.compute(scores.shape, masked, "logits", varargs_names=names))
+    logits = lang.compute(scores.shape, masked, "logits", varargs_names=names)
+    weights = softmax(logits) if sink is None else _softmax_beside(logits, sink)
     shape = [*outer, queries, value.shape[-1]]
     result: Tensor = lang.compute(shape, element, "attention", varargs_names=names)
     return result
+
+
+def _softmax_beside(logits: Tensor, sink: Tensor) -> Tensor:
+    """The softmax of each row and its head's sink, without the sink's own weight."""
+    last = [logits.ndim - 1]
+    largest = reduced(logits, last, False, lambda i, r: lang.max(logits[i], r), "largest")
+    powers = tabulate(logits.shape, lambda *i: lang.exp(logits[i] - largest[i[:-1]]), "powers")
+    total = reduced(powers, last, False, lambda i, r: lang.sum(powers[i], r), "total")
+
+    def inverse(*i: Any) -> Any:
+        return 1 / (total[i] + lang.exp(sink[i[-2:-1]].astype(total.dtype) - largest[i]))
+
+    factor = tabulate(total.shape, inverse, "factor")
+    return tabulate(logits.shape, lambda *i: powers[i] * factor[i[:-1]], "softmax")
 
 
 def _outer_shape(query: Tensor, key: Tensor, value: Tensor) -> list[Any]:

@@ -12,7 +12,7 @@ from __future__ import annotations
 import copy
 from collections import ChainMap, defaultdict
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from operator import is_
@@ -38,7 +38,7 @@ from tuner.network.onnx.fitting import fitted
 from tuner.network.onnx.inputs import input_shapes
 from tuner.network.onnx.operators.movement import single
 from tuner.network.onnx.precision import Precision, Tensors
-from tuner.network.onnx.registry import CONVERTERS, Context, Converter, Dtype
+from tuner.network.onnx.registry import CONVERTERS, Context, Converter, Dtype, Known, Static
 from tuner.network.onnx.relations import Learned, Relations
 from tuner.network.onnx.static import static_value
 
@@ -162,6 +162,7 @@ class _Importer:
         self._custom = custom
         self._examples = examples
         self._precision = Precision()
+        self._declared: dict[str, onnx.TensorShapeProto] = {}
         self._unsupported: dict[str, dict[str, None]] = defaultdict(dict)  # where each is needed
         # For each node of the main graph, its inputs and results from an earlier attempt.
         self._earlier: dict[tuple[str, ...], tuple[Tensors, Tensors]] = {}
@@ -204,6 +205,7 @@ class _Importer:
 
     def graph(self, graph: GraphProto, scope: _Scope) -> list[Tensor | None]:
         own = scope.values.maps[0] if isinstance(scope.values, ChainMap) else scope.values
+        self._declared |= {x.name: x.type.tensor_type.shape for x in graph.output}
         for tensor in (x for x in graph.initializer if x.name not in own):
             own[tensor.name] = None
             with self.noting(f"initializer '{tensor.name}'"):
@@ -299,7 +301,7 @@ class _Importer:
         def apply(settings: dict[str, Any], operands: Tensors) -> Tensors:
             if converter:
                 types = [self.few_bits.dtype_of(x) if x else "" for x in operands]
-                context = Context(opset, types, outputs, self.relations)
+                context = Context(opset, types, outputs, self.relations, self._declared)
                 return self._converted(converter, operands, settings, context, place)
             given = {attribute.name for attribute in node.attribute}
             node.attribute.extend(x for x in schemas.defaults(schema) if x.name not in given)
@@ -342,7 +344,7 @@ class _Importer:
         context: Context,
         place: str,
     ) -> Sequence[Tensor]:
-        arguments = [self._static(x) if converter.is_static(n) else x for n, x in enumerate(inputs)]
+        arguments = [self._argument(x, converter.annotation(n)) for n, x in enumerate(inputs)]
         extra = {name: context for name, x in converter.parameters.items() if x is Context}
         with self._blamed(place):
             convert = partial(converter.function, **attributes, **extra)
@@ -401,6 +403,12 @@ class _Importer:
             raise
         except TilewrightError as error:
             raise ModelError(f"{place}: {error}") from error
+
+    def _argument(self, tensor: Tensor | None, annotation: Any) -> Any:
+        if annotation == Known:
+            with suppress(UnsupportedError):
+                return self._static(tensor)
+        return self._static(tensor) if annotation == Static else tensor
 
     def _static(self, tensor: Tensor | None) -> Any:
         return (

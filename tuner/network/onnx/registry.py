@@ -4,6 +4,7 @@ Inputs come by position and attributes by name, so one parameter serves an `axes
 attribute in old opsets and is an input in new ones. Annotations have a meaning:
 
     Static          an input whose value decides shapes; it arrives as numbers, or a tuple of them
+    Known           the same, but it stays a tensor if it depends on the values of inputs
     Literal[...]    an attribute, of which only these values are supported
     Dtype           an attribute that is an ONNX element type; it arrives as the name of a dtype
     Context         filled in by the importer
@@ -16,7 +17,7 @@ from __future__ import annotations
 
 import inspect
 import typing
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
@@ -26,17 +27,22 @@ from tuner.network.onnx.relations import Relations
 from tuner.network.onnx.static import SizeArithmetic
 
 Static = Annotated[Any, "static"]
+Known = Annotated[Any, "known"]
 Dtype = Annotated[Any, "dtype"]
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 class Context(NamedTuple):
-    """`outputs` has the names that the node declares, whether or not anything reads them."""
+    """`outputs` has the names that the node declares, whether or not anything reads them.
+
+    `declared` has the shapes that the graph states for its own outputs.
+    """
 
     opset: int
     input_dtypes: list[str]
     outputs: Sequence[str]
     relations: Relations
+    declared: Mapping[str, Any]
 
     def is_at_most(self, a: Any, b: Any) -> bool:
         """Whether that is so of two extents at all the sizes that the model will be run at."""
@@ -66,8 +72,8 @@ class Converter:
         signature = inspect.signature(self.function, eval_str=True)
         return {name: parameter.annotation for name, parameter in signature.parameters.items()}
 
-    def is_static(self, position: int) -> bool:
-        return Static in list(self.parameters.values())[position : position + 1]
+    def annotation(self, position: int) -> Any:
+        return next(iter(list(self.parameters.values())[position:]), None)
 
     def choices(self, attribute: str) -> tuple[Any, ...]:
         """The values that are supported, or none if all are."""

@@ -17,13 +17,23 @@ from te.lang import dtypes
 from te.lang.tensor import Tensor
 from tuner.network.onnx.registry import Context, Converter
 
-_ATTRIBUTE_TYPES = {int: "INT", float: "FLOAT", str: "STRING", tuple[int, ...]: "INTS"}
+_ATTRIBUTE_TYPES = {
+    int: "INT",
+    float: "FLOAT",
+    str: "STRING",
+    tuple[int, ...]: "INTS",
+    tuple[float, ...]: "FLOATS",
+    tuple[str, ...]: "STRINGS",
+}
+# ONNX Runtime's optimizers write these in any opset, and not only from the one that added them.
+_BACKPORTED = {("", "LayerNormalization"): 17}
 
 
 def schema_of(op_type: str, domain: str, opset: int, converter: Converter | None) -> Any:
     """None if the operator is not known in this opset."""
     if converter and converter.types:
         return declared(op_type, domain, converter) if opset else None
+    opset = max(opset, _BACKPORTED.get((domain, op_type), 0))
     is_known = onnx.defs.has(op_type, opset, domain)
     return onnx.defs.get_schema(op_type, opset, domain) if is_known else None
 

@@ -2,8 +2,10 @@
 
 from tuner.network.onnx.operators import (  # noqa: F401
     arithmetic,
+    attention,
     blocked,
     constants,
+    fused,
     indexing,
     movement,
     normalization,

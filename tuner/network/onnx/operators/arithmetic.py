@@ -231,7 +231,7 @@ def _matmul(a: Tensor, b: Tensor) -> Tensor:
 
 
 @converts("Gemm")
-def _gemm(
+def gemm(
     a: Tensor,
     b: Tensor,
     c: Tensor | None = None,

@@ -49,7 +49,7 @@ def _hardmax(x: Tensor, *, axis: int, node: Context) -> Tensor:
 
 
 @converts("LayerNormalization")
-def _layer_norm(
+def layer_norm(
     x: Tensor,
     scale: Tensor,
     bias: Tensor | None = None,
@@ -125,13 +125,19 @@ def _group_norm(
     node: Context,
 ) -> Tensor:
     """Before opset 21, a whole group has one scale and bias. The standard's definition cancels."""
+    return group_norm(x, scale, bias, num_groups, epsilon, is_shared=node.opset < 21)
+
+
+def group_norm(
+    x: Tensor, scale: Tensor, bias: Tensor, count: int, epsilon: float, is_shared: bool = False
+) -> Tensor:
     expect_rank("input", x, 2)
-    each = exact_quotient("the channel count", x.shape[1], whole("num_groups", num_groups))
-    own = 1 if node.opset < 21 else each
-    expect_shape("scale", scale, [num_groups * own])
-    expect_shape("bias", bias, [num_groups * own])
-    scale, bias = (ops.reshape(y, [num_groups, own, *[1] * (x.ndim - 2)]) for y in (scale, bias))
-    groups = ops.reshape(x, [x.shape[0], num_groups, each, *x.shape[2:]])
+    each = exact_quotient("the channel count", x.shape[1], whole("the number of groups", count))
+    own = 1 if is_shared else each
+    expect_shape("scale", scale, [count * own])
+    expect_shape("bias", bias, [count * own])
+    scale, bias = (ops.reshape(y, [count, own, *[1] * (x.ndim - 2)]) for y in (scale, bias))
+    groups = ops.reshape(x, [x.shape[0], count, each, *x.shape[2:]])
     return ops.reshape(ops.layer_norm(groups, scale, bias, axis=2, epsilon=epsilon), x.shape)
 
 

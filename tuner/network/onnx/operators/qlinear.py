@@ -29,7 +29,7 @@ Flag = Literal[0, 1]
 _UNARY, _BINARY = "T S T? S T? -> T", "T S T? T S T? S T? -> T"
 
 
-def _real(x: Tensor, scale: Tensor, zero: Tensor | None) -> Tensor:
+def real_values(x: Tensor, scale: Tensor, zero: Tensor | None) -> Tensor:
     expect_dtype("input", x, BYTES)
     return dequantize(x, _one("scale", scale), zero and _one("zero point", zero))
 
@@ -73,7 +73,7 @@ def _register_binary(op_type: str, function: Callable[..., Tensor]) -> None:
         y_scale: Tensor,
         y_zero: Tensor | None = None,
     ) -> Tensor:
-        real = function(_real(a, a_scale, a_zero), _real(b, b_scale, b_zero))
+        real = function(real_values(a, a_scale, a_zero), real_values(b, b_scale, b_zero))
         return _like(a, real, y_scale, y_zero)
 
 
@@ -85,7 +85,7 @@ _register_binary("QLinearMul", ops.multiply)
 def _sigmoid(
     x: Tensor, x_scale: Tensor, x_zero: Tensor | None, y_scale: Tensor, y_zero: Tensor | None = None
 ) -> Tensor:
-    return _like(x, ops.sigmoid(_real(x, x_scale, x_zero)), y_scale, y_zero)
+    return _like(x, ops.sigmoid(real_values(x, x_scale, x_zero)), y_scale, y_zero)
 
 
 @converts("com.microsoft.QLinearLeakyRelu", _UNARY)
@@ -98,7 +98,7 @@ def _leaky_relu(
     *,
     alpha: float = 0.01,
 ) -> Tensor:
-    return _like(x, ops.leaky_relu(_real(x, x_scale, x_zero), alpha), y_scale, y_zero)
+    return _like(x, ops.leaky_relu(real_values(x, x_scale, x_zero), alpha), y_scale, y_zero)
 
 
 @converts("com.microsoft.QLinearSoftmax", "T S T? S T -> T")
@@ -114,7 +114,7 @@ def _softmax(
 ) -> Tensor:
     """It is the `Softmax` of that opset, which before 13 takes in all the later axes."""
     axes = list(range(axis_of(x, axis), x.ndim))[: None if opset < 13 else 1]
-    return _like(x, ops.softmax(_real(x, x_scale, x_zero), axes), y_scale, y_zero)
+    return _like(x, ops.softmax(real_values(x, x_scale, x_zero), axes), y_scale, y_zero)
 
 
 @converts("com.microsoft.QLinearGlobalAveragePool", "T S T S T -> T")
@@ -127,7 +127,9 @@ def _global_average_pool(
     *,
     channels_last: Flag = 0,
 ) -> Tensor:
-    real = ops.global_average_pool(_real(x, x_scale, x_zero), layout=_layout(x, channels_last))
+    real = ops.global_average_pool(
+        real_values(x, x_scale, x_zero), layout=_layout(x, channels_last)
+    )
     return _like(x, real, y_scale, y_zero)
 
 
@@ -148,7 +150,7 @@ def _average_pool(
     channels_last: Flag = 0,
 ) -> Tensor:
     real = ops.average_pool(
-        _real(x, x_scale, x_zero),
+        real_values(x, x_scale, x_zero),
         kernel_shape,
         ceil_mode=bool(ceil_mode),
         count_include_pad=bool(count_include_pad),
@@ -163,7 +165,7 @@ def _concat(y_scale: Tensor, y_zero: Tensor, *parts: Any, axis: int) -> Tensor:
     is_whole = parts and not len(parts) % 3 and all(x is not None for x in parts)
     wanted = "a tensor, a scale and a zero point for each part"
     expect(is_whole, "the number of inputs after the second", len(parts), wanted)
-    reals = [_real(*parts[n : n + 3]) for n in range(0, len(parts), 3)]
+    reals = [real_values(*parts[n : n + 3]) for n in range(0, len(parts), 3)]
     return _like(y_zero, ops.concat(reals, axis), y_scale, y_zero)
 
 
@@ -179,7 +181,7 @@ def _where(
     y_scale: Tensor,
     y_zero: Tensor,
 ) -> Tensor:
-    real = ops.where(condition, _real(a, a_scale, a_zero), _real(b, b_scale, b_zero))
+    real = ops.where(condition, real_values(a, a_scale, a_zero), real_values(b, b_scale, b_zero))
     return _like(a, real, y_scale, y_zero)
 
 
@@ -215,7 +217,7 @@ def _gemm(
 
 
 @converts("com.microsoft.MatMulIntegerToFloat", "A B S S A? B? S? -> S")
-def _matmul_integer_to_float(
+def matmul_integer_to_float(
     a: Tensor,
     b: Tensor,
     a_scale: Tensor,
@@ -237,4 +239,4 @@ def _dynamic_quantize_matmul(
     a: Tensor, b: Tensor, b_scale: Tensor, b_zero: Tensor | None = None, bias: Tensor | None = None
 ) -> Tensor:
     integers, scale, zero = quantize_dynamically(a)
-    return _matmul_integer_to_float(integers, b, scale, b_scale, zero, b_zero, bias)
+    return matmul_integer_to_float(integers, b, scale, b_scale, zero, b_zero, bias)

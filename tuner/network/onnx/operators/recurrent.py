@@ -18,33 +18,18 @@ from typing import Any, Literal
 
 import te
 from te import ops
-from te.errors import UnsupportedError
 from te.lang.tensor import Tensor
 from te.ops.base import Operand, built_in
 from te.ops.checks import expect, expect_dtype, expect_rank, expect_shape
 from te.ops.formulas import tabulate
 from te.ops.movement import window
+from tuner.network.onnx.operators.activations import Activation, activate, named
 from tuner.network.onnx.operators.arithmetic import filled
 from tuner.network.onnx.registry import converts
 
 Direction = Literal["forward", "reverse", "bidirectional"]
-Activation = tuple[Any, ...]  # a name, and then alpha and beta if it takes them
 Element = Callable[[Any, Any, Any], Any]  # of a row, a sequence and a unit
 
-# Each function, and the defaults of its alpha and beta.
-_ACTIVATIONS: dict[str, tuple[Callable[..., Any], tuple[float, ...]]] = {
-    "relu": (lambda x: te.max(x, 0), ()),
-    "tanh": (te.tanh, ()),
-    "sigmoid": (te.sigmoid, ()),
-    "affine": (lambda x, a, b: a * x + b, (1.0, 0.0)),
-    "leakyrelu": (lambda x, a: te.if_then_else(x < 0, a * x, x), (0.01,)),
-    "thresholdedrelu": (lambda x, a: te.if_then_else(x < a, 0, x), (1.0,)),
-    "scaledtanh": (lambda x, a, b: a * te.tanh(b * x), (1.0, 1.0)),
-    "hardsigmoid": (lambda x, a, b: te.clip(a * x + b, 0, 1), (0.2, 0.5)),
-    "elu": (lambda x, a: te.if_then_else(x < 0, a * te.expm1(x), x), (1.0,)),
-    "softsign": (lambda x: x / (1 + te.abs(x)), ()),
-    "softplus": (lambda x: te.max(x, 0) + te.log1p(te.exp(-te.abs(x))), ()),
-}
 # Each kind's number of gates, and its default activations.
 _KINDS = {
     "RNN": (1, ("Tanh",)),
@@ -91,8 +76,7 @@ class _Step:
 
 
 def _activate(activation: Activation, clip: float | None, x: Any) -> Any:
-    name, *parameters = activation
-    return _ACTIVATIONS[name][0](x if clip is None else te.clip(x, -clip, clip), *parameters)
+    return activate(activation, x if clip is None else te.clip(x, -clip, clip))
 
 
 def _rnn(step: _Step, hidden: Element, f: Callable[[Any], Any]) -> Element:
@@ -218,18 +202,6 @@ def final_state(rows: Operand, lengths: Operand = None, *, reverse: bool) -> Ten
     return tabulate((1, *rows.shape[1:]), element, "final")
 
 
-def _activations(
-    names: Sequence[str], alphas: Sequence[float], betas: Sequence[float]
-) -> list[Activation]:
-    """Each function takes the next alpha and the next beta, if it has any."""
-    supplies, results = (iter(alphas), iter(betas)), []
-    for name in names:
-        if name.lower() not in _ACTIVATIONS:
-            raise UnsupportedError(f"the activation {name!r} in a recurrent layer")
-        results.append((name.lower(), *map(next, supplies, _ACTIVATIONS[name.lower()][1])))
-    return results
-
-
 def _register(kind: str, gates: int, default_activations: tuple[str, ...]) -> None:
     @converts(kind)
     def convert(
@@ -280,7 +252,9 @@ def _register(kind: str, gates: int, default_activations: tuple[str, ...]) -> No
         # RNN's default has two, whatever the direction.
         fits = len(names) == count * sides or (kind == "RNN" and len(names) == 2)
         expect(fits, "activations", names, f"{count} for each direction")
-        functions = _activations(names, activation_alpha, activation_beta)
+        # Each function takes the next alpha and the next beta, if it has any.
+        supplies = iter(activation_alpha), iter(activation_beta)
+        functions = [named(name, *supplies) for name in names]
 
         units = sides * gates * size
         projected = ops.matmul(x, ops.reshape(w, (units, x.shape[2])), transpose_b=True)

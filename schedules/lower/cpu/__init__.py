@@ -12,6 +12,7 @@ from schedules.lower.cpu import (
     narrowing,
     outputs,
     prefetches,
+    remainders,
     rounding,
     tiles,
     vectors,
@@ -48,6 +49,7 @@ def pipeline(
             # A tile is recognized by its loops, so they are unrolled only afterwards.
             on_loops(edges.peel_edges),
             on_loops(tiles.specialize_tiles),
+            on_loops(remainders.count_remainders),
             on_loops(passes.unroll_loops),
             on_loops(vectors.join_strided_vectors),
         ],

@@ -82,6 +82,13 @@ def _spread(run: For, count: int, stmt: Stmt) -> Stmt:
             return block([_spread(run, count, x) if x is longest else x for x in body], buffers)
         case If(condition, then, ir.NOTHING) if count > burst and _has_loop(then):
             return when(condition, _spread(run, count, then))
+        case For(kind=LoopKind.SERIAL) if count > burst and _is_open(stmt):
+            # It may end at any time, so each iteration takes what it can hide, until none is left.
+            share = min(int(_steps(stmt.body)), count)
+            start = run.start + (stmt.var.index - stmt.var.first) * share
+            start = minimum(start, run.start + count - share)
+            part = replace(run, start=start, stop=start + share)
+            return replace(stmt, body=_spread(part, share, stmt.body))
         case For(kind=LoopKind.SERIAL) if count > burst and _trips(stmt) < math.inf:
             share = math.ceil(count / _trips(stmt))
             start = run.start + (stmt.var.index - stmt.var.first) * share
@@ -98,6 +105,18 @@ def _spread(run: For, count: int, stmt: Stmt) -> Stmt:
 
 def _has_loop(stmt: Stmt) -> bool:
     return any(loop.kind is LoopKind.SERIAL for loop in ir.loops(stmt))
+
+
+def _is_open(loop: For) -> bool:
+    """Whether a symbolic extent ends it, and it has steps of a known number inside."""
+    return loop.stop.variables != loop.stop.loop_variables and 1 < _steps(loop.body) < math.inf
+
+
+def _steps(stmt: Stmt) -> float:
+    """The iterations of its innermost reduction that stays a loop."""
+    inside = max(map(_steps, ir.children(stmt)), default=1)
+    is_rolled = isinstance(stmt, For) and stmt.is_rolled and (stmt.reduces or inside > 1)
+    return inside * _trips(stmt) if isinstance(stmt, For) and is_rolled else inside
 
 
 def _trips(loop: For) -> float:

@@ -76,10 +76,12 @@ def _specialize(tile: Stmt, loops: Sequence[ir.For], retest: bool) -> Stmt:
         if ragged is not None:
             return ragged
     # With a branch for each of its vectors, the edge would keep its sums in memory.
-    shape = {x: enough[x] for x in _guards_of_shape(tile, loops) if x in enough}
-    if shape and (ragged := _ragged(tile, shape, running, _MAX_RAGGED_AXES)) is not None:
-        return specialize_tiles(ragged)
-    interior = _replace(tile, {index: ir.TRUE if expected[index] else ir.FALSE for index in enough})
+    shape = {x: enough[x] for x in guards_of_shape(tile, loops) if x in enough}
+    fixed = {x: worst for x, worst in shape.items() if x.variables == x.loop_variables}
+    for guards in (shape, fixed) if fixed != shape else (shape,):
+        if guards and (ragged := _ragged(tile, guards, running, _MAX_RAGGED_AXES)) is not None:
+            return specialize_tiles(ragged)
+    interior = with_conditions(tile, {index: ir.TRUE if expected[index] else ir.FALSE for index in enough})
     interior = _unclamped(interior, lanes, {index for index in enough if expected[index]})
     if retest and len(enough) < len(expected):
         interior = _retest_innermost(interior)
@@ -90,7 +92,7 @@ def _ragged(tile: Stmt, enough: Mapping[Index, Index], running: Set[Var], axes: 
     """If the only edges are the last tiles along so many axes, each has a constant shape."""
     tests = necessary(enough.values())
     if not tests or len(tests) > axes:
-        return None if tests else _replace(tile, dict.fromkeys(enough, ir.TRUE))
+        return None if tests else with_conditions(tile, dict.fromkeys(enough, ir.TRUE))
     # Each guard that this test stands for is a multiple of it, plus terms of the tile's own loops.
     test = tests[0]
     moving, (lead, step) = test - test.constant, next(iter(test.terms.items()))
@@ -103,19 +105,19 @@ def _ragged(tile: Stmt, enough: Mapping[Index, Index], running: Set[Var], axes: 
 
     def where_test_is(value: int) -> Stmt:
         known = value - test.constant
-        return _replace(tile, {x: holds(inner + k * known) for x, (k, inner) in guards.items()})
+        return with_conditions(tile, {x: holds(inner + k * known) for x, (k, inner) in guards.items()})
 
     if test.low < -1 and where_test_is(-2) is not ir.NOTHING:
         return None
     rest = {guard: worst for guard, worst in enough.items() if guard not in guards}
-    whole = _ragged(_replace(tile, dict.fromkeys(guards, ir.TRUE)), rest, running, axes - 1)
+    whole = _ragged(with_conditions(tile, dict.fromkeys(guards, ir.TRUE)), rest, running, axes - 1)
     last = _ragged(where_test_is(-1), rest, running, axes - 1)
     if whole is None or last is None:
         return None
     return when(holds(test), whole, when(holds(test + 1), last))
 
 
-def _replace(tile: Stmt, conditions: Mapping[Index, Value]) -> Stmt:
+def with_conditions(tile: Stmt, conditions: Mapping[Index, Value]) -> Stmt:
     if not conditions:
         return tile
     return rewrite(tile, lambda x: conditions.get(x.index, x) if isinstance(x, ir.Predicate) else x)
@@ -137,7 +139,7 @@ def _guards(tile: Stmt) -> set[Index]:
     return {x.index for test in tests for x in conjuncts(test) if isinstance(x, ir.Predicate)}
 
 
-def _guards_of_shape(tile: Stmt, loops: Sequence[ir.For]) -> list[Index]:
+def guards_of_shape(tile: Stmt, loops: Sequence[ir.For]) -> list[Index]:
     """The guards on a tile's rows and lanes alone, if it has a loop over terms to repeat them."""
     terms = {loop.var for loop in loops if loop.reduces}
     sides = {loop.var for loop in loops} - terms

@@ -52,6 +52,7 @@ class Variant:
     decisions: Mapping[Application, Decision] = field(default_factory=dict)
     picks: Mapping[Hashable, Hashable] = field(default_factory=dict)
     fixed: str | None = None
+    shares_constants: bool = False  # with the kernels for other sizes
 
     @property
     def id(self) -> str:
@@ -104,7 +105,14 @@ class Variant:
     def space(self) -> DerivedSpace:
         """Words and their sums take room, so a product is packed only if the limit leaves it."""
         workload, limit = self.workload, self.max_workspace
-        problem = workload.outputs, self.prefix, self.device, workload.sizes, limit
+        problem = (
+            workload.outputs,
+            self.prefix,
+            self.device,
+            workload.sizes,
+            limit,
+            self.shares_constants,
+        )
         space = DerivedSpace(*problem)
         if not space.packs or limit == math.inf:
             return space

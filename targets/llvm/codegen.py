@@ -55,6 +55,7 @@ REFUSED = "the operating system does not let this process use AMX; build without
 
 # Per function. Anything more goes in the workspace.
 _MAX_STACK_BYTES = 32 << 10
+_PROMOTED_BYTES = 4096  # LLVM may make registers of a buffer of up to about this size
 # Statements without loops, as unrolling leaves them, share a function up to this many.
 _STRAIGHT_STATEMENTS = 128
 # Keys for the two addresses that every function has.
@@ -311,7 +312,12 @@ class _StatementWriter:
         needed = 0 if buffer.scope == ir.REGISTER else size.constant
         if not size.terms and needed <= self.stack_bytes:
             self.stack_bytes -= needed
-            self.values.known[buffer] = self.function.allocate(size.constant)
+            self.values.known[buffer] = address = self.function.allocate(size.constant)
+            if size.constant <= _PROMOTED_BYTES:
+                # It starts undefined. Otherwise LLVM keeps each element that is stored under a test
+                # alive from one tile to the next, and spills the sums to make room.
+                clear = f"call void @llvm.memset.p0.i64({address}, i8 undef, i64 {size}, i1 false)"
+                self.function.emit(VOID, clear)
             return []
         place = self.workspace.take(size)
         self.values.known[buffer] = self._in_workspace(place.offset)

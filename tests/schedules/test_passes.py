@@ -56,6 +56,11 @@ def names_of_passes(device):
     return [run.__name__ for run in pipeline_of(TARGETS[device]).passes]
 
 
+def shape_of(tensor):
+    """With 11 for a symbolic size."""
+    return [n if isinstance(n, int) else 11 for n in tensor.shape]
+
+
 def listing(example, until):
     try:
         s, args, target = scheduled(example)
@@ -89,6 +94,6 @@ def test_a_pass_changes_its_example_as_shown(example):
 def test_an_example_computes_its_formula(example):
     s, args, _ = scheduled(example)
     *inputs, output = args
-    arrays = {x: whole_numbers(*x.shape, dtype=x.dtype) for x in inputs}
+    arrays = {x: whole_numbers(*shape_of(x), dtype=x.dtype) for x in inputs}
     kernel = targets.build(s, args, TARGETS["gpu"] if example.parent.name == "gpu" else "llvm")
     assert_same(kernel(*arrays.values()), te.evaluate(output, arrays))

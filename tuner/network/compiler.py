@@ -17,6 +17,7 @@ from typing import Any
 
 from targets.target import parse_target
 from te.lang.declare import placeholder
+from te.lang.profiles import Profile
 from te.lang.tensor import ExternOp
 from tuner.errors import TuningError
 from tuner.measure.cluster import Cluster, kind_of
@@ -26,7 +27,7 @@ from tuner.network.graph.graph import ModelGraph
 from tuner.network.graph.rewrites import rewrite
 from tuner.network.model import Defaults, Model, NamedFormats, read_model
 from tuner.network.planner import Plan, Planner
-from tuner.network.tune import tune_layers
+from tuner.network.tune import shares_of_sizes, tune_layers
 from tuner.network.weights import Weights
 from tuner.options import Algorithms, Options, Profiles
 from tuner.records.database import Database, Location, database_files
@@ -111,9 +112,11 @@ def build_engine(model: Model, options: Options, report: Report = lambda progres
         with Database.for_build(options.db) as database:
             plan = planner.plan(database)
         if options.seconds:
-            tasks, seconds = [x.task for x in plan.steps], options.seconds / len(model.profiles)
-            link = functools.partial(_draft, model, planner, plan, options.target)
-            tune_layers(tasks, link, options, seconds, report)
+            seconds = options.seconds / len(model.profiles)
+            for tuned, share in shares_of_sizes(plan.profiles_to_tune(profile), seconds):
+                tasks = [step.task_at(tuned.opt) for step in plan.steps]
+                link = functools.partial(_draft, model, planner, plan, tuned, options.target)
+                tune_layers(tasks, link, options, share, report)
             with Database(options.db) as database:
                 plan = planner.plan(database)
         programs.append(weights.packed(planner.program(plan)))
@@ -167,6 +170,7 @@ def _interface(model: Model, plan: Plan) -> ExternOp:
     return interface
 
 
-def _draft(model: Model, planner: Planner, plan: Plan, target: str) -> Engine:
-    """With each layer's best schedule so far."""
-    return Engine(_interface(model, plan), [planner.program(plan)], (), target)
+def _draft(model: Model, planner: Planner, plan: Plan, profile: Profile, target: str) -> Engine:
+    """With each layer's best schedule so far. It is timed at the profile's opt."""
+    program = replace(planner.program(plan), profile=profile)
+    return Engine(_interface(model, plan), [program], (), target)

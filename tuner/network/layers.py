@@ -12,7 +12,7 @@ import itertools
 import math
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 
 from targets.compilation import Compilation
 from targets.target import parse_target
@@ -27,6 +27,7 @@ from te.operator.negotiation import unsuitable_algorithms
 from te.operator.realize import with_tactics
 from tuner.errors import TuningError
 from tuner.lookup import Lookup
+from tuner.network.buckets import Bucket, buckets_of
 from tuner.network.formats import Formats
 from tuner.network.graph import fusion
 from tuner.network.graph.integers import integer_conv
@@ -70,6 +71,11 @@ class DeclaredLayer:
         promises = tuple(node["sum_bits"] for node in self.layer.nodes if node.is_a(integer_conv))
         return self.workload.key, tuple(self.profile.values()), names, unsuitable, promises
 
+    @cached_property
+    def buckets(self) -> list[Bucket]:
+        """An operator with rules of its own is configured for the profile as it was given."""
+        return [] if self.key is self else buckets_of(self.workload, self.profile)
+
     def constants(self, variant: Variant) -> Sequence[Array]:
         """Its own values, for the variant of what may be another, identical layer."""
         if variant.declared.outputs == self.workload.outputs:
@@ -79,22 +85,34 @@ class DeclaredLayer:
         tactics = [(choice.tactic, choice.formats) for choice in variant.stored.choices]
         return Workload(with_tactics(self.workload.outputs, tactics)).constant_values
 
-    def sizes(self, variant: Variant) -> dict[Var, Var]:
-        return dict(zip(variant.declared.size_variables, self.workload.size_variables, strict=True))
+    def sizes(self, other: Workload) -> dict[Var, Var]:
+        """Its own for each size of what may be another, identical layer."""
+        return dict(zip(other.size_variables, self.workload.size_variables, strict=True))
 
 
 class LayerTask(Task):
-    """A layer with a format for each argument. Not every layer can have every one."""
+    """A layer with a format for each argument. Not every layer can have every one.
+
+    It is scheduled at the opt of its `bucket`, or else of the layer's profile.
+    """
 
     def __init__(
-        self, layer: DeclaredLayer, formats: Formats, options: Options, database: Database
+        self,
+        layer: DeclaredLayer,
+        formats: Formats,
+        options: Options,
+        database: Database,
+        bucket: Bucket | None = None,
     ) -> None:
         pairs = zip(layer.workload.args, formats, strict=True)
         wanted = {tensor: (name,) for tensor, name in pairs if name != LINEAR}
         # Reformats are the planner's to make, but for an operator with rules of its own.
         options = replace(options, formats=wanted, direct_io=layer.key is not layer)
-        super().__init__(layer.workload, options, parse_target(options.target), layer.profile)
-        self.estimate = self.variants[0].rough_seconds
+        profile = bucket.within(layer.profile) if bucket else layer.profile
+        super().__init__(layer.workload, options, parse_target(options.target), profile)
+        self.new_variant = partial(self.new_variant, shares_constants=bool(layer.buckets))
+        self.bucket = bucket or next(iter(layer.buckets), None)
+        self.estimate = 0.0 if bucket else self.variants[0].rough_seconds
         self.lookup = Lookup(self, database, self._compile)
 
     def estimate_closely(self) -> None:
@@ -112,10 +130,22 @@ class TaskCache:
         self._options = options
         self._tasks: dict[Hashable, dict[Formats, LayerTask | None]] = {}  # None if it is refused
         self._firsts: dict[Hashable, DeclaredLayer] = {}
+        self._for_other_sizes: dict[LayerTask, list[LayerTask]] = {}
 
     def tasks(self, layer: DeclaredLayer) -> dict[Formats, LayerTask]:
         """Those that have been made so far."""
         return {formats: task for formats, task in self._tasks[layer.key].items() if task}
+
+    def by_size(
+        self, layer: DeclaredLayer, formats: Formats, database: Database
+    ) -> list[LayerTask]:
+        """A task for each of a layer's buckets, in formats that have been offered."""
+        first, task = self._firsts[layer.key], self.tasks(layer)[formats]
+        if task not in self._for_other_sizes:
+            self._for_other_sizes[task] = [
+                LayerTask(first, formats, self._options, database, x) for x in first.buckets[1:]
+            ]
+        return [task, *self._for_other_sizes[task]]
 
     def offer(
         self, layer: DeclaredLayer, allowed: Sequence[Sequence[str]], database: Database

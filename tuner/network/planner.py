@@ -1,4 +1,4 @@
-"""From layers to a program: formats are plan, reformats inserted, and buffers numbered.
+"""From layers to a program: formats are planned, reformats inserted, and buffers numbered.
 
 `formats` finds the plan with the least total time. This module puts the problem to it: the time of
 each layer in each choice of formats, and of each reformat. The caller's inputs and outputs count as
@@ -12,13 +12,13 @@ from collections.abc import Hashable, Mapping, Sequence
 from typing import NamedTuple, cast
 
 from schedules.schedule import graph_of
-from targets.compilation import Compilation
 from targets.parameter import stored_constants
 from te.arith import ONE, Index, product
 from te.lang import dtypes
 from te.lang.formats import LINEAR, stored_shape
 from te.lang.indexing import as_extent
-from te.lang.profiles import Profile
+from te.lang.profiles import OPEN, Profile, nearest
+from te.lang.shapes import Sizes
 from te.lang.tensor import Tensor
 from te.operator.graph import copy_of
 from te.operator.report import Reformat
@@ -29,7 +29,6 @@ from tuner.network.layers import DeclaredLayer, LayerTask, TaskCache
 from tuner.network.program import EngineProgram, Layer, LayerCall, LayerKernel
 from tuner.options import Options
 from tuner.records.database import Database
-from tuner.variants import Variant
 
 _CHANNELS_LAST = {4: "HWC", 5: "DHWC"}
 # How often the layers beside reformats are estimated closely, and the plan is made again.
@@ -39,17 +38,34 @@ Stored = tuple[Tensor, str]
 
 
 class PlannedLayer(NamedTuple):
-    """A layer or a reformat in the plan, and the buffer of each of its arguments."""
+    """A layer or a reformat in the plan, with a task for each bucket of sizes, and its buffers."""
 
     declared: DeclaredLayer
-    task: LayerTask
+    tasks: list[LayerTask]
     buffers: list[Stored]
     is_reformat: bool
+
+    def task_at(self, sizes: Sizes) -> LayerTask:
+        """That of the kernel which a run takes."""
+        return self.tasks[nearest(list(map(self.profile_of, self.tasks)), sizes) or 0]
+
+    def profile_of(self, task: LayerTask) -> Profile:
+        """What sets its kernel apart from the others, in the engine's sizes."""
+        if task.bucket is None:
+            return Profile()
+        return Profile({self.declared.sizes(task.workload)[task.bucket.size]: task.bucket.values})
 
 
 class Plan(NamedTuple):
     steps: list[PlannedLayer]
     arguments: list[Stored]
+
+    def profiles_to_tune(self, profile: Profile) -> list[Profile]:
+        """The profile; and where it leaves a size open, the same with each other bucket's opt."""
+        own = (step.profile_of(task) for step in self.steps for task in step.tasks[1:])
+        opts = dict.fromkeys((var, x.opt) for bucket in own for var, x in bucket.items())
+        others = ({x: profile[x]._replace(opt=n)} for x, n in opts if profile[x].max == OPEN)
+        return [profile, *(Profile(profile | x) for x in others)]
 
 
 class Planner:
@@ -119,32 +135,37 @@ class Planner:
             allowed = [[copy.source], [copy.target]]
             return self._seconds(self._reformat(copy.tensor), allowed, database)[copy[1:]]
 
+        def step(declared: DeclaredLayer, formats: Formats, own: Sequence[Tensor]) -> PlannedLayer:
+            tasks = self._cache.by_size(declared, formats, database)
+            buffers = list(zip(own, formats, strict=True))
+            return PlannedLayer(declared, tasks, buffers, own is not declared.tensors)
+
         steps, chosen = [], {}
         for owner, (copies, formats) in zip(
             owners, plan_formats(demands, copy_seconds), strict=True
         ):
             for tensor, *ends in copies:
-                steps.append(
-                    self._step(self._reformat(tensor), tuple(ends), [cast(Tensor, tensor)] * 2)
-                )
+                steps.append(step(self._reformat(tensor), tuple(ends), [cast(Tensor, tensor)] * 2))
             if isinstance(owner, Tensor):
                 chosen[owner] = formats[0]
             else:
-                steps.append(self._step(owner, formats, owner.tensors))
+                steps.append(step(owner, formats, owner.tensors))
         return Plan(steps, [(tensor, chosen[tensor]) for tensor in self._callers])
 
     def program(self, plan: Plan) -> EngineProgram:
         numbers = {stored: n for n, stored in enumerate(plan.arguments)}
-        calls = []
-        for step in plan.steps:
-            (variant, _, code), declared = step.task.lookup.best_or_default(), step.declared
+
+        def kernel(step: PlannedLayer, task: LayerTask) -> LayerKernel:
+            (variant, _, code), declared = task.lookup.best_or_default(), step.declared
             # A tactic need not read every input, or in the same order.
             read = [step.buffers[variant.declared.inputs.index(x)] for x in variant.workload.inputs]
             written = step.buffers[len(declared.inputs) :]
             buffers = [numbers.setdefault(x, len(numbers)) for x in (*read, *written)]
             constants = stored_constants(graph_of(code.schedule), declared.constants(variant))
-            kernel = LayerKernel(code, constants, buffers, declared.sizes(variant), Profile())
-            calls.append(LayerCall(_described(step, variant, code), [kernel]))
+            sizes = declared.sizes(variant.declared)
+            return LayerKernel(code, constants, buffers, sizes, step.profile_of(task))
+
+        calls = [LayerCall(_described(x), [kernel(x, y) for y in x.tasks]) for x in plan.steps]
         return EngineProgram(calls, [self._bytes(*stored) for stored in numbers], self._profile)
 
     def _allowed(self, tensor: Tensor) -> list[str]:
@@ -159,13 +180,6 @@ class Planner:
     ) -> Mapping[Formats, float]:
         return self._cache.seconds(declared, self._cache.offer(declared, allowed, database))
 
-    def _step(
-        self, declared: DeclaredLayer, formats: Formats, tensors: Sequence[Tensor]
-    ) -> PlannedLayer:
-        buffers = list(zip(tensors, formats, strict=True))
-        task = self._cache.tasks(declared)[formats]
-        return PlannedLayer(declared, task, buffers, tensors is not declared.tensors)
-
     def _bytes(self, tensor: Tensor, name: str) -> Index:
         extents = (as_extent(x, "an extent") for x in stored_shape(tensor.shape, name))
         return product(extents) * dtypes.size_of(tensor.dtype)
@@ -176,7 +190,8 @@ def _copying(tensor: Tensor) -> fusion.FusedLayer:
     return fusion.FusedLayer([Node(None, [tensor], (copy,))], [tensor], [copy])
 
 
-def _described(step: PlannedLayer, variant: Variant, code: Compilation) -> Layer:
+def _described(step: PlannedLayer) -> Layer:
+    variant, _, code = (lookup := step.tasks[0].lookup).best_or_default()
     count, stored = len(step.declared.inputs), variant.stored
     formats, (result, _) = tuple(name for _, name in step.buffers), step.buffers[count]
     operators = ["reformat"] if step.is_reformat else [x.name for x in step.declared.layer.nodes]
@@ -187,7 +202,7 @@ def _described(step: PlannedLayer, variant: Variant, code: Compilation) -> Layer
         formats[:count],
         formats[count:],
         ", ".join(x.tactic_name or str(x.tactic) for x in stored.choices if x.tactic),
-        step.task.lookup.winner is not None,
+        lookup.winner is not None,
         (Reformat(result.name, *formats),) if step.is_reformat else stored.reformats,
         variant.source(code.schedule),
     )

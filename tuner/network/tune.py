@@ -1,10 +1,9 @@
 """Tuning a model: time goes to the layers that can gain most, and the network has the last word.
 
 A layer's gain is its time in the network, over all its uses, less what the machine's peak allows.
-Of
-23 s, layers that could gain 6, 2 and 0.1 ms get 15.75, 7.25 and 0 s: each that is searched at all
-gets 3 s to start with, and the rest in proportion. Ansor's task scheduler (Zheng et al., OSDI 2020)
-shares its trials with the same aim.
+Of 23 s, layers that could gain 6, 2 and 0.1 ms get 15.75, 7.25 and 0 s: each that is searched at
+all gets 3 s to start with, and the rest in proportion. Ansor's task scheduler (Zheng et al., OSDI
+2020) shares its trials with the same aim.
 
 A search times a layer by itself, with its weights in the caches. In a network they come from
 memory, so what won the search may lose to the schedule that it was to replace. The old and the new
@@ -26,6 +25,7 @@ import numpy as np
 
 from targets.target import parse_target
 from te.errors import OutOfBoundsError
+from te.lang.profiles import Profile
 from tuner.api import connect
 from tuner.errors import FailedCheck, TuningError, TuningWarning
 from tuner.network.engine import Engine, stopwatch
@@ -47,6 +47,14 @@ _LEAST_GAIN = 0.1
 _HALVING_TRIALS = 40
 # For comparing the old and the new network: a share of the budget, seconds, and runs of each.
 _FINAL_SHARE, _LONGEST_FINAL, _LEAST_ROUNDS, _MOST_ROUNDS = 0.03, 10.0, 3, 50
+
+
+def shares_of_sizes(profiles: Sequence[Profile], seconds: float) -> list[tuple[Profile, float]]:
+    """The first has the typical sizes. It gets half of the time, or all if that is short."""
+    first, *others = profiles
+    if not others or (each := seconds / 2 / len(others)) < 2 * SHORTEST_SEARCH:
+        return [(first, seconds)]
+    return [(first, seconds / 2), *((x, each) for x in others)]
 
 
 def tune_layers(

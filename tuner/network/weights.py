@@ -2,7 +2,8 @@
 
 A kernel packs its weights when it is loaded, and then reads only the packed ones. So the packing is
 done here, for good, and the originals are let go. Two kernels of a layer that pack alike make
-equal bytes, as do layers whose weights are tied, and equal arrays become one.
+equal bytes, as do layers whose weights are tied, and equal arrays become one. A layer's further
+kernel is not worth a second copy, and is left out if it would need one.
 """
 
 from __future__ import annotations
@@ -11,6 +12,7 @@ import functools
 import zlib
 from collections import defaultdict
 from collections.abc import Hashable
+from dataclasses import replace
 
 import numpy as np
 
@@ -20,12 +22,14 @@ from te.arith import Var
 from te.lang.dtypes import Array
 from te.lang.tensor import ExternOp
 from te.text import serialize
-from tuner.network.program import EngineProgram, LayerKernel, workload_of
+from tuner.network.program import EngineProgram, LayerCall, LayerKernel, workload_of
 from tuner.workload import Workload
 
 # Stands for a constant that no call reads.
 DROPPED = np.zeros(0, np.uint8)
 _SAMPLED_BYTES, _COMPARED_BYTES = 4096, 1 << 20
+# What a layer's further kernel may hold for itself: this part of the first's weights, or this much.
+_UNSHARED_PART, _UNSHARED_BYTES = 1 / 16, 1 << 15
 
 
 class Weights:
@@ -38,7 +42,17 @@ class Weights:
         self._arrays: dict[Hashable, list[Array]] = defaultdict(list)
 
     def packed(self, program: EngineProgram) -> EngineProgram:
-        return program.with_kernels(self._packed)
+        return replace(program, calls=list(map(self._packed_once, program.calls)))
+
+    def _packed_once(self, call: LayerCall) -> LayerCall:
+        first, *others = map(self._packed, call.kernels)
+        held = _bytes_by_array(first)
+
+        def shares_them(kernel: LayerKernel) -> bool:
+            own = sum(size for x, size in _bytes_by_array(kernel).items() if x not in held)
+            return own <= max(_UNSHARED_PART * sum(held.values()), _UNSHARED_BYTES)
+
+        return call._replace(kernels=[first, *filter(shares_them, others)])
 
     def _packed(self, kernel: LayerKernel) -> LayerKernel:
         code, constants = kernel.code, kernel.constants
@@ -66,6 +80,10 @@ class Weights:
                 return other
         alike.append(data)
         return data
+
+
+def _bytes_by_array(kernel: LayerKernel) -> dict[int, int]:
+    return {id(x): x.nbytes for x in (*kernel.constants, *(kernel.precomputed or ()))}
 
 
 def _without_values(code: Compilation) -> tuple[Compilation, dict[Var, Var]]:

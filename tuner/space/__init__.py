@@ -49,7 +49,8 @@ _DEFAULT_RANKS = (0, 1, 2, 4, 8, 16, 32, 64, 128)
 class DerivedSpace(Alternatives):
     """All the ways to finish the schedule that `start` is the trace of: those of its outlines.
 
-    Unless it `may_pack`, narrow products stay as they were declared.
+    Unless it `may_pack`, narrow products stay as they were declared. If it `shares_constants`, all
+    its points pack them in one way, whatever the sizes.
     """
 
     def __init__(
@@ -59,10 +60,13 @@ class DerivedSpace(Alternatives):
         device: Device,
         sizes: Sizes,
         workspace_limit: float = math.inf,
+        shares_constants: bool = False,
         may_pack: bool = True,
     ) -> None:
         self.policy = _POLICIES[device.kind]
-        self._problem = Problem(outputs, start, device, self.policy, sizes, workspace_limit)
+        self._problem = Problem(
+            outputs, start, device, self.policy, sizes, workspace_limit, shares_constants
+        )
         problems = problems_to_try(self._problem) if may_pack else [self._problem]
         self.packs = problems != [self._problem]
         uncut = map(Outline, problems)

@@ -132,6 +132,8 @@ class Group:
     producers: list[Producer] = field(default_factory=list)  # consumers first
     # If the two are fused: for each spatial axis of the anchor, that of the epilogue.
     partners: list[int | None] = field(default_factory=list)
+    # Whether other kernels read its packed constants too, so that no knob may change their layout.
+    shares_constants: bool = False
 
     @property
     def is_fused(self) -> bool:

@@ -44,6 +44,7 @@ class Problem(NamedTuple):
     policy: Policy[Any]
     sizes: Sizes
     workspace_limit: float
+    shares_constants: bool = False  # with the kernels for other sizes
     name: str = ""  # of what has been added to the caller's schedule, if anything
 
 
@@ -59,7 +60,7 @@ def problems_to_try(problem: Problem) -> list[Problem]:
 
 def outlines_to_try(plain: Outline) -> list[Outline]:
     """Those that may pay, and that fit in the workspace if any does."""
-    _, _, device, policy, sizes, limit, _ = plain.problem
+    _, _, device, policy, sizes, limit, *_ = plain.problem
     if not policy.styles:
         return [plain]
     cache, is_short_of_room = policy.cache_bytes(device), plain.workspace_bytes > limit
@@ -82,12 +83,12 @@ class Outline(Space):
     def __init__(
         self, problem: Problem, style: Style | None = None, chains: Sequence[Chain] = ()
     ) -> None:
-        outputs, start, device, policy, sizes, limit, rewriting = problem
+        outputs, start, device, policy, sizes, limit, shares_constants, rewriting = problem
         prefix = "".join(f"{x}, " for x in (rewriting, style and style.name) if x)
         self.problem, self.name = problem, prefix.removesuffix(", ") or PLAIN
         schedule, blocks = schedules.replay(outputs, start), dict[StageState, Block]()
         factor_reductions(schedule, sizes, device, policy)
-        keep_weights_narrow(schedule, sizes, device, policy)
+        keep_weights_narrow(schedule, sizes, device, policy, shares_constants)
         if style is None:
             self.movable, scans = apply_rules(schedule, sizes, device, policy)
         else:
@@ -101,6 +102,8 @@ class Outline(Space):
                 blocks |= cutter.cut(chain, self.movable)
         self._start, graph = schedule.to_json(), graph_of(schedule)
         self.groups = form_groups(graph, sizes, self.movable, policy.fuses_selectors, scans, blocks)
+        for group in self.groups:
+            group.shares_constants = shares_constants
         self.spaces = [
             GroupSpace(group, device, policy, limit)
             for group in (*scans, *self.groups)

@@ -94,8 +94,13 @@ def factor_reductions(schedule: Schedule, sizes: Sizes, device: D, policy: Polic
             schedule.rfactor(stage.outputs[0], parts)
 
 
-def keep_weights_narrow(schedule: Schedule, sizes: Sizes, device: D, policy: Policy[D]) -> None:
-    """The sixth rule. The sketches then place each stage that unpacks, as they do any producer."""
+def keep_weights_narrow(
+    schedule: Schedule, sizes: Sizes, device: D, policy: Policy[D], are_shared: bool
+) -> None:
+    """The sixth rule. The sketches then place each stage that unpacks, as they do any producer.
+
+    Weights that `are_shared` with the kernels for other sizes stay narrow at any reuse.
+    """
     graph = graph_of(schedule)
     recurrent = {stage for scan in graph.scans() for stage in graph.cell(scan)}
 
@@ -105,7 +110,7 @@ def keep_weights_narrow(schedule: Schedule, sizes: Sizes, device: D, policy: Pol
         if size <= _SMALL_CONSTANT_BYTES:
             return False
         if operand.is_constant:
-            return reuse < _MUCH_REUSE or size > policy.cache_bytes(device)
+            return are_shared or reuse < _MUCH_REUSE or size > policy.cache_bytes(device)
         return reuse >= _REUSE_WORTH_A_PANEL
 
     for stage in graph.in_order() if policy.unpacks_weights else ():

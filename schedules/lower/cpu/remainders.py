@@ -42,7 +42,7 @@ class _Side(NamedTuple):
     lanes: Sequence[Var]
 
     @property
-    def count(self) -> int:
+    def length(self) -> int:
         return self.loop.count or 0
 
     def has(self, count: int) -> Value:
@@ -78,12 +78,12 @@ def count_remainders(stmt: Stmt, failed: Value | None = None) -> Stmt:
     result = short = _rolled_up(stmt)
     for side in sides:
         steps = sum(unrolled_size(x) for x in ir.children(short) if _has_terms(x))
-        if steps * (side.count + 1) // 2 > _MOST_STATEMENTS:
+        if steps * (side.length + 1) // 2 > _MOST_STATEMENTS:
             return stmt
         others, tile = [x for x in sides if x is not side], short
         for other in others:
             tile = other.unguarded(tile)
-        most = side.count - (not side.lanes and _is_false(side.is_whole, failed))
+        most = side.length - (not side.lanes and _is_false(side.is_whole, failed))
         result = when(all_of(x.is_whole for x in others), _versions(tile, side, most), result)
     return result
 
@@ -106,7 +106,9 @@ def _sides(guards: Sequence[Index], loops: Sequence[ir.For]) -> Iterator[_Side]:
         """Whether an iteration that does anything comes after whole ones."""
         steps = {x: -(guard.stride(x) or 0) for x in guard.variables & {*unrolled, *vectors}}
         is_own = steps.keys() - vectors == {var} and min(steps.values()) > 0
-        return is_own and steps[var] > sum(k * (x.high - x.low) for x, k in steps.items() if x != var)
+        return is_own and steps[var] > sum(
+            k * (x.high - x.low) for x, k in steps.items() if x != var
+        )
 
     for var, loop in unrolled.items():
         own = [x for x in guards if cuts_off(x, var) and not ir.depends_on_data(x)]

@@ -81,7 +81,9 @@ def _specialize(tile: Stmt, loops: Sequence[ir.For], retest: bool) -> Stmt:
     for guards in (shape, fixed) if fixed != shape else (shape,):
         if guards and (ragged := _ragged(tile, guards, running, _MAX_RAGGED_AXES)) is not None:
             return specialize_tiles(ragged)
-    interior = with_conditions(tile, {index: ir.TRUE if expected[index] else ir.FALSE for index in enough})
+    interior = with_conditions(
+        tile, {index: ir.TRUE if expected[index] else ir.FALSE for index in enough}
+    )
     interior = _unclamped(interior, lanes, {index for index in enough if expected[index]})
     if retest and len(enough) < len(expected):
         interior = _retest_innermost(interior)
@@ -105,7 +107,9 @@ def _ragged(tile: Stmt, enough: Mapping[Index, Index], running: Set[Var], axes: 
 
     def where_test_is(value: int) -> Stmt:
         known = value - test.constant
-        return with_conditions(tile, {x: holds(inner + k * known) for x, (k, inner) in guards.items()})
+        return with_conditions(
+            tile, {x: holds(inner + k * known) for x, (k, inner) in guards.items()}
+        )
 
     if test.low < -1 and where_test_is(-2) is not ir.NOTHING:
         return None

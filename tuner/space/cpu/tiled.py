@@ -261,27 +261,28 @@ class _TiledNest:
         axes in the order of the old ones, in which the producer's own inputs lie.
         """
         t, use = self.t, producer.use
+        if self.sketch.is_shared(producer):
+            return self._in_shared_blocks(stage, use, self._column_dimension(use))
         tiled = [n for n in (t.row_axis, t.vector_axis) if n in use.exact and n in self.spatial]
         sizes = {use.exact.index(n): t.register[n] for n in tiled if t.register[n] > 1}
         if t.is_matrix and t.row_axis in tiled:  # it takes several words of each row at once
             sizes[use.exact.index(self.order[-1])] = t.unrolled[self.order[-1]]
         if self.blocked[producer] == STREAMS:
             sizes[use.exact.index(t.vector_axis)] = CACHE_LINE // use.item_bytes
-        return self._in_blocks(stage, use, sizes)
+        return _in_blocks(stage, use, sizes, self.order)
 
-    def _in_blocks(self, stage: Stage, use: Access, sizes: dict[int, int]) -> list[Axis]:
-        """Lay a stage out in blocks that have these sizes along some of its dimensions."""
-        dimensions = range(len(use.shape))
-        # The dimension that the innermost loop of the reduction moves comes last, or nearly.
-        depths = [np.flatnonzero(slopes[self.order]).max(initial=-1) for slopes in use.slopes]
-        order = sorted(dimensions, key=lambda d: (_is_within_a_term(use, d), depths[d]))
+    def _column_dimension(self, use: Access) -> int | None:
+        """The last that a spatial axis indexes, as it does the filters of a convolution."""
+        axes = [n for n in self.spatial if n in use.exact and self.extents[n] > 1]
+        return use.exact.index(axes[-1]) if axes else None
 
-        def mapping(*i: Any) -> list[Any]:
-            outer = [i[d] // sizes[d] if d in sizes else i[d] for d in order]
-            return outer + [i[d] % size for d, size in sizes.items()]
-
-        axes = stage.transform_layout(mapping)
-        return [*(axes[order.index(d)] for d in dimensions), *axes[len(order) :]]
+    def _in_shared_blocks(self, stage: Stage, use: Access, dimension: int | None) -> list[Axis]:
+        """A layout that no knob has a say in: blocks as wide as a cache line of the sums."""
+        sizes: dict[int, int] = {}
+        if dimension is not None:
+            width = CACHE_LINE // self.sketch.anchor.widest_bytes
+            sizes[dimension] = min(width, int(use.shape[dimension]))
+        return _in_blocks(stage, use, sizes, self.sketch.orders[0])
 
     def _unroll_words(self, unpacker: Producer, stage: Stage, loops: _Levels) -> None:
         """Fill a panel from top to bottom, with a constant shift for each field of a word."""
@@ -300,7 +301,11 @@ class _TiledNest:
         """Store narrow constants in the order in which they are unpacked, as `_pack` would."""
         t, use = self.t, unpacker.use
         tiled = (n for n in (t.vector_axis, t.row_axis) if n in use.exact and n in self.spatial)
-        if (n := next(tiled, None)) is None:
+        if self.group.shares_constants and (column := self._column_dimension(use)) is not None:
+            n = use.exact[column]
+        else:
+            n = next(tiled, None)
+        if n is None:
             return
         for access, part in zip(unpacker.sources, unpacker.constants, strict=True):
             if not (isinstance(part.source.op, ComputeOp) and part.depends[self.order].any()):
@@ -308,13 +313,16 @@ class _TiledNest:
             d = next((d for d, x in enumerate(access.exact) if x == use.exact.index(n)), None)
             if d is None:
                 continue
+            stage = self.e.s[self.e.read_by(part)]
+            if self.group.shares_constants:
+                stage.vectorize(self._in_shared_blocks(stage, part, d)[-1])
+                continue
             width, line = t.register[n], CACHE_LINE // part.item_bytes
             is_streamed = self.places[unpacker] == INLINE and not t.looks_ahead
             is_long = part.shape.prod() / part.shape[d] * CACHE_LINE >= _LONG_STREAM_BYTES
             if is_streamed and is_long and n == t.vector_axis and width % line == 0:
                 width = line
-            stage = self.e.s[self.e.read_by(part)]
-            stage.vectorize(self._in_blocks(stage, part, {d: width})[-1])
+            stage.vectorize(_in_blocks(stage, part, {d: width}, self.order)[-1])
 
     def _stagger_rows(self, stage: Stage, length: int, access: Access) -> None:
         """Rows that are an odd number of cache lines apart spread over all the sets of a cache."""
@@ -322,6 +330,21 @@ class _TiledNest:
         is_crowded = length * access.item_bytes % self.sketch.device.figures.crowding_bytes == 0
         if is_crowded and len(stored) > 1:
             stage.storage_align(stored[-2], 2 * line, line)
+
+
+def _in_blocks(stage: Stage, use: Access, sizes: dict[int, int], terms: list[int]) -> list[Axis]:
+    """Lay a stage out in blocks of these sizes, for a reduction with its axes in this order."""
+    dimensions = range(len(use.shape))
+    # The dimension that the innermost loop of the reduction moves comes last, or nearly.
+    depths = [np.flatnonzero(slopes[terms]).max(initial=-1) for slopes in use.slopes]
+    order = sorted(dimensions, key=lambda d: (_is_within_a_term(use, d), depths[d]))
+
+    def mapping(*i: Any) -> list[Any]:
+        outer = [i[d] // sizes[d] if d in sizes else i[d] for d in order]
+        return outer + [i[d] % size for d, size in sizes.items()]
+
+    axes = stage.transform_layout(mapping)
+    return [*(axes[order.index(d)] for d in dimensions), *axes[len(order) :]]
 
 
 def _is_within_a_term(use: Access, dimension: int) -> bool:

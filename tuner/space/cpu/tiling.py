@@ -125,6 +125,8 @@ class TilingSketch(Sketch[Cpu]):
         for n, producer in enumerate(self.group.producers):
             knobs[f"place of {n}"] = _PLACES[_places(producer, self._reuse(producer))].tolist()
             knobs[f"blocks in {n}"] = _blockings(producer, self.anchor.reduces)
+            if self.is_shared(producer):
+                knobs |= {f"place of {n}": ["root"], f"blocks in {n}": [STREAMS]}
         return {name: options or [NO_AXIS] for name, options in knobs.items()}
 
     def decode(self, choices: Choices) -> Tiling[Array]:
@@ -183,6 +185,10 @@ class TilingSketch(Sketch[Cpu]):
         )
         return tiling._replace(is_matrix=self._fits_matrix(tiling)) if self.matrix else tiling
 
+    def is_shared(self, producer: Producer) -> bool:
+        """Whether kernels for other sizes read it too. Streams suit register tiles of any width."""
+        return self.group.shares_constants and producer.is_constant
+
     def prefetch_level(self, access: Access) -> int:
         """The least value of the knob "prefetch" that covers this tensor."""
         return 2 if access.source is self.group.epilogue.stage else 1
@@ -228,6 +234,8 @@ class TilingSketch(Sketch[Cpu]):
             is_whole = (choices["look ahead"] > 0) & (producer in self.large_constants)
             most = np.where((lines > 1) & (lines % 1 == 0) & ~is_whole, STREAMS, PANELS)
             blocked[:, n] = np.minimum(choices[f"blocks in {n}"], most) * (sides > 1).any(axis=1)
+            if self.is_shared(producer):
+                blocked[:, n] = np.where(lines > 1, STREAMS, PANELS)
         return blocked
 
     def _unrolled(self, order: Array, budget: Array) -> Array:

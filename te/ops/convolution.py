@@ -74,6 +74,12 @@ class Convolution(NamedTuple):
         window = slides(x, weights.shape[2:], strides, padding, dilations)
         return Convolution(x, weights, window, groups)
 
+    def sums_by(self, filtering: winograd.Filtering | None) -> Tensor:
+        """By Winograd's algorithm; or with None, directly."""
+        if filtering is None:
+            return self.sums()
+        return winograd.sums(widened(self.x), widened(self.weights), self.window, filtering)
+
     def sums(self, dtype: str | None = None) -> Tensor:
         """The direct algorithm. Terms are converted to `dtype` before they are multiplied."""
         x, weights, window, groups = self
@@ -126,42 +132,39 @@ def expect_float_operands(x: Tensor, weights: Tensor, bias: Tensor | None) -> No
 
 
 def _convolve(
-    algorithm: Callable[[Convolution], Tensor],
+    filtering: winograd.Filtering | None,
     x: Tensor,
     weights: Tensor,
     bias: Tensor | None,
     **attributes: Any,
 ) -> Tensor:
     expect_float_operands(x, weights, bias)
-    sums = algorithm(Convolution.of(x, weights, bias, **attributes))
+    sums = Convolution.of(x, weights, bias, **attributes).sums_by(filtering)
     return AxisOrder(attributes["layout"]).stored(with_bias(sums, bias, x.dtype, "conv"))
 
 
-def winograd_filterings(operator: BuiltIn, inputs: Descriptors) -> dict[int, winograd.Filtering]:
-    """By tactic. The last two axes need fixed extents, one window and stride, and no dilation."""
+def winograd_tactics(
+    operator: BuiltIn,
+    inputs: Descriptors,
+    convolve: Callable[..., Tensor] = _convolve,
+    filtering_of: Callable[[int, int, int], winograd.Filtering | None] = winograd.Filtering.of,
+) -> Sequence[Tactic]:
+    """Those of a convolution. `convolve` takes a filtering, and then the operator's arguments.
+
+    The last two axes need fixed extents, one window and stride, and no dilation.
+    """
     settings = operator.attributes
     lengths = _spatial(inputs[0].shape, settings["layout"])[-2:]
     window = _spatial(inputs[1].shape, settings["weight_layout"])
     steps = [per_axis(name, settings[name], len(window)) for name in ("strides", "dilations")]
     (taps, stride, dilation), *unlike = set(list(zip(window, *steps, strict=True))[-2:])
     if settings["groups"] != 1 or min(lengths) <= 0 or unlike or dilation != 1:
-        return {}
-    found = {n: winograd.Filtering.of(x, taps, stride) for n, x in _WINOGRAD_POINTS.items()}
-    return {n: filtering for n, filtering in found.items() if filtering}
-
-
-def _winograd_tactics(operator: BuiltIn, inputs: Descriptors) -> Sequence[Tactic]:
-    def formula(filtering: winograd.Filtering, *tensors: Tensor) -> Any:
-        def algorithm(checked: Convolution) -> Tensor:
-            x, weights = widened(checked.x), widened(checked.weights)
-            return winograd.sums(x, weights, checked.window, filtering)
-
-        return operator.through(functools.partial(_convolve, algorithm), *tensors)
-
+        return []
     tactics = []
-    for n, f in winograd_filterings(operator, inputs).items():
-        name, through = f"winograd F({f.tile}, {f.taps})", functools.partial(formula, f)
-        tactics.append(Tactic(n, name, formula=through, algorithm="winograd"))
+    for n, points in _WINOGRAD_POINTS.items():
+        if filtering := filtering_of(points, taps, stride):
+            formula = functools.partial(operator.through, functools.partial(convolve, filtering))
+            tactics.append(Tactic(n, filtering.name, formula=formula, algorithm="winograd"))
     return tactics
 
 
@@ -179,7 +182,7 @@ def _spatial(shape: Sequence[int], spelling: str | None) -> Sequence[int]:
     return [extents[letter] for letter in "DHWL" if letter in extents]
 
 
-@built_in(inputs=3, alternatives=_winograd_tactics, unsuitable=_unsuitable_algorithms)
+@built_in(inputs=3, alternatives=winograd_tactics, unsuitable=_unsuitable_algorithms)
 def conv(
     x: Operand,
     weights: Operand,
@@ -223,6 +226,4 @@ def conv(
         [[[1.0, 1.0, 2.0]]]
     """
     geometry = {"strides": strides, "padding": padding, "dilations": dilations, "groups": groups}
-    return _convolve(
-        Convolution.sums, x, weights, bias, **geometry, layout=layout, weight_layout=weight_layout
-    )
+    return _convolve(None, x, weights, bias, **geometry, layout=layout, weight_layout=weight_layout)

@@ -102,6 +102,10 @@ class Filtering(NamedTuple):
         return Filtering(tile, taps) if saves and 1 < tile <= _LONGEST_TILE else None
 
     @property
+    def name(self) -> str:
+        return f"winograd F({self.tile}, {self.taps})"
+
+    @property
     def points(self) -> int:
         return self.tile + self.taps - 1
 
@@ -122,6 +126,21 @@ class Filtering(NamedTuple):
 class WholeFiltering(Filtering):
     """For differences of bytes, in int16. Along each axis, it scales its outputs up."""
 
+    @staticmethod
+    def within(sum_bits: int, points: int, window: int, stride: int) -> Filtering | None:
+        """If there is one that could pay, and that is exact for sums of so many bits."""
+        if (found := Filtering.of(points, window, stride)) is None:
+            return None
+        whole = WholeFiltering(*found)
+        # The factors that it has to defer must divide its weights.
+        scaled = np.multiply(found.weights, whole.scale)
+        fits = np.allclose(whole.weights * np.c_[whole._deferred], scaled)
+        return whole if fits and sum_bits + whole.lost_bits(2) <= 32 else None
+
+    @property
+    def name(self) -> str:
+        return f"exact F({self.tile}, {self.taps})"
+
     @property
     def scale(self) -> int:
         return math.lcm(*(round(1 / x) for x in _TRANSFORMS[self.points].weights.values()))
@@ -130,13 +149,6 @@ class WholeFiltering(Filtering):
     def weights(self) -> list[list[float]]:
         rows = zip(super().weights, self._deferred, strict=True)
         return [[round(x * self.scale / factor) for x in row] for row, factor in rows]
-
-    @property
-    def fits(self) -> bool:
-        """Whether the factors that it has to defer divide its weights."""
-        return np.allclose(
-            self.weights * np.c_[self._deferred], np.multiply(super().weights, self.scale)
-        )
 
     def lost_bits(self, axes: int) -> int:
         """Of the 32 of its sums."""

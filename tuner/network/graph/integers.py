@@ -24,7 +24,7 @@ from te.operator.definition import Descriptors, Tactic
 from te.ops import winograd
 from te.ops.base import BuiltIn, Operand, built_in
 from te.ops.checks import expect_dtype
-from te.ops.convolution import Convolution, winograd_filterings
+from te.ops.convolution import Convolution, winograd_tactics
 from te.ops.elementwise import broadcast
 from te.ops.formulas import expect_broadcast, reduce_axes
 from te.ops.layouts import AxisOrder
@@ -77,7 +77,7 @@ def integer_matmul(
 
 
 def _convolve(
-    filtering: winograd.WholeFiltering | None,
+    filtering: winograd.Filtering | None,
     x: Tensor,
     weights: Tensor,
     x_zero: Any,
@@ -87,23 +87,16 @@ def _convolve(
 ) -> Tensor:
     dtype = "int16" if filtering else "int32"
     operands = _centred("input", x, x_zero, dtype), _centred("weights", weights, w_zero, dtype)
-    x, weights, window, _ = checked = Convolution.of(*operands, None, **geometry)
-    sums = winograd.sums(x, weights, window, filtering) if filtering else checked.sums()
+    sums = Convolution.of(*operands, None, **geometry).sums_by(filtering)
     return AxisOrder(geometry["layout"]).stored(sums)
 
 
-def _winograd_tactics(operator: BuiltIn, inputs: Descriptors) -> Sequence[Tactic]:
-    tactics = []
-    for n, found in winograd_filterings(operator, inputs).items():
-        f = winograd.WholeFiltering(*found)
-        if f.fits and operator.attributes["sum_bits"] + f.lost_bits(2) <= 32:
-            formula = functools.partial(operator.through, functools.partial(_convolve, f))
-            name = f"exact F({f.tile}, {f.taps})"
-            tactics.append(Tactic(n, name, formula=formula, algorithm="winograd"))
-    return tactics
+def _exact_tactics(operator: BuiltIn, inputs: Descriptors) -> Sequence[Tactic]:
+    exact = functools.partial(winograd.WholeFiltering.within, operator.attributes["sum_bits"])
+    return winograd_tactics(operator, inputs, _convolve, exact)
 
 
-@built_in(inputs=4, alternatives=_winograd_tactics)
+@built_in(inputs=4, alternatives=_exact_tactics)
 def integer_conv(
     x: Operand,
     weights: Operand,

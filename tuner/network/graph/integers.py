@@ -26,9 +26,9 @@ from te.ops.base import BuiltIn, Operand, built_in
 from te.ops.checks import expect_dtype
 from te.ops.convolution import Convolution, winograd_tactics
 from te.ops.elementwise import broadcast
-from te.ops.formulas import expect_broadcast, reduce_axes
+from te.ops.formulas import ceil_div, expect_broadcast, reduce_axes, replaced, smaller, tabulate
 from te.ops.layouts import AxisOrder
-from te.ops.quantization import PLAIN_ZERO_POINTS, centred, saturated
+from te.ops.quantization import PLAIN_ZERO_POINTS, QUANTIZED, centred, saturated
 from te.ops.transposed import transposed_sums
 from te.ops.windows import Padding, PerAxis
 from tuner.network.graph.constants import holding
@@ -56,7 +56,7 @@ def as_zero(values: Array) -> Zero:
 
 
 def _centred(role: str, x: Tensor, zero: Any, dtype: str = "int32") -> Tensor:
-    expect_dtype(role, x, BYTES)
+    expect_dtype(role, x, QUANTIZED)
     if isinstance(zero, Tensor):
         expect_broadcast("zero point", zero, x.shape)
     return broadcast(lambda value, z: centred(value, z, dtype), f"{x.name}.centred", x, zero)
@@ -71,9 +71,36 @@ def integer_matmul(
     *,
     transpose_a: bool = False,
     transpose_b: bool = False,
+    run: int | None = None,
 ) -> Tensor:
-    operands = _centred("a", a, a_zero), _centred("b", b, b_zero)
-    return ops.matmul(*operands, transpose_a=transpose_a, transpose_b=transpose_b)
+    """With a `run`, only so many terms are summed in int32, and those sums in float64.
+
+    That is exact too, and does not wrap around at any length. It is for matrices, not vectors.
+    """
+    left, right = _centred("a", a, a_zero), _centred("b", b, b_zero)
+    if run:
+        left, right = _in_runs(left, -1 - transpose_a, run), _in_runs(right, -2 + transpose_b, run)
+    sums = ops.matmul(left, right, transpose_a=transpose_a, transpose_b=transpose_b)
+    if not run:
+        return sums
+    r = lang.reduce_axis((0, sums.shape[-3]), name="run")
+
+    def total(*i: Any) -> Any:
+        return lang.sum(sums(*i[:-2], r, *i[-2:]).astype("float64"), axis=r)
+
+    return tabulate([*sums.shape[:-3], *sums.shape[-2:]], total, "total")
+
+
+def _in_runs(x: Tensor, depth: int, run: int) -> Tensor:
+    """Each matrix as a batch of them, cut along one of its axes. Zeros fill up the last."""
+    terms, axis = x.shape[depth], x.ndim + depth
+
+    def element(*i: Any) -> Any:
+        term = i[-3] * run + i[depth]
+        return lang.if_then_else(term < terms, x[replaced([*i[:-3], *i[-2:]], axis, term)], 0)
+
+    *batch, rows, columns = replaced(x.shape, axis, smaller(terms, run))
+    return tabulate([*batch, ceil_div(terms, run), rows, columns], element, f"{x.name}.runs")
 
 
 def _convolve(

@@ -10,12 +10,15 @@ dequantized bytes is the dequantized product of the bytes, and the rest is arith
 
 The last line is `QLinearConv`, to the bit. Each step stands alone, so a product with no `quantize`
 after it, or with a float bias or any activation in between, is still an integer one.
+
+No sum may wrap around. Its bound follows from the dtypes, the zero points, and the values of known
+weights. A matrix product that could pass it, as one of symbolic length can, is summed in runs.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,6 +29,8 @@ from te.lang import dtypes
 from te.lang.dtypes import Array
 from te.lang.tensor import Tensor
 from te.ops.base import BuiltIn
+from te.ops.formulas import ceil_div
+from te.ops.quantization import QUANTIZED
 from tuner.network.graph.arithmetic import changed, letters_of
 from tuner.network.graph.constants import holding, value_of
 from tuner.network.graph.graph import ModelGraph, Node
@@ -41,10 +46,13 @@ from tuner.network.graph.integers import (
     saturate,
 )
 from tuner.network.graph.movement import REARRANGEMENTS
+from tuner.network.graph.widening import widen
 
 _MATRIX_PRODUCTS = ops.matmul, ops.batch_matmul, ops.dense
 # Sums and biases each keep below this, so that neither they nor their total wraps in int32.
 _LARGEST_SUM = 2**30
+# Shorter runs of a sum are slower than floats. Each is whole words, which hold up to four terms.
+_SHORTEST_RUN, _WORD = 128, 4
 # A bias scale this close to the sums' differs only by having been rounded.
 _SAME_SCALE = 1e-6
 # With scales in this range, no dequantized int32 overflows or is a denormal.
@@ -82,10 +90,10 @@ class _Quantized(NamedTuple):
         return as_zero(self.aligned(self.zeros))
 
     @property
-    def reach(self) -> int:
-        """The furthest that a value can be from its zero point."""
+    def limits(self) -> tuple[int, int]:
+        """How far a value can be below its zero point, and how far above."""
         low, high = dtypes.integer_range(self.integers.dtype)
-        return max(high - int(self.zeros.min()), int(self.zeros.max()) - low)
+        return int(self.zeros.max()) - low, high - int(self.zeros.min())
 
     def divided(self, scale: np.float32) -> Tensor | None:
         """Dequantized, and in steps of another scale."""
@@ -95,6 +103,9 @@ class _Quantized(NamedTuple):
     def dequantized(self) -> Tensor | None:
         if not ((self.scales > _LEAST_SCALE) & (self.scales < _GREATEST_SCALE)).all():
             return None
+        if self.integers.dtype == "float64":  # the total of several runs
+            scales = holding(self.aligned(self.scales), "scale")
+            return ops.multiply(ops.cast(self.integers, "float32"), scales)
         quantization = ops.Quantization(self.scales, self.zeros, self.axis, symmetric=False)
         return ops.dequantize(self.integers, quantization)
 
@@ -107,14 +118,14 @@ def is_quantized_table(tensor: Tensor) -> bool:
 
 
 def multiply_integers(graph: ModelGraph, node: Node) -> Tensor | None:
-    """Both operands are dequantized bytes, whose scales do not vary along the sum."""
+    """Both operands are dequantized integers, whose scales do not vary along the sum."""
     if not node.is_a(ops.conv, ops.conv_transpose, *_MATRIX_PRODUCTS):
         return None
-    a, b = (_bytes_behind(graph, x) for x in node.inputs[:2])
+    a, b = (_integers_behind(graph, x) for x in node.inputs[:2])
     if not a or not b or node.outputs[0].dtype != "float32":
         return None
     found = (_matrix_product if node.is_a(*_MATRIX_PRODUCTS) else _convolution)(node, a, b)
-    if not (found and found.is_small(a, b)):
+    if not found:
         return None
     if (real := found.sums.dequantized()) is None or len(node.inputs) == 2:
         return real
@@ -137,7 +148,7 @@ def open_quantized_conv(graph: ModelGraph, node: Node) -> Tensor | None:
     if not {x.integers.dtype, weights.integers.dtype, y.dtype}.issubset(BYTES):
         return None
     found = _convolution(node, x, weights)
-    if not (found and found.is_small(x, weights) and all(map(_is_small_bias, bias))):
+    if not (found and all(map(_is_small_bias, bias))):
         return None
     sums = found.sums
     for values in (
@@ -155,7 +166,8 @@ def bound_sums(graph: ModelGraph, node: Node) -> Tensor | None:
     weights, zero = value_of(node.inputs[1]), node["w_zero"]
     zero = value_of(node.inputs[-1]) if zero is None else zero
     spelling = node["weight_layout"] or "O"
-    if weights is None or zero is None or not spelling.isupper():
+    are_bytes = all(x.dtype in BYTES for x in node.inputs[:2])
+    if weights is None or zero is None or not (are_bytes and spelling.isupper()):
         return None
     within = tuple(axis for axis in range(weights.ndim) if axis != spelling.index("O"))
     largest = 255 * np.abs(weights.astype(np.int16) - zero).sum(within, np.int64).max(initial=0)
@@ -253,19 +265,25 @@ def _divided(graph: ModelGraph, x: Tensor, scale: np.float32, depth: int) -> Ten
 
 
 def _before_moves(graph: ModelGraph, tensor: Tensor) -> tuple[Tensor, list[Node]]:
+    """What a tensor was before it was rearranged or widened, and the rearrangements."""
     moves: list[Node] = []
-    while move := graph.producer(tensor, *REARRANGEMENTS):
-        tensor, moves = move.inputs[0], [move, *moves]
+    while move := graph.producer(tensor, widen, *REARRANGEMENTS):
+        tensor, moves = move.inputs[0], moves if move.is_a(widen) else [move, *moves]
     return tensor, moves
 
 
-def _bytes_behind(graph: ModelGraph, tensor: Tensor) -> _Quantized | None:
-    """What a tensor was dequantized from. With one scale, it may have been rearranged since."""
+def _integers_behind(graph: ModelGraph, tensor: Tensor) -> _Quantized | None:
+    """What a tensor was dequantized from. With one scale, it may have been rearranged since.
+
+    A product of the integers skips the rounding of each dequantized value, but not an overflow.
+    """
     tensor, moves = _before_moves(graph, tensor)
     source = graph.producer(tensor, ops.dequantize)
-    if not source or source.inputs[0].dtype not in BYTES or tensor.dtype != "float32":
+    if not source or source.inputs[0].dtype not in QUANTIZED or tensor.dtype == "float64":
         return None
     found = _Quantized.of(source)
+    if max(found.limits) * float(found.scales.max()) > float(dtypes.float_limits(tensor.dtype).max):
+        return None
     for move in moves:
         found = found._replace(integers=move.applied_to([found.integers])[0])
     return None if moves and found.axis is not None else found
@@ -276,10 +294,25 @@ class _Product(NamedTuple):
 
     sums: _Quantized
     trailing: int
-    terms: Any
 
-    def is_small(self, a: _Quantized, b: _Quantized) -> bool:
-        return isinstance(self.terms, int) and self.terms * a.reach * b.reach < _LARGEST_SUM
+
+def _stays_small(x: _Quantized, weights: _Quantized, axes: Sequence[int], terms: int) -> bool:
+    """Whether no sum of so many terms can reach the limit. They lie along these axes of `weights`.
+
+    If there are more terms than that, each run of them is a sum.
+    """
+    below, above = x.limits
+    if terms * max(below, above) * max(weights.limits) < _LARGEST_SUM:
+        return True
+    if (values := value_of(weights.integers)) is None or not values.size:
+        return False
+    values = values.astype(np.int32) - weights.aligned(weights.zeros)
+    rows = np.moveaxis(values, axes, range(len(axes)))
+    rows = rows.reshape(math.prod(rows.shape[: len(axes)]), -1)
+    starts = np.arange(0, len(rows), terms)
+    plus, minus = (np.add.reduceat(y.clip(0), starts, dtype=np.int64) for y in (rows, -rows))
+    largest = np.maximum(plus * above + minus * below, plus * below + minus * above)
+    return bool(largest.max() < _LARGEST_SUM)
 
 
 def _is_small_bias(values: Array | None) -> bool:
@@ -303,11 +336,28 @@ def _matrix_product(node: Node, a: _Quantized, b: _Quantized) -> _Product | None
         axis = rank - 1 - (right > 1)
     else:
         return None
-    sums = integer_matmul(
-        a.integers, b.integers, a.zero, b.zero, transpose_a=flip_a, transpose_b=flip_b
-    )
-    terms = a.integers.shape[-2 if flip_a and left > 1 else -1]
-    return _Product(_sums(sums, a.scales, b.scales, axis), 0, terms)
+    first, second = max(left - 1 - flip_a, 0), max(right - 2 + flip_b, 0)
+    terms = a.integers.shape[first]
+    for run in _run_lengths(terms, a, b):
+        if _stays_small(a, b, [second], run) or _stays_small(b, a, [first], run):
+            is_whole = isinstance(terms, int) and run == terms
+            flips: Any = {"transpose_a": flip_a, "transpose_b": flip_b}
+            operands = a.integers, b.integers, a.zero, b.zero
+            sums = integer_matmul(*operands, **flips, run=None if is_whole else run)
+            return _Product(_sums(sums, a.scales, b.scales, axis), 0)
+    return None
+
+
+def _run_lengths(terms: Any, a: _Quantized, b: _Quantized) -> Iterator[int]:
+    """Those to try for a matrix product, longest first: all its terms, half of them, and so on."""
+    if isinstance(terms, int):
+        yield terms
+    if min(a.integers.ndim, b.integers.ndim) < 2:
+        return
+    run = ceil_div(terms, 2 * _WORD) * _WORD if isinstance(terms, int) else 1 << 16
+    while run >= _SHORTEST_RUN:
+        yield run
+        run = ceil_div(run, 2 * _WORD) * _WORD
 
 
 def _convolution(node: Node, x: _Quantized, weights: _Quantized) -> _Product | None:
@@ -318,6 +368,14 @@ def _convolution(node: Node, x: _Quantized, weights: _Quantized) -> _Product | N
         return None
     if weights.axis not in (None, filters := spelling.index("O")):
         return None
+    summed = [axis for axis in range(weights.integers.ndim) if axis != filters]
+    terms = math.prod(weights.integers.shape[axis] for axis in summed)
+    if not (isinstance(terms, int) and _stays_small(x, weights, summed, terms)):
+        return None
+    # Over a window, 16 bits are slower than floats, which have Winograd's algorithm.
+    has_window = terms > weights.integers.shape[spelling.index("I")]
+    if has_window and not {x.integers.dtype, weights.integers.dtype}.issubset(BYTES):
+        return None
     product: Callable[..., Tensor] = integer_conv_transpose if is_transposed else integer_conv
     names = ["strides", "padding", "dilations", "groups", "layout", "weight_layout"]
     settings = {
@@ -327,9 +385,8 @@ def _convolution(node: Node, x: _Quantized, weights: _Quantized) -> _Product | N
     channels, scales = letters.index("C"), weights.scales
     if is_transposed and weights.axis is not None:
         scales = np.tile(scales, node["groups"])
-    terms = math.prod(n for axis, n in enumerate(weights.integers.shape) if axis != filters)
     axis = None if weights.axis is None else channels
-    return _Product(_sums(sums, x.scales, scales, axis), sums.ndim - 1 - channels, terms)
+    return _Product(_sums(sums, x.scales, scales, axis), sums.ndim - 1 - channels)
 
 
 def _sums(sums: Tensor, first: Array, second: Array, axis: int | None) -> _Quantized:

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import te
+import tuner
 from te import ops
 from te.ops import Quantization
 from tests.helpers import assert_same
@@ -14,6 +15,7 @@ from tests.tuner.network.graph.common import arrays_for, declared_again, rewritt
 from tuner.network.graph.fusion import layers_of
 from tuner.network.graph.graph import ModelGraph
 from tuner.network.graph.rewrites import rewrite
+from tuner.network.graph.widening import widen
 
 A, B, C = Quantization(0.5, 3), Quantization(0.25, 100), Quantization(64, 120)
 IMAGE, ROWS = te.placeholder((2, 4, 5, 6), "uint8"), te.placeholder((3, 5, 6), "int8")
@@ -27,6 +29,10 @@ def scales(count):
 def table(*shape, axis=None, dtype="int8", zero=0):
     each = 0.125 if axis is None else scales(shape[axis])
     return ops.dequantize(weights(*shape, dtype=dtype), Quantization(each, zero, axis))
+
+
+def unknown(shape, dtype, quantization=A):
+    return ops.dequantize(te.placeholder(shape, dtype), quantization)
 
 
 def bias(count, factor=0.5, largest=999):
@@ -50,6 +56,8 @@ def bias(count, factor=0.5, largest=999):
         ops.matmul(table(5, 4, axis=1), R, transpose_a=True),
         ops.matmul(table(4, 6, axis=0), ops.dequantize(te.placeholder((6,), "uint8"), B)),
         ops.dense(R, table(4, 6, axis=0), bias(4), transpose_weights=True),
+        ops.matmul(unknown((2, 3), "int16"), table(3, 4, axis=1)),
+        ops.conv(unknown((1, 2, 5, 6), "uint16", Quantization(0.5, 30000)), table(3, 2, 1, 1)),
     ],
 )
 def test_a_product_of_dequantized_bytes_is_an_integer_one(y):
@@ -65,13 +73,54 @@ def test_a_product_of_dequantized_bytes_is_an_integer_one(y):
         ops.conv(ops.dequantize(IMAGE, Quantization(scales(4), axis=1)), table(3, 4, 1, 1)),
         ops.matmul(R, table(6, 4, axis=0)),
         ops.matmul(ops.dequantize(ROWS, Quantization(scales(5), axis=1)), table(6, 4, axis=1)),
-        ops.matmul(ops.dequantize(te.placeholder((2, 6), "int16"), A), table(6, 4)),
-        ops.matmul(ops.dequantize(te.placeholder((1, 40000), "uint8"), A), table(40000, 1)),
+        ops.matmul(unknown((2, 6), "int16"), unknown((6, 4), "int16")),
+        ops.matmul(unknown((40000,), "uint8"), unknown((40000, 1), "uint8")),
+        ops.conv(unknown((1, 4, 5, 6), "int16"), table(3, 4, 3, 3)),
+        ops.conv(unknown((1, 900, 2, 2), "uint16"), table(3, 900, 1, 1)),
         ops.matmul(ops.dequantize(ROWS, Quantization(1e-36)), table(6, 4)),
     ],
 )
 def test_a_product_stays_in_floats_if_its_scales_do_not_factor_out_or_it_could_wrap(y):
     assert "integer" not in rewritten(y, tolerance=1e-6)
+
+
+@pytest.mark.parametrize(("flip_a", "flip_b"), [(False, True), (True, False)])
+def test_a_product_of_symbolic_length_is_an_integer_one_that_never_wraps(flip_a, flip_b):
+    n, order = te.var("n"), [slice(None, None, -1 if flip else 1) for flip in (flip_a, flip_b)]
+    a = te.placeholder((2, *(3, n)[order[0]]), "uint8", "a")
+    b = te.placeholder((n, 5)[order[1]], "int8", "b")
+    operands = ops.dequantize(a, Quantization(0.5)), ops.dequantize(b, B)
+    engine = tuner.compile_model(
+        [a, b, ops.matmul(*operands, transpose_a=flip_a, transpose_b=flip_b)]
+    )
+    assert "multiply integers" in [x.rule for x in engine.rewrites]
+    for length in (1, 7, 16384, 16385, 70001):
+        left = np.random.default_rng(length).integers(250, 256, (2, 3, length))
+        right = np.random.default_rng(length).integers(-128, -120, (length, 5))
+        x, y = left.swapaxes(1, 2) if flip_a else left, right.T if flip_b else right
+        [got] = engine.run({"a": x.astype("uint8"), "b": y.astype("int8")})
+        assert_same(got, (left @ (right - 100) / 8).astype("float32"))
+
+
+@pytest.mark.parametrize(("largest", "is_in_runs"), [(10, False), (127, True)])
+def test_known_weights_decide_how_many_terms_of_16_bits_fit_one_sum(largest, is_in_runs):
+    x, w = te.placeholder((2, 1001), "uint16", "x"), np.full((1001, 3), [largest, 1, -1], "int8")
+    y = ops.matmul(ops.dequantize(x, Quantization(1)), ops.dequantize(w, Quantization(1)))
+    rewrite(graph := ModelGraph([y]))
+    assert graph.nodes[0].name == "integer_matmul" and bool(graph.nodes[0]["run"]) == is_in_runs
+    [got] = tuner.compile_model([x, y]).run({"x": np.full(x.shape, 65535, "uint16")})
+    assert_same(got[1], (65535 * w.sum(axis=0)).astype("float32"))
+
+
+def test_values_that_are_dequantized_to_float16_are_multiplied_as_integers_unless_they_overflow():
+    def product(scale):
+        rows = ops.dequantize(ROWS, Quantization(scale), "float16")
+        columns = widen(ops.transpose(ops.dequantize(weights(4, 6, dtype="int8"), B, "float16")))
+        return ops.matmul(widen(rows), columns)
+
+    assert rewritten(product(0.5)) == "integer_matmul dequantize"
+    rewrite(graph := ModelGraph([product(1000)]))
+    assert graph.nodes[-1].name == "matmul"
 
 
 def test_a_bias_is_added_as_integers_only_if_it_has_their_scale_and_cannot_wrap():

@@ -272,12 +272,14 @@ class Kernel(ABC):
             version = self._version_for(sizes)
             check_relations(version._profile.relations if version._profile else (), sizes)
             check_sizes(sizes, version._routine.sizes, version._doubtful_extents)
-            stored = tuple(concrete_shape(stored_extents(x), sizes) for x in self.parameters)
-            plan = version._plan_at(sizes, stored)
+            plan = version._plan_at(sizes, self._shapes_at(sizes))
             if len(self._plans) >= _MAX_PLANS:
                 self._plans.clear()
             self._plans[shapes] = plan
         return plan
+
+    def _shapes_at(self, sizes: Sizes) -> Shapes:
+        return tuple(concrete_shape(stored_extents(x), sizes) for x in self.parameters)
 
     def _version_for(self, sizes: Sizes) -> Self:
         profiles = [version._profile or Profile() for version in self.versions]

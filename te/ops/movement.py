@@ -281,7 +281,7 @@ def pad(x: Operand, padding: Any, mode: str = "constant", value: float = 0) -> T
             if mode == "constant":
                 inside += [index >= 0] * is_late + [index < x.shape[n]] * is_early
             elif is_late or is_early:
-                index = _folded(index if same(crop, 0) else index + crop, kept[n], mode)
+                index = brought_inside(index if same(crop, 0) else index + crop, kept[n], mode)
                 index = index if same(crop, 0) else index - crop
             source.append(index)
         if any(isinstance(length, int) and length < 0 for length in kept):
@@ -375,7 +375,7 @@ def _bounds(length: Any, start: int | None, end: int | None, step: int) -> tuple
     return bound(start, first), bound(end, stop)
 
 
-def _folded(index: Any, length: Any, mode: str) -> Any:
+def brought_inside(index: Any, length: Any, mode: str) -> Any:
     """An index that may be outside an axis, brought back into it."""
     if mode == "edge":
         return clamped(index, length)

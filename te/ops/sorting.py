@@ -104,14 +104,14 @@ def top_k(x: Operand, k: int, axis: int = -1, largest: bool = True) -> tuple[Ten
 
 def _keyed(x: Tensor, axis: int, descending: bool) -> _Rows:
     def key(*i: Any) -> Any:
-        ordered = _ordered_bits(x(*i[:axis], i[-1], *i[axis:-1]))
+        ordered = ordered_bits(x(*i[:axis], i[-1], *i[axis:-1]))
         return ordered if descending else ~ordered
 
     shape = (*x.shape[:axis], *x.shape[axis + 1 :], x.shape[axis])
     return _Rows(shape, key)
 
 
-def _ordered_bits(value: Any) -> Any:
+def ordered_bits(value: Any) -> Any:
     """An integer of at least 32 bits that compares as the value does."""
     if value.dtype not in dtypes.FLOATS:
         return value.astype("int32") if dtypes.size_of(value.dtype) < 4 else value

@@ -5,6 +5,8 @@
 3. Choose each tensor's format (`planner`). Each layer is then a task of the tuner (`layers`).
 4. If there is time, tune the layers (`tune`), and choose the formats again.
 5. Link each layer's best schedule on record, or else its default, into an engine (`program`).
+
+A model with control flow is first cut into segments, and each goes through 2 to 5 (`segmenting`).
 """
 
 from __future__ import annotations
@@ -16,7 +18,6 @@ from dataclasses import replace
 from typing import Any
 
 from targets.target import parse_target
-from te.lang.declare import placeholder
 from te.lang.profiles import Profile
 from te.lang.tensor import ExternOp
 from tuner.errors import TuningError
@@ -27,6 +28,8 @@ from tuner.network.graph.graph import ModelGraph
 from tuner.network.graph.rewrites import rewrite
 from tuner.network.model import Defaults, Model, NamedFormats, read_model
 from tuner.network.planner import Plan, Planner
+from tuner.network.segmenting import compile_segments
+from tuner.network.storage import Contents
 from tuner.network.tune import shares_of_sizes, tune_layers
 from tuner.network.weights import Weights
 from tuner.options import Algorithms, Options, Profiles
@@ -101,11 +104,25 @@ def build_engine(model: Model, options: Options, report: Report = lambda progres
     """The formats and the profiles are the model's. Without `options.seconds`, nothing is tuned."""
     if options.cluster is not None:
         _check_cluster(options)
+    weights = Weights(parse_target(options.target))
+
+    def compile_one(part: Model, seconds: float) -> Contents:
+        return _compiled(part, replace(options, seconds=seconds), weights, report)
+
+    if model.steps:
+        contents = compile_segments(model, options.target, options.seconds or 0, compile_one)
+    else:
+        contents = compile_one(model, options.seconds or 0)
+    overrides = model.defaults and _overrides(model.defaults, contents.interface, options)
+    return Engine(*contents, overrides, {**model.sources, **database_files(options.db)})
+
+
+def _compiled(model: Model, options: Options, weights: Weights, report: Report) -> Contents:
+    """Of a model without control flow."""
     graph = ModelGraph(model.outputs)
     rewrites = rewrite(graph, _byte_dtype(options.target))
     graph.separate_outputs()
     layers, allowed, programs = layers_of(graph, model.profiles[0].opt), model.formats, []
-    weights = Weights(parse_target(options.target))
     for profile in model.profiles:
         arguments = list(zip([*model.inputs, *graph.outputs], allowed, strict=True))
         planner = Planner(layers, arguments, options, profile)
@@ -122,10 +139,7 @@ def build_engine(model: Model, options: Options, report: Report = lambda progres
         programs.append(weights.packed(planner.program(plan)))
         # One engine has one format for each argument, so the first profile decides for the rest.
         allowed = [(name,) for _, name in plan.arguments]
-    interface = _interface(model, plan)
-    overrides = model.defaults and _overrides(model.defaults, interface, options)
-    sources = {**model.sources, **database_files(options.db)}
-    return Engine(interface, programs, rewrites, options.target, overrides, sources)
+    return Contents(_interface(model, plan), programs, rewrites, options.target)
 
 
 def _byte_dtype(target: str) -> str:
@@ -161,13 +175,7 @@ def _check_cluster(options: Options) -> None:
 
 
 def _interface(model: Model, plan: Plan) -> ExternOp:
-    inputs = [placeholder(x.shape, x.dtype, x.name) for x in model.declared or model.inputs]
-    shapes, types = [x.extents for x in model.outputs], [x.dtype for x in model.outputs]
-    formats = [name for _, name in plan.arguments]
-    interface = ExternOp("engine", inputs, shapes, types, Engine.run, formats)
-    for tensor, name in zip(interface.outputs, model.output_names, strict=True):
-        tensor.name = name
-    return interface
+    return model.interface([name for _, name in plan.arguments], Engine.run)
 
 
 def _draft(model: Model, planner: Planner, plan: Plan, profile: Profile, target: str) -> Engine:

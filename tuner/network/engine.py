@@ -14,6 +14,7 @@ from targets import Parameter, TargetError, Timing
 from targets.export.interface import Interface, Location
 from targets.kernel import dispatching
 from targets.output import Sources
+from targets.sequence import KernelSequence
 from targets.target import parse_target
 from targets.timing import format_seconds
 from te.errors import ArgumentError
@@ -25,6 +26,7 @@ from te.operator.report import Reformat, caveats
 from tuner.network import storage
 from tuner.network.graph.rewrites import Rewrite
 from tuner.network.program import EngineProgram, Layer
+from tuner.network.segmented import SegmentedKernel, SegmentedProgram
 from tuner.records.schema import one_line, table
 
 _TIMED_RUNS = 7
@@ -90,7 +92,7 @@ class Engine:
     def __init__(
         self,
         interface: ExternOp,
-        programs: Sequence[EngineProgram],
+        programs: Sequence[EngineProgram | SegmentedProgram],
         rewrites: Sequence[Rewrite],
         target: str,
         overrides: Overrides | None = None,
@@ -100,8 +102,7 @@ class Engine:
         self._file: Sources = {}  # that it was loaded from, which only `save` may replace
         self._overrides = overrides
         self._contents = storage.Contents(interface, programs, rewrites, target)
-        device = parse_target(target)
-        self._sequences = [device.link(x.routine(interface), target) for x in programs]
+        self._sequences = [_linked(x, interface, target) for x in programs]
         self._kernel = dispatching(self._sequences)
         parameters = self._kernel.parameters
         self.target = target
@@ -153,6 +154,8 @@ class Engine:
         Returns:
             The seconds of each of `layers`.
         """
+        if inputs is None and isinstance(first := self._sequences[0], SegmentedKernel):
+            return first.typical_seconds()
         return self._sequences[0].step_seconds(self._given_or_made_up(inputs), _TIMED_RUNS)
 
     def explain(self, inputs: Any = None) -> str:
@@ -208,7 +211,12 @@ class Engine:
         own, device = parse_target(self.target), parse_target(target or self.target)
         if not (own.exports_sequences and device.exports_sequences):
             raise TargetError("only an engine for a CPU can be exported, and only for a CPU")
-        interface, programs, _, _ = self._contents
+        interface, everything, _, _ = self._contents
+        if not (programs := [x for x in everything if isinstance(x, EngineProgram)]):
+            raise TargetError(
+                "an engine with branches, loops or sizes that depend on data cannot be exported, "
+                "since Python runs what lies between its segments"
+            )
         programs = programs if device == own else [x.compiled_for(device) for x in programs]
         routines = [program.routine(interface) for program in programs]
         sources = {**self._sources, **self._file}
@@ -258,6 +266,15 @@ class Engine:
             )
 
         return [parameter.pack(made_up(parameter.tensor)) for parameter in self.inputs]
+
+
+def _linked(
+    program: EngineProgram | SegmentedProgram, interface: ExternOp, target: str
+) -> KernelSequence:
+    if isinstance(program, EngineProgram):
+        return parse_target(target).link(program.routine(interface), target)
+    segments = [Engine(own, [x], (), target) for own, x in program.segments]
+    return SegmentedKernel(program, interface, segments, target)
 
 
 def stopwatch(engine: Engine) -> Callable[[], list[float]]:

@@ -12,12 +12,14 @@ import numpy as np
 from targets import host
 from targets.output import Sources
 from te.errors import ModelError
+from te.lang.declare import placeholder
 from te.lang.dtypes import Array
 from te.lang.formats import LINEAR
 from te.lang.profiles import Profile, profile_of
 from te.lang.shapes import size_variables
 from te.lang.tensor import (
     ConstantOp,
+    ExternOp,
     PlaceholderOp,
     Tensor,
     input_placeholders,
@@ -25,6 +27,7 @@ from te.lang.tensor import (
     whole_program,
 )
 from tuner.errors import TuningError
+from tuner.network.flow.steps import Step
 from tuner.network.hints import lengthened
 from tuner.options import Profiles, allowed_formats
 
@@ -46,6 +49,7 @@ class Model(NamedTuple):
     """`formats` has those that are allowed for each input and then each output.
 
     `declared` has the inputs as the caller knows them, if relations have changed their extents.
+    `steps` define the sizes that depend on data, and the results of branches and loops.
     """
 
     inputs: list[Tensor]
@@ -57,6 +61,16 @@ class Model(NamedTuple):
     sources: Sources
     defaults: Defaults | None = None
     declared: Sequence[Tensor] = ()
+    steps: Sequence[Step] = ()
+
+    def interface(self, formats: Sequence[str], function: Callable[..., Any]) -> ExternOp:
+        """What its engine's caller sees."""
+        inputs = [placeholder(x.shape, x.dtype, x.name) for x in self.declared or self.inputs]
+        shapes, types = [x.extents for x in self.outputs], [x.dtype for x in self.outputs]
+        interface = ExternOp("engine", inputs, shapes, types, function, formats)
+        for tensor, name in zip(interface.outputs, self.output_names, strict=True):
+            tensor.name = name
+        return interface
 
 
 def read_model(
@@ -78,7 +92,7 @@ def read_model(
         raise TuningError(
             f"profiles= must be a list such as [{{'n': (1, 8, 64)}}], not {profiles!r}"
         )
-    defaults, sources = None, {}
+    defaults, sources, flow = None, {}, None
     if isinstance(source, Tensor | list | tuple):
         if shapes or operators:
             raise TuningError("shapes= and operators= are for ONNX models; tensors have their own")
@@ -96,7 +110,7 @@ def read_model(
                 external_files(loaded.model, loaded.path), "the model's weights"
             )
             sources[loaded.path] = "the model"
-        inputs, outputs, names, specialized, built_in, declared, relations = import_model(
+        inputs, outputs, names, specialized, built_in, declared, relations, flow = import_model(
             loaded, shapes or {}, listed, operators, examples
         )
         completed = relations.profiles
@@ -110,11 +124,19 @@ def read_model(
 
             defaults = Defaults(built_in, read_again)
     arguments = list(zip([*(x.name for x in inputs), *names], [*inputs, *outputs], strict=True))
-    extents = [n for op in operations(x.op for x in outputs) for x in op.outputs for n in x.extents]
+    steps = flow.steps if flow else ()
+    computed = [*outputs, *(x for step in steps for x in step.reads if isinstance(x, Tensor))]
+    extents = [
+        n for op in operations(x.op for x in computed) for x in op.outputs for n in x.extents
+    ]
     ranges = [lengthened(profile_of(declared, profile), extents) for profile in listed]
     ranges = completed(ranges) if completed else ranges
+    for profile in ranges:
+        profile.update(flow.sizes if flow else {})
     allowed = _formats(formats or {}, arguments)
-    return Model(inputs, outputs, names, allowed, ranges, specialized, sources, defaults, declared)
+    return Model(
+        inputs, outputs, names, allowed, ranges, specialized, sources, defaults, declared, steps
+    )
 
 
 def _arguments(tensors: Sequence[Any]) -> tuple[list[Tensor], list[Tensor]]:

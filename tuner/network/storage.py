@@ -7,6 +7,7 @@ the weights as the kernels read them, which depends on the schedules and not on 
 
 from __future__ import annotations
 
+import copy
 import functools
 import itertools
 import json
@@ -42,8 +43,10 @@ from te.text import serialize
 from te.version import __version__
 from tuner.measure.payload import pickled
 from tuner.network import pickles
+from tuner.network.flow.steps import Block
 from tuner.network.graph.rewrites import Rewrite
 from tuner.network.program import EngineProgram, Layer, LayerCall, LayerKernel, Part, workload_of
+from tuner.network.segmented import SegmentedProgram
 from tuner.workload import Workload
 
 FORMAT = 2
@@ -60,7 +63,7 @@ Json = dict[str, Any]
 
 class Contents(NamedTuple):
     interface: ExternOp
-    programs: Sequence[EngineProgram]
+    programs: Sequence[EngineProgram | SegmentedProgram]
     rewrites: Sequence[Rewrite]
     target: str
 
@@ -113,6 +116,20 @@ def _variables(interface: ExternOp) -> list[Var]:
     return size_variables(operations([interface]))
 
 
+def _dumped(interface: ExternOp) -> Json:
+    names = [tensor.name for tensor in interface.outputs]
+    return {"interface": serialize.dump(interface.outputs), "outputs": names}
+
+
+def _loaded(entry: Json) -> ExternOp:
+    outputs = serialize.load(entry["interface"])
+    for tensor, name in zip(outputs, entry["outputs"], strict=True):
+        tensor.name = name
+    interface = outputs[0].op
+    assert isinstance(interface, ExternOp)
+    return interface
+
+
 class _Writer:
     def __init__(self, archive: zipfile.ZipFile, contents: Contents) -> None:
         self._archive = archive
@@ -127,13 +144,26 @@ class _Writer:
             "format": FORMAT,
             "target": target,
             "maker": self._maker,
-            "interface": serialize.dump(interface.outputs),
-            "outputs": [tensor.name for tensor in interface.outputs],
+            **_dumped(interface),
             "rewrites": rewrites,
             "programs": list(map(self._program, programs)),
         }
 
-    def _program(self, program: EngineProgram) -> Json:
+    def _segment(self, interface: ExternOp, program: EngineProgram) -> Json:
+        """It has sizes of its own, and shares the weights."""
+        inside = copy.copy(self)
+        inside._sizes = _variables(interface)
+        return _dumped(interface) | inside._program(program)
+
+    def _program(self, program: EngineProgram | SegmentedProgram) -> Json:
+        relations = [[as_data(x, self._sizes), *y] for x, *y in program.profile.relations]
+        if isinstance(program, SegmentedProgram):
+            return {
+                "profile": [[self._sizes.index(var), *x] for var, x in program.profile.items()],
+                "relations": relations,
+                "block": program.block,
+                "segments": list(itertools.starmap(self._segment, program.segments)),
+            }
         codes = {code: n for n, code in enumerate(dict.fromkeys(x.code for x in program.kernels))}
         workloads = {code: workload_of(code) for code in codes}
 
@@ -149,7 +179,7 @@ class _Writer:
 
         return {
             "profile": [program.profile[var] for var in self._sizes],
-            "relations": [[as_data(x, self._sizes), *y] for x, *y in program.profile.relations],
+            "relations": relations,
             "buffer_bytes": [as_data(x, self._sizes) for x in program.buffer_bytes],
             "parts": [[n, x, as_data(y, self._sizes)] for n, (x, y) in program.parts.items()],
             "kernels": list(itertools.starmap(self._kernel, workloads.items())),
@@ -220,23 +250,34 @@ class _Reader:
         if kind_of(self._target) != kind_of(manifest["target"]):
             raise ModelError(f"{name} was scheduled for {manifest['target']!r}, not for {target!r}")
         self._device = parse_target(self._target)
-        outputs = serialize.load(manifest["interface"])
-        for tensor, output_name in zip(outputs, manifest["outputs"], strict=True):
-            tensor.name = output_name
-        interface = outputs[0].op
-        assert isinstance(interface, ExternOp)
-        self._interface, self._sizes = interface, _variables(interface)
+        self._interface = _loaded(manifest)
+        self._sizes = _variables(self._interface)
 
     def contents(self) -> Contents:
-        programs = list(map(self._program, self._manifest["programs"]))
+        programs = [
+            self._segmented(x) if "block" in x else self._program(x)
+            for x in self._manifest["programs"]
+        ]
         rewrites = [Rewrite(*entry) for entry in self._manifest["rewrites"]]
         return Contents(self._interface, programs, rewrites, self._target)
 
+    def _segmented(self, entry: Json) -> SegmentedProgram:
+        segments = []
+        for segment in entry["segments"]:
+            inside, interface = copy.copy(self), _loaded(segment)
+            inside._sizes = _variables(interface)
+            segments.append((interface, inside._program(segment)))
+        profile = Profile({self._sizes[n]: Range(*ends) for n, *ends in entry["profile"]})
+        profile.relations = self._relations(entry)
+        return SegmentedProgram(Block.from_json(entry["block"]), segments, profile)
+
+    def _relations(self, entry: Json) -> list[Relation]:
+        found = entry.get("relations", ())
+        return [Relation(from_data(x, self._sizes), *words) for x, *words in found]
+
     def _program(self, entry: Json) -> EngineProgram:
         profile = Profile(zip(self._sizes, (Range(*x) for x in entry["profile"]), strict=True))
-        profile.relations = [
-            Relation(from_data(x, self._sizes), *words) for x, *words in entry.get("relations", ())
-        ]
+        profile.relations = self._relations(entry)
         workloads = list(map(self._workload, entry["kernels"]))
         codes = list(map(self._code, entry["kernels"], workloads))
 

@@ -294,7 +294,7 @@ def test_all_that_is_unsupported_is_listed_at_once_before_any_tuning(db):
         [pool] d = MaxPool<kernel_shape=[2, 2], colour=3>(c)
         [mover] e = DepthToSpace<blocksize=2, mode="XYZ">(d)
         [narrow] y = Cast<to=17>(e) w2 = Identity(words)
-        [dynamic] r = Reshape(x, shape) dead = Unique(x) }"""
+        [dynamic] r = Unsqueeze(x, shape) dead = Det(x) }"""
     with pytest.raises(tuner.UnsupportedError) as caught:
         tuner.compile_model(model_of(text), seconds=100)
     assert set(str(caught.value).splitlines()[1:]) == {
@@ -305,7 +305,7 @@ def test_all_that_is_unsupported_is_listed_at_once_before_any_tuning(db):
         "  mode='XYZ' of DepthToSpace: DepthToSpace node 'mover'",
         "  the dtype float8e4m3fn: Cast node 'narrow'",
         "  'shape' must be known when the model is compiled, but depends on the values of the "
-        "inputs ['shape']: Reshape node 'dynamic'",
+        "inputs ['shape']: Unsqueeze node 'dynamic'",
     }
     assert not db.exists() and not tuner.onnx_backend.is_compatible(model_of(text))
     assert tuner.onnx_backend.is_compatible(small_network())
@@ -404,7 +404,7 @@ def test_the_page_of_operators_is_the_codes_own():
     expanded = sorted(x.name for x in schemas if has_body(x))
     lists = [
         "\n".join(textwrap.wrap(", ".join(names) + ".", 100))
-        for names in (sorted([*CONVERTERS, "If"]), expanded)
+        for names in (sorted(CONVERTERS), expanded)
     ]
     path = Path(__file__).parents[3] / "docs/onnx-operators.md"
     parts = path.read_text().split("<!-- generated -->\n")

@@ -163,3 +163,20 @@ def test_an_image_is_warped_by_a_computed_flow():
         lambda n: {"x": normal(n, 2, 5, 6)},
         w=normal(2, 2, 1, 1),
     )
+
+
+def test_a_deformable_convolution_samples_between_pixels_and_outside_the_image():
+    check(
+        """(float[BATCH, 6, 7, 8] x, float[BATCH, 36, 4, 7] at, float[BATCH, 18, 4, 7] mask)
+            => (float[?, ?, ?, ?] y) {
+            y = DeformConv<group=2, offset_group=3, strides=[2, 1], dilations=[1, 2],
+                           pads=[1, 0, 1, 1]>(x, w, at, b, mask)
+        }""",
+        lambda n: {
+            "x": normal(n, 6, 7, 8),
+            "at": 3 * normal(n, 36, 4, 7),
+            "mask": normal(n, 18, 4, 7),
+        },
+        w=normal(4, 3, 3, 2),
+        b=normal(4),
+    )

@@ -138,7 +138,7 @@ class ModelGraph:
         def inputs(tensor: Tensor) -> Sequence[Tensor]:
             if tensor in self._producers or isinstance(tensor.op, PlaceholderOp | ConstantOp):
                 return ()
-            nodes[node := _node_of(tensor)] = None
+            nodes[node := node_of(tensor)] = None
             self._producers |= {
                 x: node for x in node.outputs if x._application is tensor._application
             }
@@ -149,7 +149,7 @@ class ModelGraph:
         return [x for x in dict.fromkeys(self._sources(postorder(tensors, inputs))) if x in nodes]
 
 
-def _node_of(tensor: Tensor) -> Node:
+def node_of(tensor: Tensor) -> Node:
     if application := tensor._application:
         return Node(application.operator, list(application.inputs), application.outputs)
     op = tensor.op

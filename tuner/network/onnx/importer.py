@@ -30,17 +30,26 @@ from te.lang.profiles import profile_of
 from te.lang.shapes import size_variables
 from te.lang.tensor import ComputeOp, Tensor
 from te.operator.operator import Operator
+from tuner.network.flow.builder import Flow
 from tuner.network.graph.constants import folded, value_of
 from tuner.network.graph.quantized import is_quantized_table
-from tuner.network.onnx import protos, schemas
+from tuner.network.onnx import operators, protos, schemas  # noqa: F401 (for the converters)
 from tuner.network.onnx.few_bits import FewBits
 from tuner.network.onnx.fitting import fitted
 from tuner.network.onnx.inputs import input_shapes
-from tuner.network.onnx.operators.movement import single
 from tuner.network.onnx.precision import Precision, Tensors
-from tuner.network.onnx.registry import CONVERTERS, Context, Converter, Dtype, Known, Static
+from tuner.network.onnx.registry import (
+    CONVERTERS,
+    FROM_DATA,
+    Context,
+    Converter,
+    Dtype,
+    Known,
+    Static,
+)
 from tuner.network.onnx.relations import Learned, Relations
 from tuner.network.onnx.static import static_value
+from tuner.network.onnx.surroundings import Surroundings
 
 OPSETS = range(7, 30)
 _DEEPEST_CALL, _NAMED_NODES = 50, 3
@@ -64,6 +73,7 @@ class Imported(NamedTuple):
     defaults: set[str]
     declared: list[Tensor]
     relations: Relations
+    flow: Flow
 
 
 def import_model(
@@ -99,6 +109,10 @@ def import_model(
         outputs = importer.model(graph, given, opsets)
     except UnicodeDecodeError as error:
         raise ModelError(f"the model is damaged: a name is not text ({error})") from None
+    for value, output in zip(graph.output, outputs, strict=True):
+        with importer.noting(f"output '{value.name}'"):
+            if output and importer.flow.type_of(output).is_sequence:
+                raise UnsupportedError("a value of sequence_type")
     importer.report()
     return Imported(
         [x for x in given.values() if x is not None],
@@ -109,6 +123,7 @@ def import_model(
         weights & {value.name for value in graph.input} if model.ir_version >= 4 else set(),
         declared,
         importer.relations,
+        importer.flow,
     )
 
 
@@ -146,6 +161,10 @@ class _Scope:
     absent: frozenset[str] = frozenset()
 
 
+class _Noted(UnsupportedError):
+    """A subgraph has no results, for a cause that is on record already."""
+
+
 class _Importer:
     def __init__(
         self,
@@ -157,6 +176,7 @@ class _Importer:
         self.specialized: set[str] = set()
         self.relations = Relations()
         self.few_bits = FewBits()
+        self.flow = Flow(self.relations.opt)
         self._functions = {(x.domain, x.name, x.overload): x for x in functions}
         self._path = path
         self._custom = custom
@@ -171,6 +191,8 @@ class _Importer:
     def noting(self, place: str) -> Iterator[None]:
         try:
             yield
+        except _Noted:
+            pass
         except UnsupportedError as error:
             self._unsupported[str(error)][place] = None
 
@@ -188,11 +210,12 @@ class _Importer:
         weights: Values = {}
         unsupported = copy.deepcopy(self._unsupported)
         while True:
-            scope = _Scope({**weights, **inputs}, opsets)
+            scope, self.flow = _Scope({**weights, **inputs}, opsets), Flow(self.relations.opt)
+            self.relations.check_later = self.flow.relate
             try:
                 return self.graph(graph, scope)
             except Learned as learned:
-                if learned.is_fact:
+                if learned.is_fact or not self.flow.is_empty:
                     entries = self._earlier.items()
                     self._earlier = {k: x for k, x in entries if all(map(_is_constant, x[1]))}
             weights = {x.name: y for x in graph.initializer if (y := scope.values[x.name])}
@@ -256,12 +279,14 @@ class _Importer:
         if is_plain and key in self._earlier and all(map(is_, self._earlier[key][0], inputs)):
             return self._earlier[key][1]
         self.relations.place = place
+        steps = len(self.flow.steps)
         results = self._node(node, outputs, scope, place)
         for extent in (n for x in results or () if isinstance(x, Tensor) for n in x.extents):
             self.relations.expect_extent(extent)
         if (
             is_plain
             and results
+            and len(self.flow.steps) == steps
             and all(x for x, name in zip(results, node.output, strict=False) if name)
         ):
             self._earlier[key] = inputs, results
@@ -286,23 +311,23 @@ class _Importer:
             return self._call(node, function, inputs, scope, place)
         opset, converter = scope.opsets.get(domain, 0), CONVERTERS.get(full_name)
         schema = schemas.schema_of(node.op_type, domain, opset, converter)
-        if not (schema and (converter or schemas.has_body(schema) or full_name == "If")):
+        if not (schema and (converter or schemas.has_body(schema))):
             raise UnsupportedError(f"the operator {full_name}")
         attributes = self._attributes(node, schema, converter, place)
         if not is_ready or attributes is None:
             return None
         schemas.check_inputs(node, schema, inputs, place)
-        if full_name == "If":
-            with self._blamed(place):
-                holds = single(self._static(inputs[0]))
-            branch = attributes["then_branch" if holds else "else_branch"]
-            return self.graph(branch, replace(scope, values=ChainMap({}, scope.values)))
+        kinds = [self.flow.type_of(x) if x else None for x in inputs]
+        if full_name == "Identity" and any(x and not x.is_plain for x in kinds):
+            return inputs
+        schemas.check_kinds(schema, kinds, place)
 
         def apply(settings: dict[str, Any], operands: Tensors) -> Tensors:
             if converter:
                 types = [self.few_bits.dtype_of(x) if x else "" for x in operands]
-                context = Context(opset, types, outputs, self.relations, self._declared)
-                return self._converted(converter, operands, settings, context, place)
+                around = self._surroundings(node, scope, place)
+                context = Context(opset, types, outputs, self.relations, self._declared, around)
+                return self._converted(full_name, operands, settings, context, place)
             given = {attribute.name for attribute in node.attribute}
             node.attribute.extend(x for x in schemas.defaults(schema) if x.name not in given)
             body = schemas.body_of(node, schema, opset, operands)
@@ -312,6 +337,20 @@ class _Importer:
             return self._precision.results(schema, operands, partial(apply, settings))
 
         return self.few_bits.results(schema, inputs, attributes, in_bytes)
+
+    def _surroundings(self, node: NodeProto, scope: _Scope, place: str) -> Surroundings:
+        def declare(graph: GraphProto, arguments: Sequence[Tensor]) -> list[Tensor]:
+            given: Values = {x.name: y for x, y in zip(graph.input, arguments, strict=True)}
+            with self.relations.within(is_conditional=self.flow.depth > 0):
+                results = self.graph(graph, replace(scope, values=ChainMap(given, scope.values)))
+            if not all(results):
+                raise _Noted
+            return list(filter(None, results))
+
+        captured = filter(None, map(scope.values.get, protos.reads(node)))
+        return Surroundings(
+            self.flow, self.relations, place, declare, list(dict.fromkeys(captured)), self._static
+        )
 
     def _attributes(
         self, node: NodeProto, schema: Any, converter: Converter | None, place: str
@@ -338,13 +377,19 @@ class _Importer:
 
     def _converted(
         self,
-        converter: Converter,
+        op_type: str,
         inputs: Sequence[Tensor | None],
         attributes: dict[str, Any],
         context: Context,
         place: str,
     ) -> Sequence[Tensor]:
-        arguments = [self._argument(x, converter.annotation(n)) for n, x in enumerate(inputs)]
+        converter = CONVERTERS[op_type]
+        try:
+            arguments = [self._argument(x, converter.annotation(n)) for n, x in enumerate(inputs)]
+        except UnsupportedError:
+            if op_type not in FROM_DATA:
+                raise
+            converter, arguments = FROM_DATA[op_type], list(inputs)
         extra = {name: context for name, x in converter.parameters.items() if x is Context}
         with self._blamed(place):
             convert = partial(converter.function, **attributes, **extra)

@@ -30,9 +30,11 @@ Tensors = Sequence[Tensor | None]
 
 # The 16 bits are part of what these mean, or they look at no element.
 _AS_DECLARED = {
-    *("QuantizeLinear", "DequantizeLinear", "QLinearMatMul", "IsInf", "Range"),
+    *("QuantizeLinear", "DequantizeLinear", "QLinearMatMul", "IsInf", "Range", "BitCast"),
     *("EyeLike", "Shape", "Size", "OptionalGetElement", "OptionalHasElement"),
     *("RandomNormalLike", "RandomUniformLike", "Bernoulli"),
+    *("If", "Loop", "Scan", "SplitToSequence", "ConcatFromSequence", "SequenceAt"),
+    *("SequenceConstruct", "SequenceInsert", "SequenceErase", "SequenceLength"),
 }
 _CASTS = {"Cast", "CastLike"}
 
@@ -60,7 +62,7 @@ class Precision:
         halves = {
             n: tied.dtype
             for n, x in enumerate(exact)
-            if x and (tied := schemas.tied_input(schema, n, inputs)) and tied.dtype in dtypes.HALVES
+            if x and (tied := _tied(schema, n, inputs)) and tied.dtype in dtypes.HALVES
         }
         # What only moves is moved in 16 bits too, for the readers that want those.
         copies = {n for n in halves if is_copy(exact[n], wide)}
@@ -84,6 +86,14 @@ class Precision:
             is_number = value is not None and value.size == 1
             [self._widened[x]] = (is_number and folded([x], [wide])) or [wide]
         return self._widened[x]
+
+
+def _tied(schema: Any, position: int, inputs: Tensors) -> Tensor | None:
+    """The input whose dtype an output has. The first stands in for one that is left out."""
+    stand_ins = [inputs[0]] * len(schema.inputs)
+    return schemas.tied_input(schema, position, inputs) or schemas.tied_input(
+        schema, position, stand_ins
+    )
 
 
 def _fold(sources: Sequence[Tensor], results: Tensors) -> Tensors:

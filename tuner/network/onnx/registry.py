@@ -25,6 +25,7 @@ from te.lang.expr import as_expr
 from te.lang.indexing import as_extent
 from tuner.network.onnx.relations import Relations
 from tuner.network.onnx.static import SizeArithmetic
+from tuner.network.onnx.surroundings import Surroundings
 
 Static = Annotated[Any, "static"]
 Known = Annotated[Any, "known"]
@@ -43,6 +44,7 @@ class Context(NamedTuple):
     outputs: Sequence[str]
     relations: Relations
     declared: Mapping[str, Any]
+    around: Surroundings
 
     def is_at_most(self, a: Any, b: Any) -> bool:
         """Whether that is so of two extents at all the sizes that the model will be run at."""
@@ -82,6 +84,8 @@ class Converter:
 
 
 CONVERTERS: dict[str, Converter] = {}
+# Those that take over where a `Static` input depends on data.
+FROM_DATA: dict[str, Converter] = {}
 
 
 def converts(op_type: str, types: str = "") -> Callable[[Function], Function]:
@@ -93,6 +97,14 @@ def converts(op_type: str, types: str = "") -> Callable[[Function], Function]:
 
     def register(function: Function) -> Function:
         CONVERTERS[op_type] = Converter(function, types)
+        return function
+
+    return register
+
+
+def converts_data(op_type: str) -> Callable[[Function], Function]:
+    def register(function: Function) -> Function:
+        FROM_DATA[op_type] = Converter(function)
         return function
 
     return register

@@ -20,7 +20,8 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 
 from te.arith import ONE, ZERO, Atom, Div, Index, Mod, Var, maximum, prove
 from te.arith.equations import cancelled, cases, period, rebuilt, sides
@@ -73,9 +74,22 @@ class Relations:
         recorded = self.recorded
         return [x.at(satisfying(x, recorded, self.values), recorded) for x in given]
 
+    @contextmanager
+    def within(self, is_conditional: bool) -> Iterator[None]:
+        """While a subgraph of the node is imported."""
+        around, self.is_conditional = (self.place, self.is_conditional), is_conditional
+        try:
+            yield
+        finally:
+            self.place, self.is_conditional = around
+
+    def opt(self) -> Sizes:
+        """The sizes that schedules are chosen for."""
+        return satisfying(self._given[0], self.recorded, self.values)
+
     def hint(self, index: Index) -> int | None:
-        """Its value at the sizes that schedules are chosen for, if the inputs give them all."""
-        sizes = satisfying(self._given[0], self.recorded, self.values)
+        """Its value at the opt, if the inputs give all its sizes."""
+        sizes = self.opt()
         return index.at(sizes) if index.variables <= sizes.keys() else None
 
     def holds(self, claim: Index, facts: Sequence[Index] = ()) -> bool:

@@ -15,6 +15,7 @@ from onnx.defs import OpSchema
 from te.errors import ModelError, UnsupportedError
 from te.lang import dtypes
 from te.lang.tensor import Tensor
+from tuner.network.flow.builder import Type
 from tuner.network.onnx.registry import Context, Converter
 
 _ATTRIBUTE_TYPES = {
@@ -139,10 +140,22 @@ def check_inputs(node: NodeProto, schema: Any, inputs: Sequence[Tensor | None], 
         if tensor is None:
             if formal.option != OpSchema.FormalParameterOption.Optional:
                 raise ModelError(f"{place} lacks its input '{formal.name}'")
-        elif formal.type_str == "...":
+        elif not formal.is_homogeneous:
             break
         elif (other := same.setdefault(formal.type_str, tensor)).dtype != tensor.dtype:
             raise ModelError(
                 f"{place}: '{tensor.name}' is {tensor.dtype}, expected the {other.dtype} of "
                 f"'{other.name}'"
             )
+
+
+def check_kinds(schema: Any, inputs: Sequence[Type | None], place: str) -> None:
+    """Each input is a sequence, or a tensor, only if it may be."""
+    for n, kind in enumerate(inputs):
+        formal = _formal(schema.inputs, n)
+        allowed = {name.startswith("seq(") for name in formal.types} or {False}
+        if kind and kind.is_sequence not in allowed:
+            what = "a sequence" if kind.is_sequence else "a tensor"
+            raise ModelError(f"{place}: its input '{formal.name}' cannot be {what}")
+        if kind and not (kind.is_plain or kind.is_sequence):
+            raise UnsupportedError("an input whose rank depends on data")

@@ -5,6 +5,8 @@ from tuner.network.onnx.operators import (  # noqa: F401
     attention,
     blocked,
     constants,
+    control,
+    from_data,
     fused,
     indexing,
     movement,
@@ -16,6 +18,9 @@ from tuner.network.onnx.operators import (  # noqa: F401
     reductions,
     sampling,
     scattering,
+    selection,
+    sequences,
     signals,
+    suppression,
     windows,
 )

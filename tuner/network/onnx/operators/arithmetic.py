@@ -16,6 +16,7 @@ from te.lang.tensor import Tensor
 from te.ops.base import Operand, built_in
 from te.ops.checks import expect, expect_rank, same_shape
 from te.ops.elementwise import broadcast
+from te.ops.formulas import mapped
 from tuner.network.graph.constants import scalar_of
 from tuner.network.onnx.registry import Context, Dtype, Static, converts
 
@@ -155,6 +156,24 @@ def _cast(x: Tensor, *, to: Dtype, saturate: int = 1, round_mode: str = "up") ->
 @converts("CastLike")
 def _cast_like(x: Tensor, like: Tensor, *, saturate: int = 1, round_mode: str = "up") -> Tensor:
     return _cast(x, to=like.dtype)
+
+
+@converts("BitCast")
+def _bit_cast(x: Tensor, *, to: Dtype, node: Context) -> Tensor:
+    if (source := node.input_dtypes[0]) != x.dtype:
+        raise UnsupportedError(f"BitCast of {source}")
+    return x if x.dtype == to else bit_cast(x, to)
+
+
+@built_in()
+def bit_cast(x: Operand, dtype: str) -> Tensor:
+    """A bool is a byte that holds 0 or 1."""
+
+    def convert(value: Any) -> Any:
+        bits = value.astype("uint8") if x.dtype == "bool" else value
+        return bits.view("uint8") != 0 if dtype == "bool" else bits.view(dtype)
+
+    return mapped(x, convert, "bit_cast")
 
 
 @converts("Clip")

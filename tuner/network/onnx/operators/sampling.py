@@ -6,15 +6,18 @@ import functools
 import itertools
 import math
 import operator
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import te
 from te import ops
+from te.arith import unravel
 from te.lang import dtypes
 from te.lang.tensor import Tensor
 from te.ops.base import Operand, built_in
 from te.ops.checks import expect, expect_dtype, expect_rank, expect_shape, whole
-from te.ops.formulas import clamped, tabulate
+from te.ops.formulas import clamped, exact_quotient, simplified, tabulate
+from tuner.network.onnx.operators.windows import Ints, check_window
 from tuner.network.onnx.registry import converts
 
 _MOST_SAMPLES = 1 << 24  # float32 could not tell any more apart
@@ -30,6 +33,95 @@ def _grid_sample(
     align_corners: int,
 ) -> Tensor:
     return ops.grid_sample(x, grid, mode, padding_mode, bool(align_corners))
+
+
+@converts("DeformConv")
+def _deform_conv(
+    x: Tensor,
+    weights: Tensor,
+    offset: Tensor,
+    bias: Tensor | None = None,
+    mask: Tensor | None = None,
+    *,
+    group: int,
+    offset_group: int,
+    kernel_shape: Ints = None,
+    pads: Ints = None,
+    strides: Ints = None,
+    dilations: Ints = None,
+) -> Tensor:
+    """Each tap's samples become a channel, and a convolution of one tap sums those."""
+    expect_rank("X", x, 3, 5)
+    expect_rank("W", weights, x.ndim, x.ndim)
+    check_window(weights, kernel_shape)
+    rank, (filters, channels, *kernel) = x.ndim - 2, weights.shape
+    pads, strides, dilations = (
+        pads or (0,) * 2 * rank,
+        strides or (1,) * rank,
+        dilations or (1,) * rank,
+    )
+    expect(len(pads) == 2 * rank, "pads", pads, f"{2 * rank} numbers")
+    for name, given in (("strides", strides), ("dilations", dilations)):
+        expect(len(given) == rank and min(given) > 0, name, given, f"{rank} positive numbers")
+    groups = whole("offset_group", offset_group)
+    taps = deformed_taps(
+        x,
+        offset,
+        mask,
+        kernel=kernel,
+        pads=pads,
+        strides=strides,
+        dilations=dilations,
+        groups=groups,
+    )
+    flat_weights = ops.reshape(weights, (filters, channels * math.prod(kernel), *[1] * rank))
+    return ops.conv(taps, flat_weights, bias, groups=group)
+
+
+@built_in(inputs=3)
+def deformed_taps(
+    x: Operand,
+    offset: Operand,
+    mask: Operand = None,
+    *,
+    kernel: Sequence[int],
+    pads: Sequence[int],
+    strides: Sequence[int],
+    dilations: Sequence[int],
+    groups: int,
+) -> Tensor:
+    """A channel for each channel and tap, interpolated linearly, with zeros around the image."""
+    (batch, channels, *lengths), rank, taps = x.shape, len(kernel), math.prod(kernel)
+    spans = [
+        n + pads[k] + pads[rank + k] - dilations[k] * (kernel[k] - 1) for k, n in enumerate(lengths)
+    ]
+    extents = [
+        simplified((span - 1) // step + 1) for span, step in zip(spans, strides, strict=True)
+    ]
+    per_group = exact_quotient("the channels of X", channels, groups)
+    expect_shape("offset", offset, (batch, groups * taps * rank, *extents))
+    if mask is not None:
+        expect_shape("mask", mask, (batch, groups * taps, *extents))
+
+    def element(n: Any, column: Any, *i: Any) -> Any:
+        c, tap = column // taps, column % taps
+        row, neighbours = c // per_group * taps + tap, []
+        for k, within in enumerate(unravel(tap, kernel)):
+            regular = i[k] * strides[k] + within * dilations[k] - pads[k]
+            place = regular.astype(x.dtype) + offset(n, row * rank + k, *i)
+            low, fraction = te.floor(place), place - te.floor(place)
+            neighbours.append([(low, 1 - fraction), (low + 1, fraction)])
+        terms = []
+        for corner in itertools.product(*neighbours):
+            places, weights = zip(*corner, strict=True)
+            pairs = list(zip(places, lengths, strict=True))
+            value = x(n, c, *(clamped(at.astype("int32"), length) for at, length in pairs))
+            inside = te.all(*((at >= 0) & (at < length) for at, length in pairs))
+            terms.append(te.if_then_else(inside, math.prod(weights, start=value), 0))
+        total = functools.reduce(operator.add, terms)
+        return total if mask is None else total * mask(n, row, *i)
+
+    return tabulate((batch, channels * taps, *extents), element, "deformed")
 
 
 @converts("RoiAlign")

@@ -47,6 +47,8 @@ class Device(ABC):
     """Whether `peak_flops` can measure a limit to compare kernels with."""
     updates_in_place: ClassVar[bool] = False
     """Whether an input may be the array of an output, with no copy."""
+    alignment: ClassVar[int] = 1
+    """The bytes that its code takes an array's address to be a multiple of, beyond an element."""
     exports_sequences: ClassVar[bool] = False
     """Whether `export` takes a routine of several steps."""
 

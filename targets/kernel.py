@@ -11,7 +11,7 @@ import html
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, NoReturn, Self
+from typing import Any, NoReturn, Self, TypeVar
 
 import numpy as np
 
@@ -26,7 +26,15 @@ from te.lang.dtypes import Array
 from te.lang.indexing import int_or_expr
 from te.lang.profiles import Profile, nearest
 from te.lang.relations import check_relations
-from te.lang.shapes import Sizes, as_array, check_sizes, concrete_shape, listed_sizes, solve_sizes
+from te.lang.shapes import (
+    Sizes,
+    as_array,
+    check_array,
+    check_sizes,
+    concrete_shape,
+    listed_sizes,
+    solve_sizes,
+)
 from te.lang.tensor import Tensor
 from te.operator.report import Choice, Reformat
 from te.text.highlight import highlighted
@@ -34,6 +42,7 @@ from te.text.highlight import highlighted
 _MAX_PLANS = 256
 
 Shapes = tuple[tuple[int, ...], ...]
+AnyKernel = TypeVar("AnyKernel", bound="Kernel")
 
 
 class Kernel(ABC):
@@ -83,6 +92,7 @@ class Kernel(ABC):
         self._doubtful_extents = routine.doubtful_extents()
         self._illustration: Callable[[], str] = str  # HTML, for a notebook
         self._plans: dict[Shapes, Any] = {}
+        self._static_plan: Any = None  # if there can be no other
 
     @property
     def versions(self) -> tuple[Self, ...]:
@@ -265,7 +275,7 @@ class Kernel(ABC):
         return self.parameters if len(values) == len(self.parameters) else self._inputs
 
     def _plan_for(self, given: Sequence[Parameter], shapes: Shapes) -> Any:
-        if (plan := self._plans.get(shapes)) is None:
+        if (plan := self._static_plan or self._plans.get(shapes)) is None:
             pairs = zip(given, shapes, strict=True)
             sizes = solve_sizes([(x.name, stored_extents(x), shape) for x, shape in pairs])
             check_sizes(sizes, self._profile or (), ())
@@ -300,9 +310,18 @@ def dispatching(versions: Sequence[Kernel]) -> Kernel:
     """One kernel that calls whichever of these fits. They have profiles, and equal parameters."""
     if len(versions) == 1:
         return versions[0]
-    kernel = object.__new__(type(versions[0]))
-    vars(kernel).update(vars(versions[0]), _versions=tuple(versions), _plans={})
-    return kernel
+    return _changed(versions[0], _versions=tuple(versions), _plans={})
+
+
+def at_sizes(kernel: AnyKernel, sizes: Sizes) -> AnyKernel:
+    """The kernel for sizes that its caller has checked, and that need not follow from arrays."""
+    return _changed(kernel, _static_plan=kernel._plan_at(sizes, kernel._shapes_at(sizes)))
+
+
+def _changed(kernel: AnyKernel, **members: Any) -> AnyKernel:
+    other = object.__new__(type(kernel))
+    vars(other).update(vars(kernel), **members)
+    return other
 
 
 def host_argument(value: Any, parameter: Parameter) -> Array:
@@ -330,3 +349,11 @@ def in_memory_order(array: Array, parameter: Parameter) -> Array:
             )
     # The view has the very dtype object that the entry point looks for.
     return np.require(array, dtype, ["C", "A"]).view(dtype)
+
+
+def filled(output: Any, result: Array, parameter: Parameter) -> Any:
+    """The caller's array, with a copy of a result that was computed elsewhere."""
+    array = host_argument(output, parameter)
+    check_array(array, parameter.name, parameter.dtype, result.shape)
+    in_memory_order(array, parameter)[...] = result
+    return output

@@ -77,6 +77,21 @@ class Routine(NamedTuple):
         sizes = size_variables(operations([op]))
         return Routine(create_schedule(op), op.arguments, sizes, steps, profile)
 
+    def moved_behind(self, op: ExternOp, places: Sequence[Place]) -> Routine:
+        """The same steps with other arguments, among which its own lie at these places."""
+        more = len(op.arguments) - len(self.args)
+
+        def moved(x: Place) -> Place:
+            if x.region >= len(places):
+                return x._replace(region=x.region + more)
+            return Place(places[x.region].region, places[x.region].start + x.start)
+
+        steps = [
+            [x._replace(places=list(map(moved, x.places)), workspace=moved(x.workspace)) for x in y]
+            for y in self.steps
+        ]
+        return Routine(create_schedule(op), op.arguments, self.sizes, steps)
+
     @property
     def calls(self) -> list[KernelCall]:
         return [call for step in self.steps for call in step]

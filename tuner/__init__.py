@@ -10,11 +10,13 @@ from tuner import onnx_backend
 from tuner.api import build, tune
 from tuner.errors import DatabaseError, TuningError, TuningWarning
 from tuner.network.compiler import compile_model
+from tuner.network.context import Context
 from tuner.network.engine import Engine, load_engine
 from tuner.space.template import Config
 
 __all__ = [
     "Config",
+    "Context",
     "DatabaseError",
     "Engine",
     "ModelError",

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from schedules.lower.gpu.vectors import WIDEST_ACCESS
 from schedules.schedule import Schedule, graph_of
 from targets.compilation import Binary
 from targets.cuda import launcher
@@ -24,6 +25,8 @@ from te.lang.tensor import Tensor
 
 
 class Gpu(GpuDescription):
+    alignment = WIDEST_ACCESS
+
     def compile(self, schedule: Schedule, args: Sequence[Tensor]) -> GpuCompilation:
         return compile_schedule(schedule, args, self)
 

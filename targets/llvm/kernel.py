@@ -77,7 +77,6 @@ class CpuKernel(Kernel):
     def __init__(self, cpu: CpuDescription, routine: Routine, target: str, name: str) -> None:
         super().__init__(routine, target, name)
         self._cpu = cpu
-        self._static_plan: _CallPlan | None = None
         self._small_copies = 0
         if cpu.runs_here:
             self._loaded = _load(cpu, routine.calls)
@@ -146,7 +145,7 @@ class CpuKernel(Kernel):
         given = self._given(values)
         arrays = {x: host_argument(value, x) for x, value in zip(given, values, strict=True)}
         shapes = tuple(x.shape for x in arrays.values())
-        plan: _CallPlan = self._static_plan or self._plan_for(given, shapes)
+        plan: _CallPlan = self._plan_for(given, shapes)
         is_usual = True
         for parameter, shape in zip(self.parameters, plan.shapes, strict=True):
             if (array := arrays.get(parameter)) is not None:

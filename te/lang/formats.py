@@ -71,6 +71,15 @@ def padded_axis(name: str, rank: int) -> int | None:
     return rank - known.spatial - 1 if known and known.width > 1 else None
 
 
+def axis_order(name: str, rank: int) -> list[int] | None:
+    """The logical axes from the outermost in memory; None for a format that has blocks."""
+    if name == LINEAR:
+        return list(range(rank))
+    known = _FORMATS[name]
+    channels = rank - known.spatial - 1
+    return known.arranged(range(rank), None, None, channels) if known.width == 1 else None
+
+
 def stored_shape(shape: Sequence[Any], name: str) -> tuple[Any, ...]:
     if name == LINEAR:
         return tuple(shape)

@@ -19,16 +19,18 @@ from typing import Any
 
 from targets.target import parse_target
 from te.lang.profiles import Profile
-from te.lang.tensor import ExternOp
+from te.lang.tensor import ExternOp, Tensor
 from tuner.errors import TuningError
 from tuner.measure.cluster import Cluster, kind_of
 from tuner.network.engine import Engine, EngineCache, Overrides
+from tuner.network.graph.appending import append_in_place
 from tuner.network.graph.fusion import layers_of
 from tuner.network.graph.graph import ModelGraph
-from tuner.network.graph.rewrites import rewrite
+from tuner.network.graph.rewrites import Rewrite, rewrite
 from tuner.network.model import Defaults, Model, NamedFormats, read_model
 from tuner.network.planner import Plan, Planner
 from tuner.network.segmenting import compile_segments
+from tuner.network.state import Carried
 from tuner.network.storage import Contents
 from tuner.network.tune import shares_of_sizes, tune_layers
 from tuner.network.weights import Weights
@@ -53,6 +55,7 @@ def compile_model(
     operators: Mapping[str, Callable[..., Any]] | None = None,
     seed: int | None = None,
     cluster: Any = None,
+    state: Mapping[Any, Any] | None = None,
 ) -> Engine:
     """Compile a whole network into an engine.
 
@@ -71,6 +74,8 @@ def compile_model(
         seed: Of the searches' random choices.
         cluster: The address of a Dask scheduler, or a client of one. Its workers must have this
             machine's device, since the engine is timed here.
+        state: For an input, the output that is its value in the next run of an `Engine.context`.
+            A `*` stands for the same text in both names: `{"past.*": "present.*"}`.
 
     Returns:
         An engine, which can be run, explained, saved and exported.
@@ -96,7 +101,7 @@ def compile_model(
     )
     parse_target(target).check_runs_here()
     with notebook.live_progress() as report:
-        read = read_model(model, shapes, formats, profiles, operators)
+        read = read_model(model, shapes, formats, profiles, operators, state=state)
         return build_engine(read, options, report)
 
 
@@ -122,10 +127,13 @@ def _compiled(model: Model, options: Options, weights: Weights, report: Report) 
     graph = ModelGraph(model.outputs)
     rewrites = rewrite(graph, _byte_dtype(options.target))
     graph.separate_outputs()
+    model, appends = _appending(model, graph, options.target)
+    rewrites += [Rewrite("append in place", x.name) for x in appends.values()]
+    tensors = [*(appends.get(x, x) for x in model.inputs), *graph.outputs[: len(model.outputs)]]
     layers, allowed, programs = layers_of(graph, model.profiles[0].opt), model.formats, []
     for profile in model.profiles:
-        arguments = list(zip([*model.inputs, *graph.outputs], allowed, strict=True))
-        planner = Planner(layers, arguments, options, profile)
+        arguments = list(zip(tensors, allowed, strict=True))
+        planner = Planner(layers, arguments, options, profile, appends.values())
         with Database.for_build(options.db) as database:
             plan = planner.plan(database)
         if options.seconds:
@@ -139,7 +147,19 @@ def _compiled(model: Model, options: Options, weights: Weights, report: Report) 
         programs.append(weights.packed(planner.program(plan)))
         # One engine has one format for each argument, so the first profile decides for the rest.
         allowed = [(name,) for _, name in plan.arguments]
-    return Contents(_interface(model, plan), programs, rewrites, options.target)
+    return Contents(_interface(model, plan), programs, rewrites, options.target, model.state)
+
+
+def _appending(model: Model, graph: ModelGraph, target: str) -> tuple[Model, dict[Tensor, Tensor]]:
+    """The model with the axes of its caches, and the tensor that stands for each one's input."""
+    carried, stored = list(model.state.carried), {}
+    for n, (source, output, _) in enumerate(carried):
+        # A kernel needs some output besides the caches.
+        is_allowed = parse_target(target).updates_in_place and len(stored) + 1 < len(model.outputs)
+        if is_allowed and (found := append_in_place(graph, model.inputs[source], output)):
+            stored[model.inputs[source]], axis = found
+            carried[n] = Carried(source, output, axis)
+    return model._replace(state=model.state._replace(carried=carried)), stored
 
 
 def _byte_dtype(target: str) -> str:
@@ -181,4 +201,4 @@ def _interface(model: Model, plan: Plan) -> ExternOp:
 def _draft(model: Model, planner: Planner, plan: Plan, profile: Profile, target: str) -> Engine:
     """With each layer's best schedule so far. It is timed at the profile's opt."""
     program = replace(planner.program(plan), profile=profile)
-    return Engine(_interface(model, plan), [program], (), target)
+    return Engine(_interface(model, plan), [program], (), target, model.state)

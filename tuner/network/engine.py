@@ -17,16 +17,19 @@ from targets.output import Sources
 from targets.sequence import KernelSequence
 from targets.target import parse_target
 from targets.timing import format_seconds
-from te.errors import ArgumentError
 from te.lang import dtypes
 from te.lang.dtypes import Array
 from te.lang.shapes import concrete_shape
 from te.lang.tensor import ExternOp, Tensor
 from te.operator.report import Reformat, caveats
 from tuner.network import storage
+from tuner.network.arguments import Arguments, Signature
+from tuner.network.caches import CachedKernel
+from tuner.network.context import Context
 from tuner.network.graph.rewrites import Rewrite
 from tuner.network.program import EngineProgram, Layer
 from tuner.network.segmented import SegmentedKernel, SegmentedProgram
+from tuner.network.state import NO_STATE, State
 from tuner.records.schema import one_line, table
 
 _TIMED_RUNS = 7
@@ -95,42 +98,60 @@ class Engine:
         programs: Sequence[EngineProgram | SegmentedProgram],
         rewrites: Sequence[Rewrite],
         target: str,
+        state: State = NO_STATE,
         overrides: Overrides | None = None,
         sources: Sources | None = None,
     ) -> None:
         self._sources = sources or {}
         self._file: Sources = {}  # that it was loaded from, which only `save` may replace
         self._overrides = overrides
-        self._contents = storage.Contents(interface, programs, rewrites, target)
-        self._sequences = [_linked(x, interface, target) for x in programs]
+        self._contents = storage.Contents(interface, programs, rewrites, target, state)
+        self._sequences = [_linked(x, interface, target, state) for x in programs]
         self._kernel = dispatching(self._sequences)
         parameters = self._kernel.parameters
         self.target = target
         self.inputs: tuple[Parameter, ...] = parameters[: len(interface.inputs)]
         self.outputs: tuple[Parameter, ...] = parameters[len(interface.inputs) :]
+        self._signature = Signature("engine", self.inputs, self.outputs)
         self.layers: tuple[Layer, ...] = tuple(call.layer for call in programs[0].calls)
         self.rewrites: tuple[Rewrite, ...] = tuple(rewrites)
         self.reformats: tuple[Reformat, ...] = tuple(x for y in self.layers for x in y.reformats)
         self.workspace_bytes: int = self._kernel.workspace_bytes
 
-    def run(self, inputs: Mapping[str, Any] | Sequence[Any]) -> list[Any]:
+    def run(self, inputs: Arguments, out: Arguments | None = None) -> list[Any]:
         """Run the network.
 
         Args:
             inputs: Arrays, by name or in a list. By name, an ONNX input that has an initializer may
                 be given too. Since that was built in, the first such run compiles the model again.
+            out: Arrays to fill, by name or in a list. Outputs that it lacks are allocated.
 
         Returns:
             The outputs, in the model's order.
 
         Raises:
-            ArgumentError: An input is missing or unknown, or has the wrong shape or dtype.
+            ArgumentError: An array is missing or unknown, or has the wrong shape or dtype.
         """
         overrides = self._overrides
         if overrides and isinstance(inputs, Mapping) and (names := overrides.names & set(inputs)):
-            return overrides.engines.engine({x: inputs[x] for x in names}).run(inputs)
-        results = self._kernel(*self._ordered(inputs))
-        return list(results) if len(self.outputs) > 1 else [results]
+            return overrides.engines.engine({x: inputs[x] for x in names}).run(inputs, out)
+        signature = self._signature
+        return signature.call(self._kernel, signature.given(inputs), signature.wanted(out))
+
+    def context(self, state: Mapping[str, Any] | None = None) -> Context:
+        """Start a stream of runs, each of which takes the state that the last one left.
+
+        Args:
+            state: Arrays to start from, by the names of their inputs. They are copied. Any other
+                starts as zeros, and with no length along an axis that grows.
+
+        Returns:
+            A context, which shares the engine's code and weights.
+
+        Raises:
+            ArgumentError: A name is not among `compile_model`'s `state`, or an array does not fit.
+        """
+        return Context(self._kernel, self._contents.state, {} if state is None else state)
 
     def benchmark(self, inputs: Any = None, seconds: float = 1.0) -> Timing:
         """Time whole runs.
@@ -211,7 +232,12 @@ class Engine:
         own, device = parse_target(self.target), parse_target(target or self.target)
         if not (own.exports_sequences and device.exports_sequences):
             raise TargetError("only an engine for a CPU can be exported, and only for a CPU")
-        interface, everything, _, _ = self._contents
+        interface, everything, _, _, state = self._contents
+        if state.caches:
+            raise TargetError(
+                "an engine that appends to its state in place cannot be exported; compile it "
+                "without state=, and pass each output back in"
+            )
         if not (programs := [x for x in everything if isinstance(x, EngineProgram)]):
             raise TargetError(
                 "an engine with branches, loops or sizes that depend on data cannot be exported, "
@@ -239,24 +265,9 @@ class Engine:
             "engine.save(path), and read it with tuner.load_engine(path)"
         )
 
-    def _ordered(self, inputs: Any) -> Sequence[Any]:
-        names = [parameter.name for parameter in self.inputs]
-        if isinstance(inputs, Mapping):
-            for name in (name for name in inputs if name not in names):
-                raise ArgumentError(
-                    f"the engine has no input {name!r}; its inputs are {names}. An ONNX input that "
-                    "has an initializer is among them if shapes= or --shape names it"
-                )
-            for name in (name for name in names if name not in inputs):
-                raise ArgumentError(f"input '{name}' is missing; the engine's inputs are {names}")
-            return [inputs[name] for name in names]
-        if not isinstance(inputs, list | tuple) or len(inputs) != len(names):
-            raise ArgumentError(f"expected a dict or a list of the inputs {names}")
-        return inputs
-
     def _given_or_made_up(self, inputs: Any) -> Sequence[Any]:
         if inputs is not None:
-            return self._ordered(inputs)
+            return self._signature.given(inputs)
         random, sizes = np.random.default_rng(0), self._contents.programs[0].profile.opt
 
         def made_up(tensor: Tensor) -> Array:
@@ -269,12 +280,14 @@ class Engine:
 
 
 def _linked(
-    program: EngineProgram | SegmentedProgram, interface: ExternOp, target: str
+    program: EngineProgram | SegmentedProgram, interface: ExternOp, target: str, state: State
 ) -> KernelSequence:
-    if isinstance(program, EngineProgram):
-        return parse_target(target).link(program.routine(interface), target)
-    segments = [Engine(own, [x], (), target) for own, x in program.segments]
-    return SegmentedKernel(program, interface, segments, target)
+    if isinstance(program, SegmentedProgram):
+        segments = [Engine(own, [x], (), target) for own, x in program.segments]
+        return SegmentedKernel(program, interface, segments, target)
+    if state.caches:
+        return CachedKernel(program.routine(interface), interface, state.caches, target)
+    return parse_target(target).link(program.routine(interface), target)
 
 
 def stopwatch(engine: Engine) -> Callable[[], list[float]]:

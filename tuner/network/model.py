@@ -29,6 +29,7 @@ from te.lang.tensor import (
 from tuner.errors import TuningError
 from tuner.network.flow.steps import Step
 from tuner.network.hints import lengthened
+from tuner.network.state import NO_STATE, Ends, State, state_of
 from tuner.options import Profiles, allowed_formats
 
 # By a tensor or its name.
@@ -62,6 +63,7 @@ class Model(NamedTuple):
     defaults: Defaults | None = None
     declared: Sequence[Tensor] = ()
     steps: Sequence[Step] = ()
+    state: State = NO_STATE
 
     def interface(self, formats: Sequence[str], function: Callable[..., Any]) -> ExternOp:
         """What its engine's caller sees."""
@@ -80,9 +82,10 @@ def read_model(
     profiles: Profiles | None = None,
     operators: Mapping[str, Any] | None = None,
     examples: Mapping[str, Array] | None = None,
+    state: Mapping[Any, Any] | None = None,
 ) -> Model:
     listed = [profiles] if isinstance(profiles, Mapping) else [{}] if profiles is None else profiles
-    given = {"shapes": shapes, "formats": formats, "operators": operators}
+    given = {"shapes": shapes, "formats": formats, "operators": operators, "state": state}
     for name, value in given.items():
         if not isinstance(value, Mapping | None):
             raise TuningError(f"{name}= must be a dict, not {value!r}")
@@ -134,9 +137,19 @@ def read_model(
     for profile in ranges:
         profile.update(flow.sizes if flow else {})
     allowed = _formats(formats or {}, arguments)
-    return Model(
+    model = Model(
         inputs, outputs, names, allowed, ranges, specialized, sources, defaults, declared, steps
     )
+    return _with_state(model, state or {})
+
+
+def _with_state(model: Model, named: Mapping[Any, Any]) -> Model:
+    inputs = Ends("input", model.inputs, [x.name for x in model.inputs])
+    state = state_of(named, inputs, Ends("output", model.outputs, model.output_names))
+    for n, m, _ in state.carried:
+        if {*model.formats[n], *model.formats[len(model.inputs) + m]} != {LINEAR}:
+            raise TuningError(f"'{inputs.names[n]}' is state, and so takes no format")
+    return model._replace(state=state)
 
 
 def _arguments(tensors: Sequence[Any]) -> tuple[list[Tensor], list[Tensor]]:

@@ -8,11 +8,12 @@ layers that take no time, and that accept only the formats that the caller has a
 from __future__ import annotations
 
 import functools
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from typing import NamedTuple, cast
 
 from schedules.schedule import graph_of
 from targets.parameter import stored_constants
+from targets.target import parse_target
 from te.arith import ONE, Index, product
 from te.lang import dtypes
 from te.lang.formats import LINEAR, stored_shape
@@ -25,8 +26,9 @@ from te.operator.report import Reformat
 from tuner.network.formats import Conversion, Demand, Formats, plan_formats
 from tuner.network.graph import fusion
 from tuner.network.graph.graph import Node
+from tuner.network.joins import Starts, joins_among, starts_in
 from tuner.network.layers import DeclaredLayer, LayerTask, TaskCache
-from tuner.network.program import EngineProgram, Layer, LayerCall, LayerKernel
+from tuner.network.program import EngineProgram, Layer, LayerCall, LayerKernel, Part
 from tuner.options import Options
 from tuner.records.database import Database
 
@@ -59,6 +61,8 @@ class PlannedLayer(NamedTuple):
 class Plan(NamedTuple):
     steps: list[PlannedLayer]
     arguments: list[Stored]
+    parts: dict[Stored, tuple[Stored, Index]]
+    """For the inputs of a join that does not run: its result, and where in that they lie."""
 
     def profiles_to_tune(self, profile: Profile) -> list[Profile]:
         """The profile; and where it leaves a size open, the same with each other bucket's opt."""
@@ -69,7 +73,10 @@ class Plan(NamedTuple):
 
 
 class Planner:
-    """`arguments` has the formats that the caller allows for each input and output, in order."""
+    """`arguments` has the formats that the caller allows for each input and output, in order.
+
+    `caches` are the inputs that the caller keeps at the start of the outputs that extend them.
+    """
 
     def __init__(
         self,
@@ -77,11 +84,15 @@ class Planner:
         arguments: Sequence[tuple[Tensor, Sequence[str]]],
         options: Options,
         profile: Profile,
+        caches: Collection[Tensor] = (),
     ) -> None:
         self._profile = profile
         self._cache = TaskCache(options)
         self._layers = [DeclaredLayer(layer, profile) for layer in layers]
         self._callers = dict(arguments)
+        self._caches = set(caches)
+        self._joins = set(joins_among(layers, self._callers.keys() - self._caches))
+        self._alignment = parse_target(options.target).alignment
         self._reformat = functools.cache(lambda x: DeclaredLayer(_copying(x), profile))
 
     def plan(self, database: Database) -> Plan:
@@ -119,14 +130,11 @@ class Planner:
         for declared in self._layers:
             meet_caller(declared.inputs, are_inputs=True)
             owners.append(declared)
-            allowed = list(map(self._allowed, declared.tensors))
-            demands.append(
-                Demand(
-                    declared.inputs,
-                    declared.layer.outputs,
-                    self._seconds(declared, allowed, database),
-                )
-            )
+            options = dict.fromkeys(self._in_place(declared), 0.0)
+            if not (options and self._caches.intersection(declared.inputs)):
+                allowed = list(map(self._allowed, declared.tensors))
+                options = {**self._seconds(declared, allowed, database), **options}
+            demands.append(Demand(declared.inputs, declared.layer.outputs, options))
             meet_caller(declared.layer.outputs, are_inputs=False)
         meet_caller(list(waiting), are_inputs=True)  # which nothing reads
 
@@ -140,7 +148,7 @@ class Planner:
             buffers = list(zip(own, formats, strict=True))
             return PlannedLayer(declared, tasks, buffers, own is not declared.tensors)
 
-        steps, chosen = [], {}
+        steps, chosen, parts = [], {}, {}
         for owner, (copies, formats) in zip(
             owners, plan_formats(demands, copy_seconds), strict=True
         ):
@@ -148,9 +156,12 @@ class Planner:
                 steps.append(step(self._reformat(tensor), tuple(ends), [cast(Tensor, tensor)] * 2))
             if isinstance(owner, Tensor):
                 chosen[owner] = formats[0]
+            elif starts := self._in_place(owner).get(formats):
+                whole = owner.layer.outputs[0], formats[0]
+                parts |= {(x, formats[0]): (whole, start) for x, start in starts.items()}
             else:
                 steps.append(step(owner, formats, owner.tensors))
-        return Plan(steps, [(tensor, chosen[tensor]) for tensor in self._callers])
+        return Plan(steps, [(tensor, chosen[tensor]) for tensor in self._callers], parts)
 
     def program(self, plan: Plan) -> EngineProgram:
         numbers = {stored: n for n, stored in enumerate(plan.arguments)}
@@ -166,7 +177,22 @@ class Planner:
             return LayerKernel(code, constants, buffers, sizes, step.profile_of(task))
 
         calls = [LayerCall(_described(x), [kernel(x, y) for y in x.tasks]) for x in plan.steps]
-        return EngineProgram(calls, [self._bytes(*stored) for stored in numbers], self._profile)
+        parts = {
+            numbers.setdefault(x, len(numbers)): Part(numbers.setdefault(y, len(numbers)), start)
+            for x, (y, start) in plan.parts.items()
+        }
+        return EngineProgram(calls, [self._bytes(*x) for x in numbers], self._profile, parts)
+
+    def _in_place(self, declared: DeclaredLayer) -> dict[Formats, Starts]:
+        """The formats in which a layer need not run."""
+        if declared.layer not in self._joins:
+            return {}
+        allowed = list(map(self._allowed, declared.tensors))
+        common = (name for name in allowed[0] if all(name in own for own in allowed))
+        found = {name: starts_in(declared.layer, name, self._alignment) for name in common}
+        if self._caches.intersection(declared.inputs):
+            found = {LINEAR: found[LINEAR]}
+        return {(name,) * len(allowed): starts for name, starts in found.items() if starts}
 
     def _allowed(self, tensor: Tensor) -> list[str]:
         """Channels last, where that is another order at all; and whatever the caller has."""

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from schedules.schedule import create_schedule
-from targets.kernel import Shapes, host_argument, in_memory_order
+from targets.kernel import Shapes, filled, host_argument
 from targets.sequence import KernelSequence
 from targets.steps import Routine
 from targets.timing import Timing, time_calls
@@ -83,14 +83,7 @@ class SegmentedKernel(KernelSequence):
             elif not result.flags.writeable or any(result is x for x in (*arguments, *results[:n])):
                 results[n] = result.copy()  # which a branch or a loop has only passed on
         for n, given in enumerate(arrays[len(self._inputs) :]):
-            parameter, result = self._outputs[n], results[n]
-            check_array(
-                array := host_argument(given, parameter),
-                parameter.name,
-                parameter.dtype,
-                result.shape,
-            )
-            in_memory_order(array, parameter)[...], results[n] = result, given
+            results[n] = filled(given, results[n], self._outputs[n])
         return results[0] if len(results) == 1 else tuple(results)
 
     def benchmark(self, *arrays: Any, seconds: float = 0.5) -> Timing:

@@ -44,7 +44,7 @@ def compile_segments(
     ]
     formats = [LINEAR if LINEAR in allowed else allowed[0] for allowed in model.formats]
     rewrites = [rewrite for x in compiled for rewrite in x.rewrites]
-    return Contents(model.interface(formats, Engine.run), programs, rewrites, target)
+    return Contents(model.interface(formats, Engine.run), programs, rewrites, target, model.state)
 
 
 def _model_of(segment: Segment, whole: Model) -> Model:

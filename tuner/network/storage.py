@@ -47,6 +47,7 @@ from tuner.network.flow.steps import Block
 from tuner.network.graph.rewrites import Rewrite
 from tuner.network.program import EngineProgram, Layer, LayerCall, LayerKernel, Part, workload_of
 from tuner.network.segmented import SegmentedProgram
+from tuner.network.state import NO_STATE, Carried, State
 from tuner.workload import Workload
 
 FORMAT = 2
@@ -66,6 +67,7 @@ class Contents(NamedTuple):
     programs: Sequence[EngineProgram | SegmentedProgram]
     rewrites: Sequence[Rewrite]
     target: str
+    state: State = NO_STATE
 
 
 def write(contents: Contents, path: str | os.PathLike[str], sources: output.Sources) -> None:
@@ -139,13 +141,15 @@ class _Writer:
         self._arrays: dict[int, Json] = {}
 
     def manifest(self) -> Json:
-        interface, programs, rewrites, target = self._contents
+        interface, programs, rewrites, target, state = self._contents
         return {
             "format": FORMAT,
             "target": target,
             "maker": self._maker,
             **_dumped(interface),
             "rewrites": rewrites,
+            "state": state.carried,
+            "extents": [[as_data(n, self._sizes) for n in x] for x in state.extents],
             "programs": list(map(self._program, programs)),
         }
 
@@ -259,7 +263,11 @@ class _Reader:
             for x in self._manifest["programs"]
         ]
         rewrites = [Rewrite(*entry) for entry in self._manifest["rewrites"]]
-        return Contents(self._interface, programs, rewrites, self._target)
+        state = State(
+            [Carried(*x) for x in self._manifest.get("state", ())],
+            [[from_data(n, self._sizes) for n in x] for x in self._manifest.get("extents", ())],
+        )
+        return Contents(self._interface, programs, rewrites, self._target, state)
 
     def _segmented(self, entry: Json) -> SegmentedProgram:
         segments = []

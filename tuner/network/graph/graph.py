@@ -103,7 +103,29 @@ class ModelGraph:
         for user in users:
             user.inputs = [replacements.get(tensor, tensor) for tensor in user.inputs]
         self.outputs = [replacements.get(tensor, tensor) for tensor in self.outputs]
-        doomed = self._sources(replacements)
+        return affected + self._drop_unused(replacements)
+
+    def replace_input(self, user: Node, old: Tensor, new: Tensor) -> None:
+        """For one node only. Something else must still use the old tensor."""
+        self._adopt([new])
+        user.inputs = [new if tensor is old else tensor for tensor in user.inputs]
+        self._users[new][user] = self._users[old].pop(user)
+
+    def set_outputs(self, outputs: Sequence[Tensor]) -> None:
+        self._adopt(outputs)
+        earlier, self.outputs = self.outputs, list(outputs)
+        self._drop_unused(earlier)
+
+    def separate_outputs(self) -> None:
+        """Afterwards each output is computed, and is no other output."""
+        for n, tensor in enumerate(self.outputs):
+            if tensor not in self._producers or tensor in self.outputs[:n]:
+                self.outputs[n] = copy_of(tensor, tensor.name)
+                self._adopt([self.outputs[n]])
+
+    def _drop_unused(self, tensors: Iterable[Tensor]) -> list[Node]:
+        """Their producers and all behind those, as far as they are dead. Returns nodes affected."""
+        doomed, affected = self._sources(tensors), list[Node]()
         while doomed:
             if (node := doomed.pop()) in self and not self.used(node):
                 for tensor in node.outputs:
@@ -114,19 +136,6 @@ class ModelGraph:
                     affected += self.users(tensor) if len(self._users[tensor]) == 1 else []
                 doomed += self._sources(node.inputs)
         return affected
-
-    def replace_input(self, user: Node, old: Tensor, new: Tensor) -> None:
-        """For one node only. Something else must still use the old tensor."""
-        self._adopt([new])
-        user.inputs = [new if tensor is old else tensor for tensor in user.inputs]
-        self._users[new][user] = self._users[old].pop(user)
-
-    def separate_outputs(self) -> None:
-        """Afterwards each output is computed, and is no other output."""
-        for n, tensor in enumerate(self.outputs):
-            if tensor not in self._producers or tensor in self.outputs[:n]:
-                self.outputs[n] = copy_of(tensor, tensor.name)
-                self._adopt([self.outputs[n]])
 
     def _sources(self, tensors: Iterable[Tensor]) -> list[Node]:
         return [self._producers[tensor] for tensor in tensors if tensor in self._producers]

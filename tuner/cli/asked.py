@@ -26,6 +26,7 @@ class Asked(NamedTuple):
     algorithms: str | None
     workspace_limit: int | None
     shapes: list[str] | None
+    state: list[str] | None = None
 
     @property
     def is_anything(self) -> bool:
@@ -37,8 +38,9 @@ class Asked(NamedTuple):
 
     def workload(self, name: str, options: Options) -> tuple[list[Tensor], Options]:
         """Its tensors, and the options with these among them."""
-        if self.shapes:
-            raise UsageError(f"--shape is for ONNX models, and {name} is none")
+        if self.shapes or self.state:
+            option = "--shape" if self.shapes else "--state"
+            raise UsageError(f"{option} is for ONNX models, and {name} is none")
         args = load_workload(name, self.settings or [])
         return args, replace(
             options,
@@ -60,7 +62,8 @@ class Asked(NamedTuple):
         parts = (text.rpartition("=") for text in self.formats or [])
         named = {name: values.names(listed.upper()) for name, _, listed in parts}
         for_all = named.pop("", None)
-        model = read_model(path, _shapes(self.shapes or []), named, self._ranges)
+        shapes, state = _shapes(self.shapes or []), _state(self.state or [])
+        model = read_model(path, shapes, named, self._ranges, state=state)
         return _in_formats(model, for_all, named)
 
     @property
@@ -117,6 +120,16 @@ def _shapes(given: Sequence[str]) -> dict[str, Any]:
     return shapes
 
 
+def _state(given: Sequence[str]) -> dict[str, str]:
+    state = {}
+    for text in given:
+        source, _, target = text.partition("=")
+        if not (source and target) or source in state:
+            raise UsageError(f"expected --state INPUT=OUTPUT, once for each input, got {text!r}")
+        state[source] = target
+    return state
+
+
 def _in_formats(model: Model, names: Sequence[str] | None, named: Collection[str]) -> Model:
     """Formats that name no tensor are for every other argument whose rank can have them."""
     if not names:
@@ -125,8 +138,10 @@ def _in_formats(model: Model, names: Sequence[str] | None, named: Collection[str
         *((x.name, x) for x in model.inputs),
         *zip(model.output_names, model.outputs, strict=True),
     ]
+    state = {n for x in model.state.carried for n in (x.input, len(model.inputs) + x.output)}
     able = [
-        set(names) <= set(formats_of_rank(x.ndim)) and name not in named for name, x in arguments
+        set(names) <= set(formats_of_rank(x.ndim)) and name not in named and n not in state
+        for n, (name, x) in enumerate(arguments)
     ]
     if not any(able):
         raise UsageError(f"no input or output of the model can have the format {','.join(names)}")

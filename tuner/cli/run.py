@@ -71,6 +71,14 @@ def run(
     algorithms: AlgorithmsOption = None,
     workspace_limit: WorkspaceOption = None,
     shapes: ShapesOption = None,
+    state: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="INPUT=OUTPUT",
+            help="An output of a model that is an input's next value, as in 'past.*=present.*'. "
+            "Repeatable.",
+        ),
+    ] = None,
     cluster: Annotated[
         str | None,
         typer.Option(
@@ -86,7 +94,9 @@ def run(
     """Search for a fast schedule, or those of a model's layers, and record what is found."""
     budget = Budget.of(seconds, trials)
     options = Options(target, db, seconds=seconds, trials=trials, seed=seed, cluster=cluster)
-    asked = Asked(settings, formats, direct_io, profiles, algorithms, workspace_limit, shapes)
+    asked = Asked(
+        settings, formats, direct_io, profiles, algorithms, workspace_limit, shapes, state
+    )
     if models.is_model(workload):
         if trials is not None:
             raise UsageError("--trials is for single workloads; a model takes --seconds")

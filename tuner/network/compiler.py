@@ -152,7 +152,7 @@ def _compiled(model: Model, options: Options, weights: Weights, report: Report) 
 
 def _appending(model: Model, graph: ModelGraph, target: str) -> tuple[Model, dict[Tensor, Tensor]]:
     """The model with the axes of its caches, and the tensor that stands for each one's input."""
-    carried, stored = list(model.state.carried), {}
+    carried, stored = list(model.state.carried), dict[Tensor, Tensor]()
     for n, (source, output, _) in enumerate(carried):
         # A kernel needs some output besides the caches.
         is_allowed = parse_target(target).updates_in_place and len(stored) + 1 < len(model.outputs)

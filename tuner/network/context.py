@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import functools
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +13,7 @@ import numpy as np
 from targets import Parameter
 from targets.kernel import Kernel, host_argument
 from targets.parameter import stored_extents
+from te.arith import Index
 from te.errors import ArgumentError
 from te.lang import dtypes
 from te.lang.shapes import check_array, concrete_shape, solve_sizes
@@ -136,7 +137,7 @@ class Context:
         """
         missing = [x for x in self._successors if x not in self._initial]
         fed = {extent for x in self.inputs for extent in self._extents[x]}
-        equations = []
+        equations: list[tuple[str, Sequence[Index], Sequence[int]]] = []
         for x in missing:
             pairs = zip(self._extents[x], self._successors[x].tensor.extents, strict=True)
             growing = [a for a, b in pairs if a.terms and a != b and a not in fed]

@@ -148,7 +148,7 @@ class Planner:
             buffers = list(zip(own, formats, strict=True))
             return PlannedLayer(declared, tasks, buffers, own is not declared.tensors)
 
-        steps, chosen, parts = [], {}, {}
+        steps, chosen, parts = [], {}, dict[Stored, tuple[Stored, Index]]()
         for owner, (copies, formats) in zip(
             owners, plan_formats(demands, copy_seconds), strict=True
         ):

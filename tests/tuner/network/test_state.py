@@ -135,7 +135,7 @@ def test_a_run_that_fails_leaves_the_state(change, out, error, message, engine):
 
 
 def test_a_mask_does_not_conjure_up_a_past(engine):
-    with pytest.raises(te.ArgumentError, match="total=5|'mask' has shape"):
+    with pytest.raises(te.ArgumentError, match=r"'mask' has shape|needs total"):
         engine.context().run(feeds(3, 2))
 
 

@@ -49,6 +49,7 @@ nav:
       - tuning.md
       - clusters.md
       - networks.md
+      - state.md
       - control-flow.md
       - onnx-operators.md
       - export.md

@@ -29,7 +29,8 @@
 ; are inline functions, so every compiled extension fixes this layout.
 %Array = type { ptr, i32, ptr, ptr, ptr, ptr, i32 }
 
-; The last workspace to be released, kept for the next call. Its first word is its capacity.
+; The last workspace to be released, kept for the next call. Its first word is its capacity, and its
+; second how many calls in a row have had use for less than a quarter of it.
 @spare = internal global ptr null
 
 ; Gives the kernel's result; or -1 if the arrays are not exactly as planned, or -2 without memory.
@@ -210,7 +211,17 @@ call:
   %status = call i32 %kernel(ptr %buffers, ptr %sizes, ptr %workspace)
   %capacity = load i64, ptr %block
   %modest = icmp ule i64 %capacity, u0x10000000  ; 256 MiB
-  br i1 %modest, label %keep, label %release
+  %quarter = lshr i64 %capacity, 2
+  %counted = call i64 @llvm.umax.i64(i64 %needed, i64 u0x400000)  ; 16 MiB are always worth keeping
+  %oversized = icmp ult i64 %counted, %quarter
+  %streak.at = getelementptr i64, ptr %block, i64 1
+  %before = load i64, ptr %streak.at
+  %longer = add i64 %before, 1
+  %streak = select i1 %oversized, i64 %longer, i64 0
+  store i64 %streak, ptr %streak.at
+  %in.use = icmp slt i64 %streak, 100
+  %wanted = and i1 %modest, %in.use
+  br i1 %wanted, label %keep, label %release
 keep:
   %displaced = atomicrmw xchg ptr @spare, ptr %block acq_rel
   br label %release
@@ -244,7 +255,8 @@ allocate:
   br i1 %failed, label %done, label %mark
 mark:
   call i32 @madvise(ptr %block, i64 %capacity, i32 $MADV_HUGEPAGE)
-  store i64 %capacity, ptr %block
+  %header = insertvalue [2 x i64] zeroinitializer, i64 %capacity, 0
+  store [2 x i64] %header, ptr %block
   br label %done
 done:
   ret ptr %block

@@ -35,6 +35,7 @@ _MOVED: dict[str, tuple[str, ...]] = {
 _RENAMED = {
     ("te.expr", "Parameter"): ("te.lang.reductions", "ReducerOperand"),
     ("te.formats", "_Format"): ("te.lang.formats", "_Blocking"),
+    ("te.ops.convolution", "_winograd_tactics"): ("te.ops.convolution", "winograd_tactics"),
     ("te.ops.formulas", "unflat"): ("te.arith", "unravel"),
     ("te.ops.layouts", "Layout"): ("te.ops.layouts", "AxisOrder"),
 }

@@ -38,6 +38,7 @@ _RENAMED = {
     ("te.ops.convolution", "_winograd_tactics"): ("te.ops.convolution", "winograd_tactics"),
     ("te.ops.formulas", "unflat"): ("te.arith", "unravel"),
     ("te.ops.layouts", "Layout"): ("te.ops.layouts", "AxisOrder"),
+    ("te.ops.movement", "_folded"): ("te.ops.movement", "brought_inside"),
 }
 
 

@@ -23,12 +23,13 @@ DOT_OPERATIONS = DOTS.keys() - {Op.MUL}
 OPERATIONS = DOT_OPERATIONS | {Op.WORD}
 
 
-def load_whole_words(stmt: Stmt) -> Stmt:
+def load_whole_words(stmt: Stmt, scope: str | None = None) -> Stmt:
     """Read neighbouring fields as one word, from a view of their buffer.
 
         word(A[4 * k], A[4 * k + 1], A[4 * k + 2], A[4 * k + 3])   ->   A_as_words[k]
 
     Afterwards such words are loaded, broadcast, masked and transposed like any 32-bit elements.
+    With a `scope`, that is done only for its buffers.
     """
 
     @functools.cache
@@ -41,7 +42,7 @@ def load_whole_words(stmt: Stmt) -> Stmt:
             return map_children(stmt, visit)
         loads: dict[Value, Value] = {}
         for value in ir.parts(stmt.values):
-            if first := first_of_whole_word(value):
+            if (first := first_of_whole_word(value)) and scope in (None, first.buffer.scope):
                 count = len(value.operands)
                 loads[value] = ir.Load(view(first.buffer, count), [first.offset // count])
         if not loads:

@@ -26,13 +26,13 @@ from typing import NamedTuple
 
 from schedules.errors import ScheduleError
 from schedules.lower import ir
-from schedules.lower.gpu.fragments import COLUMNS, TRANSPOSED
+from schedules.lower.gpu.fragments import COLUMNS, TRANSPOSED, tensor_core
 from schedules.lower.gpu.vectors import WIDEST_ACCESS, common_factor
 from schedules.lower.program import Program
 from schedules.state import THREADS, LoopKind
 from targets.cuda.description import MOST_LOCAL_BYTES, STATIC_SHARED_BYTES, GpuDescription
 from targets.cuda.expressions import STORED_TYPES, ExpressionWriter, variable_type
-from targets.cuda.instructions import TABLE
+from targets.cuda.instructions import TILE_TABLE
 from targets.cuda.nvrtc import HEADER
 from targets.errors import TargetError
 from targets.export.names import Identifiers
@@ -89,13 +89,12 @@ def generate(program: Program, gpu: GpuDescription) -> CudaSource:
 def _check_callee(call: ir.Invoke, gpu: GpuDescription) -> None:
     if not isinstance(callee := call.callee, TensorIntrin):
         raise TargetError(f"extern '{callee.name}' runs on the CPU, so it cannot be built for cuda")
-    patterns = [(row.intrinsic(flipped), row) for row in TABLE for flipped in (False, True)]
-    known = {pattern.name: (pattern, row) for pattern, row in patterns}
+    known = {row.name + ending: row for row in TILE_TABLE for ending in ("", TRANSPOSED)}
     if callee.name not in known:
         names = ", ".join(known)
         raise TargetError(f"there is no intrinsic {callee.name!r}: the cuda target has {names}")
-    pattern, row = known[callee.name]
-    check_pattern(callee, pattern.op.output(0))
+    row = known[callee.name]
+    check_pattern(callee, tensor_core(row.fields, callee.name != row.name).op.output(0))
     if row not in gpu.instructions:
         needed = " and ".join(row.features)
         raise TargetError(f"intrinsic {callee.name!r} needs {needed} or later, not {gpu.arch}")
@@ -255,8 +254,10 @@ def _is_in_rows(fragment: ir.Fragment) -> bool:
     assert isinstance(stride, ir.Position) and isinstance(last, ir.Position)
     run = WIDEST_ACCESS // dtypes.size_of(first.dtype)
     is_aligned = all(common_factor(x) % run == 0 for x in (first.indices[0], stride.index))
-    is_whole = fragment.is_left or fragment.is_transposed or last.index.low == COLUMNS - 1
-    return first.buffer.scope == "shared" and is_aligned and is_whole
+    # It can transpose only 16-bit elements, and then takes all the columns.
+    can_transpose = first.dtype in dtypes.HALVES and last.index.low == COLUMNS - 1
+    is_in_order = fragment.is_left or fragment.is_transposed or can_transpose
+    return first.buffer.scope == "shared" and is_aligned and is_in_order
 
 
 def _parameter_type(x: ir.Buffer | Var, written: Set[ir.Buffer]) -> str:
@@ -268,7 +269,9 @@ def _parameter_type(x: ir.Buffer | Var, written: Set[ir.Buffer]) -> str:
 def _parameters(launch: ir.Launch) -> Sequence[ir.Buffer | Var]:
     """Buffers in global memory; then sizes, and the step of a scan."""
     statements, values = ir.statements(launch), ir.values(launch)
-    buffers = [x.buffer for x in values if isinstance(x, ir.Load) and x.buffer.scope == "global"]
+    buffers = [
+        x.buffer.memory for x in values if isinstance(x, ir.Load) and x.buffer.scope == "global"
+    ]
     buffers += [STATUS for value in values if isinstance(value, ir.Fail)]
     own = {*launch.indices.values(), *(x.var for x in statements if isinstance(x, ir.For))}
     nodes: list[ir.Stmt | ir.Value] = [*statements, *values]

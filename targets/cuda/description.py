@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Self
@@ -12,9 +12,11 @@ from schedules.lower.pipeline import Pipeline
 from targets.cuda import nvrtc
 from targets.cuda.driver import bus_address, describe_gpu
 from targets.cuda.figures import GpuFigures
-from targets.cuda.instructions import TABLE, GpuInstruction
+from targets.cuda.instructions import LANE_TABLE, TILE_TABLE
 from targets.device import Device
 from targets.errors import TargetError
+from targets.instruction import Instruction
+from te.lang.opcodes import Op
 
 MOST_THREADS = 1024
 THREAD_LIMITS, GRID_LIMITS = (1024, 1024, 64), (2**31 - 1, 65535, 65535)
@@ -80,10 +82,18 @@ class GpuDescription(Device):
         return _ARCHITECTURES[self.arch][1]
 
     @property
-    def instructions(self) -> Sequence[GpuInstruction]:
+    def instructions(self) -> Sequence[Instruction]:
+        return [*self.tile_instructions, *LANE_TABLE.values()]
+
+    @property
+    def lane_instructions(self) -> Mapping[Op, Instruction]:
+        return LANE_TABLE
+
+    @property
+    def tile_instructions(self) -> Sequence[Instruction]:
         """Each architecture has all the features of those before it."""
         names = list(_ARCHITECTURES)
-        return [x for x in TABLE if x.features.issubset(names[: names.index(self.arch) + 1])]
+        return [x for x in TILE_TABLE if x.features.issubset(names[: names.index(self.arch) + 1])]
 
     @cached_property
     def threads(self) -> int:  # type: ignore[override]

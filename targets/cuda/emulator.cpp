@@ -172,6 +172,11 @@ void run_launch(const long long* grid, const long long* block, size_t shared_byt
 
 Thread* own_warp() { return threads + (current - threads) / WARP * WARP; }
 
+int byte_at(unsigned word, int position, bool is_signed) {
+  const unsigned char bits = word >> 8 * position;
+  return is_signed ? (signed char)bits : bits;
+}
+
 float half_at(unsigned word, int position, bool brain) {
   const unsigned short bits = word >> 16 * position;
   union { unsigned word; float value; } wide = {(unsigned)bits << 16};
@@ -219,20 +224,41 @@ unsigned shuffle(unsigned word, int distance) {
   return theirs;
 }
 
-// From the fragment layouts of mma.m16n8k16 in the PTX manual.
-void mma(bool brain, float* c, const unsigned* a, const unsigned* b) {
+int dot(bool signed_a, bool signed_b, unsigned a, unsigned b, int c) {
+  unsigned total = c;
+  for (int n = 0; n < 4; n++) total += byte_at(a, n, signed_a) * byte_at(b, n, signed_b);
+  return total;
+}
+
+// From the fragment layouts of mma.m16n8k16 and mma.m16n8k32 in the PTX manual. Counted in words,
+// they are the same. `add` takes a word of each operand into a sum.
+template <class Sum, class Add>
+void multiply(Sum* c, const unsigned* a, const unsigned* b, Add add) {
   for (int n = 0; n < 6; n++) current->words[n] = n < 4 ? a[n] : b[n - 4];
   wait(AT_WARP);
   const int lane = (current - threads) % WARP;
   for (int held = 0; held < 4; held++) {
     const int row = lane / 4 + held / 2 * 8, column = lane % 4 * 2 + held % 2;
-    for (int k = 0; k < 16; k++) {
-      const unsigned left = own_warp()[row % 8 * 4 + k % 8 / 2].words[row / 8 + k / 8 * 2];
-      const unsigned right = own_warp()[column * 4 + k % 8 / 2].words[4 + k / 8];
-      c[held] += half_at(left, k % 2, brain) * half_at(right, k % 2, brain);
+    for (int k = 0; k < 8; k++) {
+      const unsigned left = own_warp()[row % 8 * 4 + k % 4].words[row / 8 + k / 4 * 2];
+      const unsigned right = own_warp()[column * 4 + k % 4].words[4 + k / 4];
+      c[held] = add(left, right, c[held]);
     }
   }
   wait(AT_WARP);
+}
+
+void mma(bool brain, float* c, const unsigned* a, const unsigned* b) {
+  multiply(c, a, b, [=](unsigned left, unsigned right, float sum) {
+    for (int n = 0; n < 2; n++) sum += half_at(left, n, brain) * half_at(right, n, brain);
+    return sum;
+  });
+}
+
+void mma(bool signed_a, bool signed_b, int* c, const unsigned* a, const unsigned* b) {
+  multiply(c, a, b, [=](unsigned left, unsigned right, int sum) {
+    return dot(signed_a, signed_b, left, right, sum);
+  });
 }
 
 // The sanitizers watch memcpy wherever it is called.

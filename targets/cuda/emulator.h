@@ -61,14 +61,16 @@ float from_float16(unsigned short bits);
 unsigned short to_float16(float x);
 unsigned shuffle(unsigned word, int distance);
 void mma(bool brain, float* c, const unsigned* a, const unsigned* b);
+void mma(bool signed_a, bool signed_b, int* c, const unsigned* a, const unsigned* b);
+int dot(bool signed_a, bool signed_b, unsigned a, unsigned b, int c);
 void load_matrices(int count, bool transposed, unsigned* words, const void* row);
 void fetch(void* to, const void* from, int size);
 void finish_fetches();
 char* dynamic_shared();
 
 template <int count, bool transposed>
-inline void load_matrices(unsigned* words, const void* first, int row) {
-  load_matrices(count, transposed, words, (const short*)first + row);
+inline void load_matrices(unsigned* words, const void* first, int offset) {
+  load_matrices(count, transposed, words, (const char*)first + offset);
 }
 
 template <int size> inline void fetch(void* to, const void* from) { fetch(to, from, size); }

@@ -20,6 +20,7 @@ import numpy as np
 
 from schedules.errors import check_repeated_operations
 from schedules.lower import ir, words
+from targets.cuda.instructions import LANE_TABLE
 from targets.export.names import Identifiers
 from te.arith import Atom, Compound, Div, Index, Max, Min, Mod, Var
 from te.lang import dtypes
@@ -92,7 +93,10 @@ class ExpressionWriter:
         return Snippet(text[2:] if text[0] == "+" else "-" + text[2:], SUM)
 
     def element(self, load: ir.Load) -> str:
-        return f"{self.names.of(load.buffer, load.buffer.name)}[{self.index(load.indices[0]).text}]"
+        array = self.names.of(load.buffer.memory, load.buffer.memory.name)
+        if load.buffer.base:
+            array = f"((const {STORED_TYPES[load.dtype]}*){array})"
+        return f"{array}[{self.index(load.indices[0]).text}]"
 
     def condition(self, value: ir.Value) -> str:
         self._start([value])
@@ -171,11 +175,22 @@ class ExpressionWriter:
             case ir.IfThenElse():
                 return (yield from self._chosen(node))
         assert isinstance(node, ir.Apply)
+        if (chain := words.dot_chain(node)) and all(x.op in LANE_TABLE for x in chain.dots):
+            return (yield from self._dots(chain))
         if node.op in words.OPERATIONS:
             self._uses.update(node.operands)  # each word is read once for each of its fields
             return (yield from self._value(words.written_out(node)))
         code = yield from self._applied(node)
         return code if node.op in _EXACT else _widened(_narrowed(code, node.dtype), node.dtype)
+
+    def _dots(self, chain: words.DotChain) -> Recursion[Snippet]:
+        total: Snippet = yield self._value(chain.total)
+        for dot in chain.dots:
+            left, right = (yield self._value(dot.operands[0])), (yield self._value(dot.operands[1]))
+            total = Snippet(
+                f"tw::{LANE_TABLE[dot.op].name}({left.text}, {right.text}, {total.text})"
+            )
+        return total
 
     def _chosen(self, node: ir.IfThenElse) -> Recursion[Snippet]:
         test, branches = (yield self._value(node.operands[0])), []

@@ -1,29 +1,40 @@
 """The instructions of GPUs for sums of products.
 
-A warp runs each of them together, on fragments; see `schedules.lower.gpu.fragments`. They are
-defined in NVIDIA's PTX manual, under "Warp Level Matrix Multiply-Accumulate Instructions".
+As on a CPU, some work in each thread, on words; see `schedules.words`. The others multiply a whole
+tile on tensor cores, with all of a warp's lanes; see `schedules.lower.gpu.fragments`. None
+saturates. They are defined in NVIDIA's PTX manual, under "Integer Arithmetic Instructions" and
+"Warp Level Matrix Multiply-Accumulate Instructions".
+
+For each row, tilewright.cuh has a function of the same name. `has_run` is true of the emulator, as
+it is of all else in this target.
 """
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
-from schedules.lower.gpu.fragments import tensor_core
+from schedules.lower.gpu.fragments import tensor_core_name
+from schedules.words import DOTS
 from targets.instruction import Instruction
-from te.lang.dtypes import HALVES
-from te.lang.intrinsic import TensorIntrin
+from te.lang.opcodes import Op
 
-
-@dataclass(frozen=True, kw_only=True)
-class GpuInstruction(Instruction):
-    """`has_run` is true of the emulator, as it is of all else in this target."""
-
-    def intrinsic(self, transposed: bool) -> TensorIntrin:
-        """Its pattern for `tensorize`, with `b[j, k]` if it is `transposed`."""
-        return tensor_core(self.fields[0], transposed)
-
-
-TABLE = [
-    GpuInstruction(name="mma.m16n8k16", fields=(dtype, dtype), features=frozenset({"sm_80"}))
-    for dtype in HALVES
+# `dp4a`, which every architecture has.
+LANE_TABLE = {
+    op: Instruction(name=name, fields=DOTS[op][:2])
+    for op, name in [
+        (Op.DOT_S8, "dot_int8"),
+        (Op.DOT_U8, "dot_uint8"),
+        (Op.DOT_U8_S8, "dot_uint8_int8"),
+    ]
+}
+TILE_TABLE = [
+    Instruction(name=tensor_core_name(fields), fields=fields, features=frozenset({"sm_80"}))
+    for fields in [
+        # `mma.m16n8k16`
+        ("float16", "float16"),
+        ("bfloat16", "bfloat16"),
+        # `mma.m16n8k32`
+        ("int8", "int8"),
+        ("uint8", "uint8"),
+        ("uint8", "int8"),
+        ("int8", "uint8"),
+    ]
 ]

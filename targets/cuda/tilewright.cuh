@@ -36,22 +36,41 @@ TW_INLINE u16 to_float16(float x) {
 
 TW_INLINE u32 shuffle(u32 word, int distance) { return __shfl_xor_sync(~0u, word, distance); }
 
+#define TW_MMA(kind, sum)                                                        \
+  asm volatile("mma.sync.aligned." kind " "                                      \
+               "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+               : sum(c[0]), sum(c[1]), sum(c[2]), sum(c[3])                      \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
+
 TW_INLINE void mma(bool brain, float* c, const u32* a, const u32* b) {
 #if __CUDA_ARCH__ >= 800
-#define TW_MMA(type)                                                                    \
-  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "           \
-               "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"        \
-               : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                         \
-               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
-  if (brain) TW_MMA("bf16"); else TW_MMA("f16");
+  if (brain) TW_MMA("m16n8k16.row.col.f32.bf16.bf16.f32", "+f");
+  else TW_MMA("m16n8k16.row.col.f32.f16.f16.f32", "+f");
 #endif
 }
 
-// 8×8 matrices of 16-bit elements from shared memory. Lane n names row n % 8 of matrix n / 8, and
-// gets a word of each: the pair n % 4 of row n / 4, or if `transposed` of that column.
+TW_INLINE void mma(bool signed_a, bool signed_b, i32* c, const u32* a, const u32* b) {
+#if __CUDA_ARCH__ >= 800
+  if (signed_a && signed_b) TW_MMA("m16n8k32.row.col.s32.s8.s8.s32", "+r");
+  else if (signed_a) TW_MMA("m16n8k32.row.col.s32.s8.u8.s32", "+r");
+  else if (signed_b) TW_MMA("m16n8k32.row.col.s32.u8.s8.s32", "+r");
+  else TW_MMA("m16n8k32.row.col.s32.u8.u8.s32", "+r");
+#endif
+}
+
+// `c` plus the products of the four bytes of two words. If only one is signed, it is `b`.
+TW_INLINE i32 dot(bool signed_a, bool signed_b, u32 a, u32 b, i32 c) {
+#define TW_DOT(kind) asm("dp4a." kind " %0, %1, %2, %0;" : "+r"(c) : "r"(a), "r"(b))
+  if (signed_a) TW_DOT("s32.s32"); else if (signed_b) TW_DOT("u32.s32"); else TW_DOT("u32.u32");
+  return c;
+}
+
+// 8×8 matrices of 16-bit elements from shared memory. Lane n names row n % 8 of matrix n / 8, by
+// its `offset` in bytes. It gets a word of each: the pair n % 4 of row n / 4, or if `transposed` of
+// that column.
 template <int count, bool transposed>
-TW_INLINE void load_matrices(u32* words, const void* first, int row) {
-  const u32 address = (u32)__cvta_generic_to_shared(first) + 2 * row;
+TW_INLINE void load_matrices(u32* words, const void* first, int offset) {
+  const u32 address = (u32)__cvta_generic_to_shared(first) + offset;
 #define TW_LOAD(shape, operands, ...)                                      \
   asm volatile("ldmatrix.sync.aligned.m8n8." shape ".shared.b16 " operands \
                : __VA_ARGS__ : "r"(address) : "memory")
@@ -247,42 +266,61 @@ template <class T> TW_INLINE T shuffle(T x, int distance) {
   return x;
 }
 
-template <class Half> TW_INLINE u32 pair(const Half* first, i64 step) {
-  return first[0].bits | (u32)first[step].bits << 16;
+TW_INLINE i32 dot_int8(u32 a, u32 b, i32 c) { return hardware::dot(true, true, a, b, c); }
+TW_INLINE i32 dot_uint8(u32 a, u32 b, i32 c) { return hardware::dot(false, false, a, b, c); }
+TW_INLINE i32 dot_uint8_int8(u32 a, u32 b, i32 c) { return hardware::dot(false, true, a, b, c); }
+
+TW_INLINE u32 bits_of(f16 x) { return x.bits; }
+TW_INLINE u32 bits_of(bf16 x) { return x.bits; }
+TW_INLINE u32 bits_of(i8 x) { return (u8)x; }
+TW_INLINE u32 bits_of(u8 x) { return x; }
+TW_INLINE u32 bits_of(u32 x) { return x; }
+
+// The nth word along a row or a column, whose elements are `step` apart.
+template <class T> TW_INLINE u32 word_at(const T* first, int n, i64 step) {
+  constexpr int count = 4 / sizeof(T);
+  u32 word = 0;
+  for (int k = 0; k < count; k++) word |= bits_of(first[(n * count + k) * step]) << k * 32 / count;
+  return word;
 }
 
 // The whole warp calls what follows. Each lane holds a few words of each operand and 4 of the
-// sums, as PTX's mma.m16n8k16 lays down. Rows and columns beyond the `last` are not read, and
-// their sums mean nothing. `in_rows` promises shared memory, in whole rows aligned to 16 bytes.
+// sums, as PTX's mma lays down. Rows and columns beyond the `last` are not read, and their sums
+// mean nothing. `in_rows` promises shared memory, in whole rows aligned to 16 bytes.
 
-// 16×16.
-template <bool in_rows, class Half>
-TW_INLINE void load_left(u32* words, const Half* a, i64 stride, int last) {
-  const int lane = threadIdx.x % 32;
+// 16 rows of 8 words.
+template <bool in_rows, class T>
+TW_INLINE void load_left(u32* words, const T* a, i64 stride, int last) {
+  const int lane = threadIdx.x % 32, row_bytes = (int)(stride * sizeof(T));
   if (in_rows)
     return hardware::load_matrices<4, false>(
-        words, a, minimum(lane % 16, last) * (int)stride + lane / 16 * 8);
+        words, a, minimum(lane % 16, last) * row_bytes + lane / 16 * 16);
   for (int n = 0; n < 4; n++)
-    words[n] = pair(a + minimum(lane / 4 + n % 2 * 8, last) * stride + lane % 4 * 2 + n / 2 * 8, 1);
+    words[n] = word_at(a + minimum(lane / 4 + n % 2 * 8, last) * stride, lane % 4 + n / 2 * 4, 1);
 }
 
-// 16×8, or if `transposed` 8×16.
-template <bool in_rows, bool transposed, class Half>
-TW_INLINE void load_right(u32* words, const Half* b, i64 stride, int last) {
-  const int lane = threadIdx.x % 32;
-  const int row = transposed ? minimum(lane % 8, last) : lane % 16, first = transposed * (lane & 8);
-  if (in_rows) return hardware::load_matrices<2, !transposed>(words, b, row * (int)stride + first);
-  const i64 along_k = transposed ? 1 : stride;
-  b += minimum(lane / 4, last) * (transposed ? stride : 1) + lane % 4 * 2 * along_k;
-  for (int n = 0; n < 2; n++) words[n] = pair(b + n * 8 * along_k, along_k);
+// 8 columns of 8 words, each of which is a row in memory if it is `transposed`.
+template <bool in_rows, bool transposed, class T>
+TW_INLINE void load_right(u32* words, const T* b, i64 stride, int last) {
+  const int lane = threadIdx.x % 32, row_bytes = (int)(stride * sizeof(T));
+  const int row = transposed ? minimum(lane % 8, last) : lane % 16;
+  if (in_rows)
+    return hardware::load_matrices<2, !transposed>(
+        words, b, row * row_bytes + transposed * (lane & 8) * 2);
+  b += minimum(lane / 4, last) * (transposed ? stride : 1);
+  for (int n = 0; n < 2; n++) words[n] = word_at(b, lane % 4 + n * 4, transposed ? 1 : stride);
 }
 
-TW_INLINE void mma_float16(const u32* left, const u32* right, float* sums) {
-  hardware::mma(false, sums, left, right);
-}
-TW_INLINE void mma_bfloat16(const u32* left, const u32* right, float* sums) {
-  hardware::mma(true, sums, left, right);
-}
+#define TW_TILE_PRODUCT(name, Sum, ...)                               \
+  TW_INLINE void name(const u32* left, const u32* right, Sum* sums) { \
+    hardware::mma(__VA_ARGS__, sums, left, right);                    \
+  }
+TW_TILE_PRODUCT(mma_float16, float, false)
+TW_TILE_PRODUCT(mma_bfloat16, float, true)
+TW_TILE_PRODUCT(mma_int8, i32, true, true)
+TW_TILE_PRODUCT(mma_uint8, i32, false, false)
+TW_TILE_PRODUCT(mma_uint8_int8, i32, false, true)
+TW_TILE_PRODUCT(mma_int8_uint8, i32, true, false)
 
 // Records a failed bounds check for the host, and gives 0.
 template <class T> TW_INLINE T fail(i32* status, i32 code) {

@@ -106,7 +106,7 @@ def test_tensor_cores_sum_a_deep_product_in_runs(gpu):
     s = schedules.create_schedule(C)
     steps, within = s[C].split(k, 16)
     s[C].reorder(steps, *C.op.axis, within)
-    s[C].tensorize(C.op.axis[0], tensor_core("float16", False))
+    s[C].tensorize(C.op.axis[0], tensor_core(("float16", "float16"), False))
     a, b = filled(A), filled(B, 0.3)
     expected = depth * float(a[0, 0]) * float(b[0, 0])
     assert_close(targets.build(s, [A, B, C], gpu)(a, b), expected, rtol=1e-4)

@@ -50,6 +50,10 @@ OPERATORS = {name: lambda name=name: small(name) for name in builtin.BUILT_IN} |
     "float16 matmul": lambda: small("matmul", dtype="float16"),
     "bfloat16 dense": lambda: small("dense", dtype="bfloat16"),
     "float16 conv2d": lambda: small("conv2d", dtype="float16"),
+    "int8 matmul": lambda: [
+        *(x := small("matmul", dtype="int8")[:2]),
+        te.ops.matmul(*x, dtype="int32"),
+    ],
     "conv2d in NCHW": lambda: small("conv2d", layout="NCHW"),
     "3-D max_pool": lambda: small("max_pool", x=(1, 5, 6, 9, 11), return_indices=True),
     "trilinear": lambda: small("resize", x=(1, 3, 4, 5, 7), scales=2),

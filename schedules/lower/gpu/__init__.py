@@ -1,6 +1,6 @@
 """Lowering for a GPU: from loops bound to blocks and threads to the program of one thread."""
 
-from schedules.lower import data_bounds, passes
+from schedules.lower import data_bounds, passes, words
 from schedules.lower.gpu import barriers, fetches, guards, shuffles, threads, vectors, virtual
 from schedules.lower.gpu.backend import GpuBackend
 from schedules.lower.pipeline import Pipeline, on_launches, on_loops
@@ -25,6 +25,7 @@ def pipeline() -> Pipeline:
             on_loops(data_bounds.hoist_data_bounds),
             on_loops(passes.narrow_loops),
             passes.flatten_buffers,
+            on_loops(words.load_whole_words, scope="global"),
             on_loops(vectors.widen_accesses),
             on_loops(fetches.mark_fetches),
         ],

@@ -1,7 +1,8 @@
-"""Tensor cores: a warp multiplies 16×16 by 16×8, and each lane holds 4 of the 16×8 sums.
+"""Tensor cores: a warp multiplies 16 rows by 8 columns, and each lane holds 4 of the 16×8 sums.
 
-The operands and the sums are *fragments*: matrices that are spread over the registers of a warp's
-32 lanes, in the arrangement that the PTX manual gives for `mma.m16n8k16`. So a tensorized tile is
+The rows and the columns are 32 bytes deep: 16 floats of 16 bits, or 32 bytes. The operands
+and the sums are *fragments*: matrices that are spread over the registers of a warp's 32 lanes, in
+an arrangement that the PTX manual gives, and that is the same for both. So a tensorized tile is
 not just a call. Its sums stay in the lanes for the whole reduction:
 
     for ko in range(n):                 ->   sums = 0
@@ -13,6 +14,9 @@ not just a call. Its sums stay in the lanes for the whole reduction:
 
 Tiles side by side share the operands that they have in common. Where the reduction ends within a
 tile, each lane adds the remaining terms to its own sums with ordinary arithmetic.
+
+Bytes that `pack_terms` has put into words are the same to the instruction, so such a stage is
+matched with the pattern in words: 8 terms, each a dot.
 """
 
 from __future__ import annotations
@@ -30,29 +34,41 @@ from schedules.lower.ir import Stmt, Value
 from schedules.lower.nest.loops import Loop, necessary, wrap
 from schedules.lower.nest.reductions import Reduction
 from schedules.lower.nest.tensorize import PatternMatcher
+from schedules.lower.words import dot_chain
 from schedules.state import LoopKind, StageState
+from schedules.words.dots import DOTS, WORD
 from te.arith import ZERO, Index, Var, lowest, minimum
-from te.lang.dtypes import HALVES
-from te.lang.expr import Op
+from te.lang.dtypes import HALVES, size_of
+from te.lang.expr import Call, Op
 from te.lang.intrinsic import TensorIntrin
 
-ROWS, COLUMNS, DEPTH = 16, 8, 16
+ROWS, COLUMNS, DEPTH_BYTES = 16, 8, 32
 TRANSPOSED = "_transposed"
 
 _LEFT_WORDS, _RIGHT_WORDS = 4, 2
+_DOT_OF: dict[tuple[str, ...], Op] = {dot[:2]: op for op, dot in DOTS.items()}
 
 
-def tensor_core(dtype: str, transposed: bool) -> TensorIntrin:
-    """`c[i, j] += a[i, k] * b[k, j]` in float32; or if it is `transposed`, with `b[j, k]`."""
-    a = te.placeholder((ROWS, DEPTH), dtype, name="a")
-    b = te.placeholder((COLUMNS, DEPTH) if transposed else (DEPTH, COLUMNS), dtype, name="b")
-    k = te.reduce_axis((0, DEPTH), name="k")
+def tensor_core_name(fields: Sequence[str]) -> str:
+    return TENSOR_CORE_PREFIX + "_".join(dict.fromkeys(fields))
+
+
+def tensor_core(fields: tuple[str, ...], transposed: bool, in_words: bool = False) -> TensorIntrin:
+    """`c[i, j] += a[i, k] * b[k, j]` in 32 bits; or if it is `transposed`, with `b[j, k]`."""
+    left, right = (WORD, WORD) if in_words else fields
+    depth, wide = DEPTH_BYTES // size_of(left), "float32" if fields[0] in HALVES else "int32"
+    a = te.placeholder((ROWS, depth), left, name="a")
+    b = te.placeholder((COLUMNS, depth) if transposed else (depth, COLUMNS), right, name="b")
+    k = te.reduce_axis((0, depth), name="k")
 
     def element(i: te.Axis, j: te.Axis) -> te.Expr:
-        right = b[j, k] if transposed else b[k, j]
-        return te.sum(a[i, k].astype("float32") * right.astype("float32"), axis=k)
+        x, y = a[i, k], b[j, k] if transposed else b[k, j]
+        if not in_words:
+            return te.sum(x.astype(wide) * y.astype(wide), axis=k)
+        step = 1 if fields in _DOT_OF else -1
+        return te.sum(Call(_DOT_OF[fields[::step]], wide, [x, y][::step]), axis=k)
 
-    name = f"{TENSOR_CORE_PREFIX}{dtype}{TRANSPOSED * transposed}"
+    name = tensor_core_name(fields) + TRANSPOSED * transposed
     return te.decl_tensor_intrin(te.compute((ROWS, COLUMNS), element, name="c"), name=name)
 
 
@@ -66,14 +82,14 @@ def in_fragments(
     own = [loop for loop in tile if not loop.reduces and loop.extent.value != 1]
     depth = [loop for loop in tile if loop.reduces and loop.extent.value != 1]
     terms = [_fused(source) for source in r.sources]
-    accumulator = ir.Buffer.dense("c", "float32", [x.extent for x in own])
+    accumulator = ir.Buffer.dense("c", terms[0].dtype, [x.extent for x in own])
     whole = ir.Load(accumulator, [x.index for x in own])
     if not (isinstance(r.where, ir.Literal) and r.where.number) or len(terms) != 1:
         raise ScheduleError(
             f"cannot tensorize '{stage.name}': tensor cores take one sum of all its terms, with "
             "no where= and no padded layout."
         )
-    call = PatternMatcher(stage, tile).call(r.merge([whole], terms))
+    call = _call(stage, tile, r.merge([whole], terms))
 
     lane = _loop(own[0], "lane", WARP, LoopKind.THREAD_X)
     held = [
@@ -81,10 +97,10 @@ def in_fragments(
         _loop(own[1], "pair", 2, LoopKind.VECTORIZED),
     ]
     elements = [*tiles, *held]
-    sums = ir.Buffer.dense(f"{r.name}.sum", "float32", [x.extent for x in elements], ir.REGISTER)
+    sums = ir.Buffer.dense(f"{r.name}.sum", whole.dtype, [x.extent for x in elements], ir.REGISTER)
     total = ir.Load(sums, [x.index for x in elements])
     first = ir.Load(sums, [*(x.index for x in tiles), ZERO, ZERO])
-    # Where PTX's mma.m16n8k16 keeps each sum.
+    # Where PTX's mma keeps each sum.
     places = {
         own[0].var: lane.index // 4 + held[0].index * 8,
         own[1].var: lane.index % 4 * 2 + held[1].index,
@@ -113,6 +129,21 @@ def in_fragments(
     body, total, buffers = _summed(r, around, tests, update, total, elements)
     stored = [guard for guard in ours if not guard.variables & reducing]
     return block([body, in_lanes(tiles, stored, r.store([total]))], buffers)
+
+
+def _call(stage: StageState, tile: Sequence[Loop], update: ir.Assign) -> ir.Invoke:
+    """Of the stage's intrinsic, whether its operands are as declared or in words."""
+    assert stage.intrinsic
+    _, declared = stage.intrinsic
+    fields = tuple(x.dtype for x in declared.op.input_tensors)
+    is_dot = fields in _DOT_OF or fields[::-1] in _DOT_OF
+    if not (is_dot and dot_chain(update.values[0])):
+        return PatternMatcher(stage, tile).call(update)
+    form = tensor_core(fields, declared.name.endswith(TRANSPOSED), in_words=True)
+    a, b, c, a_stride, b_stride, c_stride = PatternMatcher(stage, tile, form).call(update).arguments
+    if fields not in _DOT_OF:  # the dot reads `b` first
+        a, b, a_stride, b_stride = b, a, b_stride, a_stride
+    return ir.Invoke(declared, (a, b, c, a_stride, b_stride, c_stride), stage.position)
 
 
 def _summed(

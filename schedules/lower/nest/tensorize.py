@@ -24,10 +24,13 @@ from schedules.lower.ir import Stmt, Value
 from schedules.lower.nest.loops import Loop
 from schedules.lower.nest.translate import Translator
 from schedules.state import Graph, StageState
+from schedules.words import DOTS
 from te.arith import ONE, ZERO, Index, Var
 from te.lang.expr import Op
+from te.lang.intrinsic import TensorIntrin
 
-_COMMUTATIVE = (Op.ADD, Op.MUL, Op.MAX, Op.MIN, Op.AND, Op.OR, Op.XOR, Op.EQ, Op.NE)
+_COMMUTATIVE = {Op.ADD, Op.MUL, Op.MAX, Op.MIN, Op.AND, Op.OR, Op.XOR, Op.EQ, Op.NE}
+_COMMUTATIVE |= {op for op, dot in DOTS.items() if dot.left == dot.right}
 
 # Where a tensor of the pattern lies: a buffer, the offset of its first element, and its strides.
 Binding = tuple[ir.Buffer, Index, tuple[Index, ...]]
@@ -49,12 +52,14 @@ def tensorize(stage: StageState, loops: Sequence[Loop], nest: Stmt) -> Stmt:
 
 
 class PatternMatcher:
-    """Compares the tensorized `loops` of a stage with the pattern of its intrinsic."""
+    """Compares the tensorized `loops` of a stage with its intrinsic, or another `form` of it."""
 
-    def __init__(self, stage: StageState, loops: Sequence[Loop]) -> None:
+    def __init__(
+        self, stage: StageState, loops: Sequence[Loop], form: TensorIntrin | None = None
+    ) -> None:
         assert stage.intrinsic
         self.stage = stage
-        self.axis, self.intrinsic = stage.intrinsic
+        self.axis, self.intrinsic = stage.intrinsic[0], form or stage.intrinsic[1]
         self.running = {loop.var for loop in loops}
         pattern = self.intrinsic.op
         self.values: dict[Var, Index] = {x.var: x.start for x in pattern.axis + pattern.reduce_axis}

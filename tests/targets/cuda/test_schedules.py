@@ -218,7 +218,7 @@ def on_tensor_cores(m, n, k, dtype, transposed=False):
     ko, ki = s[C].split(r, 16)
     s[C].reorder(ko, i, j, ki)
     bind(s[C], bx=bx, ty=ty)
-    s[C].tensorize(i, tensor_core(dtype, transposed))
+    s[C].tensorize(i, tensor_core((dtype, dtype), transposed))
     return s, [A, B, C]
 
 
@@ -244,7 +244,7 @@ def test_tiles_side_by_side_load_each_operand_from_shared_memory_once(transposed
     ko, ki = s[C].split(C.op.reduce_axis[0], 16)
     s[C].reorder(ko, rows, columns, i, j, ki)
     bind(s[C], bx=bx, by=by)
-    s[C].tensorize(i, tensor_core("float16", transposed))
+    s[C].tensorize(i, tensor_core(("float16", "float16"), transposed))
     for window in windows:
         s[window].compute_at(s[C], ko)
         s[window].storage_align(window.op.axis[0], 16, 8)

@@ -4,7 +4,7 @@
     across          a reduction that the threads of a block share
     rows            a row and its reductions in one block, as for softmax
     staged          operands staged in shared memory, as for a matrix product
-    tensor_cores    the same for 16-bit floats, with the tensor cores' instruction
+    tensor_cores    the same for 16-bit floats and bytes, with the tensor cores' instructions
     scan            a thread for each channel of a scan, through all its steps
     irregular       a thread for a few elements of a scatter, or for one of ragged rows
 

@@ -9,6 +9,8 @@ run, plus the number that a binary search finds before it in the other.
 
     runs     1 5 8 | 2 5 9        places     0 2 4 | 1 3 5
 
+A symbolic length has no known number of merges, so each of a few takes many runs at once.
+
 The first k of a long row lie in the k blocks that have the best keys, since any other block has k
 better ones before it. So `top_k` takes the best of each block, finds the first k of those in the
 same way, and goes on with just their blocks.
@@ -17,17 +19,21 @@ same way, and goes on with just their blocks.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from te import lang
-from te.lang import Tensor, dtypes
+from te.lang import Expr, Tensor, dtypes
+from te.lang.indexing import as_extent
 from te.ops.base import Operand, built_in
 from te.ops.checks import axis_of, expect
-from te.ops.formulas import ceil_div, tabulate
+from te.ops.formulas import ceil_div, larger, smaller, tabulate
 
 _COUNTED = 128  # the longest run that is sorted by counting
 _SHORT_BLOCK, _LONG_BLOCK = 16, 64
+_WAYS = (16, 16, None)  # the runs that each merge of a symbolic length takes; the last takes all
+_MOST_CHOSEN = 4096  # a symbolic k or length that cannot be larger needs no full merge sort
 
 
 class _Rows(NamedTuple):
@@ -53,7 +59,7 @@ class _Rows(NamedTuple):
 def sort(x: Operand, axis: int = -1, descending: bool = False) -> tuple[Tensor, Tensor]:
     """The elements in order along an axis, and their indices. Equal ones keep their order.
 
-    NaN is greater than any number. An axis of symbolic length takes time as its square.
+    NaN is greater than any number.
 
     Args:
         x: A tensor of any dtype.
@@ -70,17 +76,17 @@ def sort(x: Operand, axis: int = -1, descending: bool = False) -> tuple[Tensor, 
         >>> [x.tolist() for x in te.evaluate(te.ops.sort(np.array([3, 1, 3, 2])))]
         [[1, 2, 3, 3], [1, 3, 0, 2]]
     """
-    axis = axis_of(x, axis)
-    return _taken(x, axis, _sorted(_keyed(x, axis, descending), x.shape[axis]), "sort")
+    length = x.shape[axis := axis_of(x, axis)]
+    return _taken(x, axis, _sorted(_keyed(x, axis, descending), length), length, "sort")
 
 
 @built_in()
-def top_k(x: Operand, k: int, axis: int = -1, largest: bool = True) -> tuple[Tensor, Tensor]:
+def top_k(x: Operand, k: Any, axis: int = -1, largest: bool = True) -> tuple[Tensor, Tensor]:
     """The first k elements of `sort`, without sorting the rest.
 
     Args:
         x: A tensor of any dtype.
-        k: How many to take. If the axis is symbolic, a call that has fewer is out of bounds.
+        k: How many to take. If it or the axis is symbolic, a call that has fewer is out of bounds.
         axis: The axis to take them from.
         largest: Whether to take the greatest, or the least.
 
@@ -97,9 +103,13 @@ def top_k(x: Operand, k: int, axis: int = -1, largest: bool = True) -> tuple[Ten
     """
     axis = axis_of(x, axis)
     length = x.shape[axis]
-    most = length if isinstance(length, int) else math.inf
-    expect(type(k) is int and 0 <= k <= most, "k", k, f"a whole number from 0 to {length}")
-    return _taken(x, axis, _best(_keyed(x, axis, largest), k), "top_k")
+    most, rows = length if isinstance(length, int) else math.inf, _keyed(x, axis, largest)
+    if not isinstance(k, Expr):
+        expect(type(k) is int and 0 <= k <= most, "k", k, f"a whole number from 0 to {length}")
+        return _taken(x, axis, _best(rows, k), k, "top_k")
+    bound = max(as_extent(k, "k").high, 0)
+    first = _best(rows, int(min(bound, most))) if bound <= _MOST_CHOSEN else _sorted(rows, length)
+    return _taken(x, axis, first, k, "top_k")
 
 
 def _keyed(x: Tensor, axis: int, descending: bool) -> _Rows:
@@ -123,13 +133,13 @@ def ordered_bits(value: Any) -> Any:
     return lang.if_then_else(lang.isnan(value), greatest, number)
 
 
-def _taken(x: Tensor, axis: int, first: Tensor, name: str) -> tuple[Tensor, Tensor]:
-    """The values and the indices, given the indices with their axis last."""
+def _taken(x: Tensor, axis: int, first: Tensor, count: Any, name: str) -> tuple[Tensor, Tensor]:
+    """So many values and indices, given the indices with their axis last."""
 
     def index(*i: Any) -> Any:
         return first(*i[:axis], *i[axis + 1 :], i[axis]).astype("int64")
 
-    shape = (*x.shape[:axis], first.shape[-1], *x.shape[axis + 1 :])
+    shape = (*x.shape[:axis], count, *x.shape[axis + 1 :])
     values = tabulate(shape, lambda *i: x(*i[:axis], index(*i), *i[axis + 1 :]), name)
     return values, tabulate(shape, index, f"{name}.indices")
 
@@ -152,7 +162,9 @@ def _best(rows: _Rows, count: int) -> Tensor:
 
     blocks = ceil_div(length, block) if is_static else lang.max(ceil_div(length, block), count)
     best = tabulate((*rows.outer, blocks), best_of_block, "maxima")
-    ranked = (_best if is_static else _sorted)(_Rows(best.shape, best), count)
+    maxima = _Rows(best.shape, best)
+    # Of a symbolic number they are few enough to count, which is quicker to compile.
+    ranked = _best(maxima, count) if is_static else _sorted(maxima, count, may_merge=False)
     # In the order in which they lie, so that equal keys still go by index.
     chosen = _sorted(_Rows(ranked.shape, lambda *i: -ranked[i], ranked), count)
 
@@ -163,45 +175,78 @@ def _best(rows: _Rows, count: int) -> Tensor:
     return _best(_Rows(kept.shape, kept, lambda *i: rows.source(*i[:-1], place(*i))), count)
 
 
-def _sorted(rows: _Rows, count: Any) -> Tensor:
+def _sorted(rows: _Rows, count: Any, may_merge: bool = True) -> Tensor:
     """The sources of the first `count` keys, by sorting them all."""
     keys, length = tabulate(rows.shape, lambda *i: rows.key(*i), "keys"), rows.length
     source = rows.source
-    merges = (max(length - 1, 0) // _COUNTED).bit_length() if isinstance(length, int) else 0
-    run = ceil_div(length, 1 << merges) if merges else length
+    run, merges = _merges(length) if may_merge else (length, ())
 
     def ahead(*i: Any) -> Any:
         """How many of its own run come before an element."""
-        r = lang.reduce_axis((0, run), "r")
+        r = lang.reduce_axis((0, smaller(run, length) if merges else run), "r")
         at = i[-1] // run * run + r if merges else r
         other = keys(*i[:-1], lang.min(at, length - 1) if merges else at)
         is_ahead = (other > keys[i]) | ((other == keys[i]) & (at < i[-1]))
         return lang.sum((is_ahead & (at < length)).astype("int32"), axis=r)
 
     ranks = tabulate(keys.shape, ahead, "ranks")
-    place: Callable[..., Any] = (lambda *i: i[-1] // run * run + ranks[i]) if merges else ranks
-    for level in range(merges):
+    place: Callable[..., Any] = partial(_place_in_run, ranks, run) if merges else ranks
+    for ways in merges:
         source = _moved(source, keys.shape, place, length)
         keys = _moved(keys, keys.shape, place, length)
-        place = _place_in_pair(keys, run << level)
+        place = _place_in_pair(keys, run) if ways == 2 else _place_in_group(keys, run, ways)
+        run *= ways or 1
     return _moved(source, keys.shape, place, count)
+
+
+def _merges(length: Any) -> tuple[Any, Sequence[int | None]]:
+    """The length of the runs that are sorted by counting, and how many each merge then takes."""
+    if not isinstance(length, int):
+        is_short = as_extent(length, "a length").high <= _MOST_CHOSEN
+        return (length, ()) if is_short else (_COUNTED, _WAYS)
+    levels = (max(length - 1, 0) // _COUNTED).bit_length()
+    return ceil_div(length, 1 << levels), [2] * levels
+
+
+def _place_in_run(ranks: Tensor, run: int, *i: Any) -> Any:
+    return i[-1] // run * run + ranks[i]
 
 
 def _place_in_pair(keys: Tensor, run: int) -> Tensor:
     """Where each key goes when its sorted run is merged with its neighbour."""
-    length = keys.shape[-1]
 
     def place(*i: Any) -> Any:
-        own, is_second = i[-1] // run, i[-1] // run % 2 == 1
-        start, found = (own + 1 - own % 2 * 2) * run, lang.const(0, "int64")
-        for step in (1 << n for n in reversed(range(run.bit_length()))):
-            at = start + found + step - 1
-            other = keys(*i[:-1], lang.clip(at, 0, length - 1))
-            is_ahead = (other > keys[i]) | ((other == keys[i]) & is_second)
-            found += lang.if_then_else(is_ahead & (found + step <= run) & (at < length), step, 0)
+        own = i[-1] // run
+        found = _ahead_in_run(keys, i, (own + 1 - own % 2 * 2) * run, run, own % 2 == 1)
         return (own // 2 * 2 * run + i[-1] % run + found).astype("int32")
 
     return tabulate(keys.shape, place, "places")
+
+
+def _place_in_group(keys: Tensor, run: int, ways: int | None) -> Tensor:
+    """Likewise, when so many runs are merged at once, or else all."""
+    runs = ceil_div(keys.shape[-1], run)
+
+    def place(*i: Any) -> Any:
+        own = i[-1] // run
+        first = own // ways * ways if ways else 0
+        r = lang.reduce_axis((0, larger((smaller(runs, ways) if ways else runs) - 1, 0)), "r")
+        other = first + r + (first + r >= own)
+        found = _ahead_in_run(keys, i, other * run, run, other < own)
+        return (first * run + i[-1] % run + lang.sum(found, axis=r)).astype("int32")
+
+    return tabulate(keys.shape, place, "places")
+
+
+def _ahead_in_run(keys: Tensor, i: tuple[Any, ...], start: Any, run: int, wins_ties: Any) -> Any:
+    """How many of the sorted run at `start` come before an element, by a binary search."""
+    length, found = keys.shape[-1], lang.const(0, "int64")
+    for step in (1 << n for n in reversed(range(run.bit_length()))):
+        at = start + found + step - 1
+        other = keys(*i[:-1], lang.clip(at, 0, length - 1))
+        is_ahead = (other > keys[i]) | ((other == keys[i]) & wins_ties)
+        found += lang.if_then_else(is_ahead & (found + step <= run) & (at < length), step, 0)
+    return found
 
 
 def _moved(

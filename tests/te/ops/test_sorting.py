@@ -75,12 +75,20 @@ def test_top_k_takes_the_first_of_equals(shape, axis, k, dtype, largest):
 def test_one_kernel_takes_rows_of_any_length():
     X = te.placeholder((te.var("m"), te.var("n")))
     top, whole = (tuner.build([X, *x]) for x in (te.ops.top_k(X, 3), te.ops.sort(X)))
-    for x in (with_ties(shape, "float32") for shape in [(2, 3), (1, 65), (3, 1000)]):
+    for x in (with_ties(shape, "float32") for shape in [(2, 3), (1, 65), (3, 2500), (1, 70001)]):
         wanted = [*expected(x, 1, True, 3), *expected(x, 1, False)]
         for got, want in zip([*top(x), *whole(x)], wanted, strict=True):
             assert_same(got, want)
     with pytest.raises(te.OutOfBoundsError):
         top(np.zeros((1, 2), "float32"))
+
+
+def test_k_may_be_the_lesser_of_a_number_and_the_length():
+    X = te.placeholder((2, n := te.var("n")))
+    top = tuner.build([X, *te.ops.top_k(X, te.min(n, 5))])
+    for x in (with_ties((2, length), "float32") for length in (0, 3, 700)):
+        for got, want in zip(top(x), expected(x, 1, True, min(x.shape[1], 5)), strict=True):
+            assert_same(got, want)
 
 
 @pytest.mark.parametrize("k", [-1, 6, 2.0])

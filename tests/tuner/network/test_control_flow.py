@@ -174,3 +174,26 @@ def test_what_a_body_lacks_is_reported_with_the_rest():
     )
     with pytest.raises(tuner.UnsupportedError, match=r"(?s)my\.Outer.*my\.Inner"):
         tuner.compile_model(model)
+
+
+def test_a_loop_reads_the_sequence_that_it_fills_and_one_of_symbolic_length():
+    """PyTorch's `unbind` writes such a split."""
+    model = model_of(
+        """(float[n, 3] x) => (float[?, 3] y) {
+            rows = SplitToSequence<keepdims=0>(x, one)  n = SequenceLength(rows)
+            none = SequenceEmpty()
+            sums = Loop(n, yes, none) <body = outer (int64 i, bool on, seq(float) old)
+                => (bool more, seq(float) new) {
+                more = Identity(on)  row = SequenceAt(rows, i)
+                sum = Loop(i, yes, row) <body = inner (int64 j, bool go, float[3] a)
+                    => (bool too, float[3] b) {
+                    too = Identity(go)  earlier = SequenceAt(old, j)  b = Add(a, earlier)
+                }>
+                new = SequenceInsert(old, sum)
+            }>
+            y = ConcatFromSequence<axis=0, new_axis=1>(sums)
+        }""",
+        yes=True,
+        one=np.int64(1),
+    )
+    assert_agrees(tuner.compile_model(model), model, {"x": normal(5, 3)})

@@ -36,16 +36,15 @@ def test_nonzero_gives_a_row_for_each_axis():
         assert_agrees(engine, model, {"x": normal(*shape).astype("int32")})
 
 
-@pytest.mark.parametrize("attributes", ["sorted=0", "sorted=1, axis=0"])
-def test_unique_gives_firsts_groups_and_counts(attributes):
+@pytest.mark.parametrize(("rows", "attributes"), [(90, "sorted=0"), ("n", "sorted=1, axis=0")])
+def test_unique_gives_firsts_groups_and_counts(rows, attributes):
     model = model_of(
-        f"""(int64[n, 2] x) => (int64[] y, int64[?] firsts, int64[?] groups, int64[?] counts) {{
+        f"""(int64[{rows}, 2] x)
+            => (int64[] y, int64[?] firsts, int64[?] groups, int64[?] counts) {{
             y, firsts, groups, counts = Unique<{attributes}>(x)
         }}"""
     )
-    engine = tuner.compile_model(model)
-    for rows in (1, 90):
-        assert_agrees(engine, model, {"x": (2 * normal(rows, 2)).astype("int64")})
+    assert_agrees(tuner.compile_model(model), model, {"x": (2 * normal(90, 2)).astype("int64")})
 
 
 def boxes_and_scores(images, classes, count):
@@ -127,3 +126,11 @@ def test_a_rank_or_an_axis_cannot_depend_on_data():
     model = model_of("(float[2, 3] x, int64[1] k) => (float[] y) { y = ReduceSum(x, k) }")
     with pytest.raises(tuner.UnsupportedError, match="'k' must be known"):
         tuner.compile_model(model)
+
+
+def test_a_count_that_decides_a_rank_is_taken_not_to_be_1():
+    model = model_of("(float[9] x) => (int64[?] y) { at = NonZero(x)  y = Squeeze(at) }")
+    engine = tuner.compile_model(model)
+    assert_agrees(engine, model, {"x": normal(9).round()})
+    with pytest.raises(te.ArgumentError, match="Squeeze node that computes 'y'"):
+        engine.run({"x": np.eye(9, dtype="float32")[2]})

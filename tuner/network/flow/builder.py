@@ -80,7 +80,7 @@ class Trip(NamedTuple):
 class Flow:
     """The steps that have been declared in the current block.
 
-    `sizes` has a range for each new size, and `opt` gives typical values of the others. `known` is
+    `sizes` has a range for each new size, and `opt` gives typical values of all. `known` is
     for callers to remember what they have declared, and forgets it when the block ends. A value
     whose `Type` is not plain is a scalar placeholder.
     """
@@ -119,7 +119,7 @@ class Flow:
             self.steps.append(Step("relation", sizes, [], fields))
 
     def typical(self, extent: Index) -> int:
-        return max(extent.at(self._opt() | self.sizes.opt) if extent.terms else extent.constant, 1)
+        return max(extent.at(self._opt()) if extent.terms else extent.constant, 1)
 
     def type_of(self, value: Tensor) -> Type:
         return self._types.get(value) or Type(value.dtype, value.extents)
@@ -151,18 +151,13 @@ class Flow:
         `captured` has the tensors from around that they may read. One that is invalid at the shapes
         that it gets is an error only if it is taken.
         """
-        blocks, found, errors = [], [], []
+        blocks, found, errors = [], [], list[ModelError]()
         for declare in branches:
             with self._inside() as steps:
-                try:
+                results = []
+                with self._deferring(errors):
                     results = self._as_operands(declare())
                     found.append(list(map(self._from_outside, names, results)))
-                except UnsupportedError:
-                    raise
-                except ModelError as error:
-                    errors.append(error)
-                    steps[:], results = [], []
-                    self.check(full((), False, "bool"), str(error))
             blocks.append(Block([], steps, results, captured))
         if not found:
             raise errors[0]
@@ -183,6 +178,9 @@ class Flow:
 
         `count` is an extent, a tensor or None. Without a `condition`, the body's is ignored. The
         body takes the number of the trip, the condition and the carried values.
+
+        An inner loop may be invalid at first, as when it reads a sequence that the outer one has
+        yet to fill. So unless it has rows, that is an error only if it makes a trip.
         """
         start = [full((), True, "bool") if condition is None else condition, *initial]
         labels = ["condition", *names]
@@ -191,7 +189,11 @@ class Flow:
             with self._inside() as steps:
                 counter = _Wanted("trip", Type("int64", ()))
                 (number, *state), steps[:] = self._new_values([counter, *wanted])
-                trip = body(number, state[0], state[1:])
+                trip, errors = Trip(state[0], state[1:]), list[ModelError]()
+                with self._deferring(errors):
+                    trip = body(number, state[0], state[1:])
+                if errors and (self.depth == 1 or len(names) > len(initial)):
+                    raise errors[0]
                 ends = self._as_operands(
                     [ops.reshape(trip.condition, state[0].shape), *trip.carried]
                 )
@@ -246,7 +248,7 @@ class Flow:
     def _new_size(self, name: str, typical: int) -> Size:
         size = te.var(name)
         self._own.add(size.var)
-        self.sizes[size.var] = Range(0, typical, OPEN)
+        self.sizes[size.var] = Range(0, max(typical, 2), OPEN)  # at 1, it would be squeezed
         return size
 
     def _wanted(self, name: str, value: Tensor) -> _Wanted:
@@ -262,6 +264,19 @@ class Flow:
             for x in inside.extents
         )
         return self._wanted(name, value)._replace(type=inside._replace(extents=extents))
+
+    @contextmanager
+    def _deferring(self, errors: list[ModelError]) -> Iterator[None]:
+        """If what is declared in here is invalid, it becomes a step that says so when it runs."""
+        before = len(self.steps)
+        try:
+            yield
+        except UnsupportedError:
+            raise
+        except ModelError as error:
+            errors.append(error)
+            del self.steps[before:]
+            self.check(full((), False, "bool"), str(error))
 
     @contextmanager
     def _inside(self) -> Iterator[list[Step]]:

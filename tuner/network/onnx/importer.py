@@ -177,6 +177,7 @@ class _Importer:
         self.relations = Relations()
         self.few_bits = FewBits()
         self.flow = Flow(self.relations.opt)
+        self.relations.later_sizes = self.flow.sizes
         self._functions = {(x.domain, x.name, x.overload): x for x in functions}
         self._path = path
         self._custom = custom
@@ -211,7 +212,10 @@ class _Importer:
         unsupported = copy.deepcopy(self._unsupported)
         while True:
             scope, self.flow = _Scope({**weights, **inputs}, opsets), Flow(self.relations.opt)
-            self.relations.check_later = self.flow.relate
+            self.relations.check_later, self.relations.later_sizes = (
+                self.flow.relate,
+                self.flow.sizes,
+            )
             try:
                 return self.graph(graph, scope)
             except Learned as learned:

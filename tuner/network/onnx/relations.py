@@ -49,13 +49,14 @@ class Relations:
     """`place` names the node that is being imported.
 
     What cannot be checked on arrival goes to `check_later`, and nothing is learned from it. That is
-    so if it has a size that no input gives, or while the node `is_conditional` and may never run.
+    so if it has one of the `later_sizes`, or while the node `is_conditional` and may never run.
     """
 
     def __init__(self, profiles: Sequence[Profile] = ()) -> None:
         self.place = "the model"
         self.is_conditional = False
         self.check_later: Callable[[Relation], None] = _refuse
+        self.later_sizes = Profile()
         self.values: dict[Var, Index] = {}
         self._given = list(profiles) or [Profile()]
         self._eliminations: dict[Var, Relation] = {}
@@ -85,12 +86,11 @@ class Relations:
 
     def opt(self) -> Sizes:
         """The sizes that schedules are chosen for."""
-        return satisfying(self._given[0], self.recorded, self.values)
+        return satisfying(self._given[0], self.recorded, self.values) | self.later_sizes.opt
 
-    def hint(self, index: Index) -> int | None:
-        """Its value at the opt, if the inputs give all its sizes."""
-        sizes = self.opt()
-        return index.at(sizes) if index.variables <= sizes.keys() else None
+    def hint(self, index: Index) -> int:
+        """Its value at the opt."""
+        return index.at(self.opt())
 
     def holds(self, claim: Index, facts: Sequence[Index] = ()) -> bool:
         """Whether it is shown not to be negative, at any sizes that the model is run at."""

@@ -249,7 +249,7 @@ class SizeArithmetic:
             index = minimum(maximum(gap + (sign == "≤"), ZERO), ONE)
         else:
             # Exporters ask whether an extent is -1, which stands for "as it is".
-            if b == -ONE and not relations.holds(a) and (relations.hint(a) or 0) >= 0:
+            if b == -ONE and not relations.holds(a) and relations.hint(a) >= 0:
                 relations.assume(a)
                 return Index.of(int(sign == "≠"))
             differs = minimum(maximum(gap, -gap), ONE)
@@ -275,8 +275,7 @@ class SizeArithmetic:
 
     def _decided(self, condition: Index) -> bool:
         relations = self._relations
-        if (value := relations.hint(condition)) is None:
-            raise UnsupportedError("a condition on a size that depends on data, among shapes")
+        value = relations.hint(condition)
         claim, text = condition - 1 if value else -condition, ""
         if comparison := self._comparisons.get(condition if value else 1 - condition):
             a, sign, b = comparison

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Sequence
 from typing import Any, Literal
 
 import te
@@ -18,9 +17,9 @@ from te.errors import DeclarationError, UnsupportedError
 from te.lang import dtypes
 from te.lang.declare import MAX_ELEMENTS
 from te.lang.tensor import Tensor
-from te.ops.checks import axis_of, distinct_axes, expect, same
+from te.ops.checks import distinct_axes, expect, same
 from te.ops.formulas import clamped, flat, larger, product, replaced, smaller, tabulate
-from te.ops.movement import brought_inside, window
+from te.ops.movement import brought_inside
 from tuner.network.onnx.registry import (
     CONVERTERS,
     FROM_DATA,
@@ -33,7 +32,15 @@ from tuner.network.onnx.registry import (
 from tuner.network.onnx.surroundings import is_data
 
 # The operators that need no more than sizes for one input, and its position.
-_SIZES = {"ConstantOfShape": 0, "Tile": 1, "Split": 1, "Resize": 3, "Col2Im": 1, "MaxUnpool": 2}
+_SIZES = {
+    "ConstantOfShape": 0,
+    "Tile": 1,
+    "Split": 1,
+    "Resize": 3,
+    "Col2Im": 1,
+    "MaxUnpool": 2,
+    "TopK": 1,
+}
 
 
 def _with_sizes(op_type: str, position: int) -> Converter:
@@ -227,12 +234,3 @@ def _pad(
 def _one_hot(indices: Tensor, depth: Tensor, values: Tensor, *, axis: int, node: Context) -> Any:
     [size] = _sizes(ops.reshape(ops.cast(depth, "int64"), ()), node)
     return CONVERTERS["OneHot"].function(indices, size, values, axis=axis)
-
-
-@converts_data("TopK")
-def _top_k(
-    x: Tensor, k: Tensor, *, axis: int, largest: int = 1, sorted: int = 1, node: Context
-) -> Sequence[Tensor]:
-    [count], along = _sizes(ops.reshape(k, ()), node), axis_of(x, axis)
-    node.around.check(count <= x.shape[along], f"'{k.name}' is more than '{x.name}' has")
-    return [window(each, along, 0, count) for each in ops.sort(x, along, bool(largest))]

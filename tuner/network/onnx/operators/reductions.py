@@ -8,12 +8,14 @@ from typing import Any
 
 from te import ops
 from te.lang import dtypes
+from te.lang.expr import Expr
+from te.lang.indexing import as_extent
 from te.lang.tensor import Tensor
 from te.ops.base import Operand, built_in
 from te.ops.checks import axis_of
 from te.ops.cumulative import running
 from tuner.network.onnx.operators.movement import listed, single
-from tuner.network.onnx.registry import Static, converts
+from tuner.network.onnx.registry import Context, Static, converts
 
 Reducer = Callable[..., Tensor]
 
@@ -76,9 +78,13 @@ def _argmin(x: Tensor, *, axis: int, keepdims: int, select_last_index: int = 0) 
 
 
 @converts("TopK")
-def _top_k(x: Tensor, k: Static, *, axis: int, largest: int = 1, sorted: int = 1) -> Any:
+def _top_k(
+    x: Tensor, k: Static, *, axis: int, largest: int = 1, sorted: int = 1, node: Context
+) -> Any:
     """`k` is an attribute before opset 10. Where any order will do, so does the sorted one."""
-    return ops.top_k(x, single(k), axis, largest=bool(largest))
+    if isinstance(k := single(k), Expr):
+        node.relations.assume(x.extents[axis_of(x, axis)] - as_extent(k, "k"))
+    return ops.top_k(x, k, axis, largest=bool(largest))
 
 
 @converts("CumSum")

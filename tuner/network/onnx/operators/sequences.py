@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from te import ops
-from te.errors import UnsupportedError
-from te.lang.tensor import Tensor
+from te.arith import ONE
+from te.lang.expr import Const
+from te.lang.tensor import ComputeOp, Tensor
 from te.ops.checks import axis_of, expect, expect_dtype, expect_extent
 from te.ops.formulas import simplified
 from te.ops.movement import window
@@ -70,15 +71,19 @@ def _erase(sequence: Tensor, position: Tensor | None = None, *, node: Context) -
 def _split(
     x: Tensor, split: Tensor | None = None, *, axis: int, keepdims: int, node: Context
 ) -> Tensor:
-    along, keeps, split = axis_of(x, axis), bool(keepdims or split), split or full((), 1, "int64")
+    """PyTorch's `unbind` gives a split of 1, and ONNX Runtime then still drops the axis."""
+    along, split = axis_of(x, axis), split or full((), 1, "int64")
     expect_dtype("split", split, _POSITIONS)
-    lengths, total = node.around.elements(split), x.shape[along]
-    if split.ndim == 0 and isinstance(each := lengths[0], int) and isinstance(total, int):
+    is_counted = not any(extent.terms for extent in split.extents)
+    lengths, total = node.around.elements(split) if is_counted else [], x.shape[along]
+    each = lengths[0] if split.ndim == 0 and isinstance(lengths[0], int) else None
+    keeps = bool(keepdims) or each != 1
+    if each is not None and isinstance(total, int):
         expect(each > 0, "split", each, "1 or more")
         lengths = [min(each, total - start) for start in range(0, total, each)]
-    elif split.ndim == 0 or any(map(is_data, lengths)):
-        extents = (*x.extents[:along], *[None] * keeps, *x.extents[along + 1 :])
-        kind = Type(x.dtype, extents, is_sequence=True)
+    elif split.ndim == 0 or not is_counted or any(map(is_data, lengths)):
+        own = [ONE if each == 1 or _is_all_ones(split) else None] * keeps
+        kind = Type(x.dtype, (*x.extents[:along], *own, *x.extents[along + 1 :]), is_sequence=True)
         return _apply("split", [x, split], kind, node, axis=along, keepdims=keeps)
     expect_extent("the sum of split", simplified(sum(lengths)), total)
     starts = map(simplified, itertools.accumulate([0, *lengths]))
@@ -86,6 +91,11 @@ def _split(
     if not keeps:
         parts = [ops.reshape(part, (*x.shape[:along], *x.shape[along + 1 :])) for part in parts]
     return node.around.flow.sequence(parts, x.dtype, node.outputs[0])
+
+
+def _is_all_ones(x: Tensor) -> bool:
+    element = x.op.body[x.value_index] if isinstance(x.op, ComputeOp) else None
+    return isinstance(element, Const) and element.value == 1
 
 
 @converts("ConcatFromSequence")
@@ -118,8 +128,7 @@ def _known(
 
 def _element(sequence: Tensor, node: Context) -> Type:
     kind = node.around.flow.type_of(sequence)
-    if kind.extents is None:  # so far: a loop may yet add to it
-        raise UnsupportedError("reading a sequence that starts empty, in the loop that fills it")
+    expect(kind.extents is not None, f"'{sequence.name}'", "empty", "a sequence with a tensor")
     return kind._replace(is_sequence=False)
 
 

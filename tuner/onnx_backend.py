@@ -105,9 +105,10 @@ def is_compatible(model: Any, device: str = "CPU", **options: Any) -> bool:
         Whether the device is here, and the operators, attributes and dtypes are all supported.
     """
     from tuner.network.onnx.importer import check_support
+    from tuner.network.onnx.protos import load
 
     try:
-        check_support(model, options.get("operators"))
+        check_support(load(model), options.get("operators"))
     except UnsupportedError:
         return False
     return supports_device(device)

@@ -113,13 +113,15 @@ class Reference:
         inputs: Mapping[Tensor, npt.ArrayLike],
         as_declared: bool = False,
         longest_run: int = 512,
+        sizes: Sizes | None = None,
     ) -> None:
         """`as_declared` computes in the declared dtypes instead, with no tolerances.
 
-        `longest_run` is how many terms of a sum a kernel may add one after another.
+        `longest_run` is how many terms of a sum a kernel may add one after another. `sizes`
+        are needed where the inputs' shapes do not give them, as `[m * n]` does not.
         """
         arithmetic = Exact() if as_declared else Bounded(longest_run)
-        self._walker = _Walker(tensors, inputs, arithmetic, contracts=True)
+        self._walker = _Walker(tensors, inputs, arithmetic, contracts=True, sizes=sizes)
         # Whether a finite number has become too large for its dtype, if that is `as_declared`.
         self.has_overflowed = False
 
@@ -145,6 +147,7 @@ class _Walker:
         inputs: Mapping[Tensor, npt.ArrayLike],
         arithmetic: Exact,
         contracts: bool,
+        sizes: Sizes | None = None,
     ) -> None:
         """With `contracts`, sums of products go to BLAS, whose rounding depends on the machine."""
         for tensor in tensors:
@@ -168,7 +171,7 @@ class _Walker:
                 raise ArgumentError(f"no array was given for placeholder '{tensor.name}'")
             given[tensor] = as_array(inputs[tensor], tensor.name, tensor.dtype)
         shapes = [(x.name, x.extents, array.shape) for x, array in given.items()]
-        self.sizes: Sizes = bind_sizes(shapes, self.operations)
+        self.sizes: Sizes = sizes or bind_sizes(shapes, self.operations)
         for tensor, array in given.items():
             check_array(array, tensor.name, tensor.dtype, self.shape(tensor))
             self.whole[tensor] = Sample(np.asarray(array, dtypes.to_numpy(tensor.dtype), order="C"))

@@ -87,8 +87,9 @@ class Verifier:
         self, workload: Workload, inputs: Mapping[Tensor, Array], longest_run: int = LONGEST_RUN
     ) -> None:
         self._workload = workload
-        self._reference = Reference(workload.outputs, inputs, longest_run=longest_run)
-        self._as_declared = partial(Reference, workload.outputs, inputs, as_declared=True)
+        reference = partial(Reference, workload.outputs, inputs, sizes=workload.sizes)
+        self._reference = reference(longest_run=longest_run)
+        self._as_declared = partial(reference, as_declared=True)
         self._storages = _storages(workload)
         self._trusted: list[Array] = []
 

@@ -174,6 +174,8 @@ def test_what_a_body_lacks_is_reported_with_the_rest():
     )
     with pytest.raises(tuner.UnsupportedError, match=r"(?s)my\.Outer.*my\.Inner"):
         tuner.compile_model(model)
+    del model.graph.output[1]
+    assert not tuner.onnx_backend.is_compatible(model.SerializeToString())
 
 
 def test_a_loop_reads_the_sequence_that_it_fills_and_one_of_symbolic_length():

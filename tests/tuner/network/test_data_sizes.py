@@ -6,6 +6,7 @@ import pytest
 import te
 import tuner
 from tests.tuner.network.common import assert_agrees, model_of, normal
+from tuner.records.database import Database
 
 
 def ints(*values):
@@ -134,3 +135,19 @@ def test_a_count_that_decides_a_rank_is_taken_not_to_be_1():
     assert_agrees(engine, model, {"x": normal(9).round()})
     with pytest.raises(te.ArgumentError, match="Squeeze node that computes 'y'"):
         engine.run({"x": np.eye(9, dtype="float32")[2]})
+
+
+def test_a_layer_is_tuned_although_its_arrays_do_not_tell_its_sizes(db):
+    model = model_of(
+        """(float[a, b, 96] x) => (float[?, 512] y) {
+            rows = Flatten<axis=2>(x)  all = MatMul(rows, w)  top = ArgMax<keepdims=0>(all)
+            count = Slice(top, zero, one)  y = Slice(all, zero, count)
+        }""",
+        zero=ints(0),
+        one=ints(1),
+        w=normal(96, 512),
+    )
+    engine = tuner.compile_model(model, profiles={"a": (1, 8, 8), "b": (1, 8, 8)}, seconds=3)
+    assert_agrees(engine, model, {"x": normal(3, 5, 96)}, 1e-4)
+    with Database(db) as database:
+        assert any(map(database.trials, database.records()))

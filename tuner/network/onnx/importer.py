@@ -127,9 +127,10 @@ def import_model(
     )
 
 
-def check_support(model: onnx.ModelProto, custom: CustomOperators | None) -> None:
+def check_support(loaded: protos.Loaded, custom: CustomOperators | None) -> None:
     """As far as that can be told without any input's shape."""
-    importer = _Importer(model.functions, None, custom or {}, {})
+    model = loaded.model
+    importer = _Importer(model.functions, loaded.path, custom or {}, {})
     scope = _Scope(dict.fromkeys(value.name for value in model.graph.input), _checked_opsets(model))
     for value in model.graph.input:
         _dtype(value.type)
@@ -319,6 +320,9 @@ class _Importer:
             raise UnsupportedError(f"the operator {full_name}")
         attributes = self._attributes(node, schema, converter, place)
         if not is_ready or attributes is None:
+            if body := (attributes or {}).get("body"):  # for what else is unsupported
+                unknown: Values = dict.fromkeys(x.name for x in body.input)
+                self.graph(body, replace(scope, values=ChainMap(unknown, scope.values)))
             return None
         schemas.check_inputs(node, schema, inputs, place)
         kinds = [self.flow.type_of(x) if x else None for x in inputs]

@@ -124,8 +124,9 @@ class Workload:
     @cached_property
     def key(self) -> str:
         """Equal for workloads that can use each other's schedules."""
-        structure = serialize.structure_key(self.description["computation"])
-        steps = json.dumps(self.description["boundary"]["steps"], sort_keys=True)
+        # Not by `description`, which each of a network's identical layers would then keep.
+        structure = serialize.structure_key(serialize.dump(self.outputs))
+        steps = json.dumps(json.loads(self.boundary)["steps"], sort_keys=True)
         request = f" {json.dumps(self.request, sort_keys=True)}" if self.request else ""
         return hashlib.sha256(f"{structure} {steps}{request}".encode()).hexdigest()
 

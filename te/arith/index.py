@@ -27,7 +27,7 @@ import math
 import operator
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from functools import cached_property, reduce
+from functools import cached_property, lru_cache, reduce
 from typing import Any, ClassVar
 
 
@@ -69,6 +69,11 @@ class Var(Atom):
         # An empty loop never runs, so any range is true of it; this one is well formed.
         self.high = math.inf if self.last is None else max(self.last.high, self.low)
         self.variables = frozenset([self])
+        self._index = Index({self: 1})
+
+    @property
+    def index(self) -> Index:
+        return self._index
 
     @property
     def is_size(self) -> bool:
@@ -86,7 +91,7 @@ class Compound(Atom):
 
     def __init__(self, *operands: Index) -> None:
         self.operands = operands
-        self.variables = frozenset().union(*(operand.variables for operand in operands))
+        self.variables = reduce(_union, [x.variables for x in operands])
         self.nodes = 1 + sum(operand.nodes for operand in operands)
         self.low, self.high = self._range(*operands)
         ordered = isinstance(self, Div | Mod)
@@ -174,17 +179,18 @@ class Index:
         self.low: float = constant
         self.high: float = constant
         self.nodes = 1
-        self.variables: frozenset[Var] = frozenset()
         self._hash: int | None = None
+        variables = _NO_VARIABLES
         for atom, coefficient in terms.items():
             self.low += coefficient * (atom.low if coefficient > 0 else atom.high)
             self.high += coefficient * (atom.high if coefficient > 0 else atom.low)
             self.nodes += atom.nodes
-            self.variables |= atom.variables
+            variables = _union(variables, atom.variables)
+        self.variables = variables
 
     @staticmethod
     def of(value: Index | int) -> Index:
-        return value if isinstance(value, Index) else Index({}, value)
+        return value if isinstance(value, Index) else _constant(value)
 
     @property
     def value(self) -> int | None:
@@ -222,9 +228,11 @@ class Index:
         return self.format(lambda var: var.name)
 
     def __add__(self, other: Index | int) -> Index:
-        if isinstance(other, int):
-            return Index(self.terms, self.constant + other) if other else self
-        return _sum([(self, 1), (other, 1)])
+        if not isinstance(other, int):
+            return _sum([(self, 1), (other, 1)])
+        if not self.terms:
+            return _constant(self.constant + other)
+        return Index(self.terms, self.constant + other) if other else self
 
     def __sub__(self, other: Index | int) -> Index:
         return self + -other if isinstance(other, int) else _sum([(self, 1), (other, -1)])
@@ -326,6 +334,20 @@ class Index:
         return text[2:] if text[0] == "+" else "-" + text[2:]
 
 
+# A large model has hundreds of thousands of indices, most of which are numbers or have the
+# variables of one of their parts. Sharing those saves a third of the compiler's memory.
+_NO_VARIABLES: frozenset[Var] = frozenset()
+
+
+@lru_cache(maxsize=4096, typed=True)
+def _constant(value: int) -> Index:
+    return Index({}, value)
+
+
+def _union(a: frozenset[Var], b: frozenset[Var]) -> frozenset[Var]:
+    return b if a <= b else a if b <= a else a | b
+
+
 ZERO, ONE = Index.of(0), Index.of(1)
 Memo = dict[Hashable, Index]
 
@@ -400,7 +422,8 @@ def _sum(parts: Iterable[tuple[Index, int]], constant: int = 0) -> Index:
         constant += scale * index.constant
         for atom, coefficient in index.terms.items():
             terms[atom] = terms.get(atom, 0) + scale * coefficient
-    return _join_digits(Index({atom: k for atom, k in terms.items() if k}, constant))
+    terms = {atom: k for atom, k in terms.items() if k}
+    return _join_digits(Index(terms, constant)) if terms else _constant(constant)
 
 
 def _join_digits(x: Index) -> Index:

@@ -11,6 +11,7 @@ from __future__ import annotations
 import ctypes
 import errno
 import functools
+import gc
 
 # Its handler of `fork` takes a lock that imports need. Those that register first run last.
 import logging  # noqa: F401
@@ -159,6 +160,13 @@ def try_machine_lock(name: str) -> Lock | None:
             raise
         return None
     return lock
+
+
+def return_free_memory() -> None:
+    """Collect garbage, and have glibc give the system the pages of freed blocks, which it keeps."""
+    gc.collect()
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def in_forked_child(function: Callable[[], None]) -> None:

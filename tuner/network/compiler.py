@@ -17,6 +17,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
+from targets import host
 from targets.target import parse_target
 from te.lang.profiles import Profile
 from te.lang.tensor import ExternOp, Tensor
@@ -40,6 +41,7 @@ from tuner.search import notebook
 from tuner.search.budget import Budget, Report
 
 _KEPT_OVERRIDES = 4
+_WORTH_COLLECTING = 8 << 20
 
 
 def compile_model(
@@ -102,7 +104,12 @@ def compile_model(
     parse_target(target).check_runs_here()
     with notebook.live_progress() as report:
         read = read_model(model, shapes, formats, profiles, operators, state=state)
-        return build_engine(read, options, report)
+        engine = build_engine(read, options, report)
+    # Tensors refer to each other in circles, so the original weights are not freed by themselves.
+    del read
+    if engine.weight_bytes >= _WORTH_COLLECTING:
+        host.return_free_memory()
+    return engine
 
 
 def build_engine(model: Model, options: Options, report: Report = lambda progress: None) -> Engine:

@@ -82,6 +82,7 @@ class Engine:
         layers: Its kernels in order, each with its operators, formats, tactic and schedule.
         rewrites: The rules that changed the graph, and where.
         reformats: The copies that change a tensor's format.
+        weight_bytes: The memory of its constants, as they are packed.
         workspace_bytes: The memory that a run needs besides its arguments and the weights, at the
             largest sizes of its profiles. A size that none limits counts at its typical value.
 
@@ -116,6 +117,9 @@ class Engine:
         self.layers: tuple[Layer, ...] = tuple(call.layer for call in programs[0].calls)
         self.rewrites: tuple[Rewrite, ...] = tuple(rewrites)
         self.reformats: tuple[Reformat, ...] = tuple(x for y in self.layers for x in y.reformats)
+        kernels = [x for program in programs for call in program.calls for x in call.kernels]
+        weights = {id(y): y.nbytes for x in kernels for y in (*x.constants, *(x.precomputed or ()))}
+        self.weight_bytes: int = sum(weights.values())
         self.workspace_bytes: int = self._kernel.workspace_bytes
 
     def run(self, inputs: Arguments, out: Arguments | None = None) -> list[Any]:

@@ -22,6 +22,7 @@ from te.lang.declare import placeholder
 from te.lang.dtypes import Array
 from te.lang.formats import LINEAR
 from te.lang.profiles import Profile
+from te.lang.tensor import Tensor
 from te.operator.graph import applications
 from te.operator.negotiation import unsuitable_algorithms
 from te.operator.realize import with_tactics
@@ -49,17 +50,20 @@ class DeclaredLayer:
 
     def __init__(self, layer: fusion.FusedLayer, profile: Profile) -> None:
         self.layer = layer
-        new = {x: placeholder(x.shape, x.dtype, x.name) for x in layer.inputs}
-        for node in layer.nodes:
-            results = node.applied_to([new.get(x, x) for x in node.inputs])
-            for old, result in zip(node.outputs, results, strict=True):
-                result.name, new[old] = old.name, result
-        workload = Workload([new[x] for x in layer.outputs])
+        workload, old_ones = _on_placeholders(layer)
         self.profile = Profile({var: profile[var] for var in workload.size_variables})
-        self.workload = workload.at(self.profile.opt) if self.profile else workload
-        old_ones = {tensor: old for old, tensor in new.items()}
-        self.tensors = [old_ones[tensor] for tensor in self.workload.args]
+        self._workload: Workload | None = workload.at(self.profile.opt)
+        self._values = workload.constant_values
+        self.tensors = [old_ones[tensor] for tensor in workload.args]
         self.inputs = self.tensors[: len(workload.inputs)]
+
+    @property
+    def workload(self) -> Workload:
+        return self._workload or _on_placeholders(self.layer)[0]
+
+    def forget_formulas(self) -> None:
+        """Most of a deep network's layers repeat earlier ones, whose formulas serve for all."""
+        self._workload = None
 
     @cached_property
     def key(self) -> Hashable:
@@ -78,16 +82,26 @@ class DeclaredLayer:
 
     def constants(self, variant: Variant) -> Sequence[Array]:
         """Its own values, for the variant of what may be another, identical layer."""
-        if variant.declared.outputs == self.workload.outputs:
+        if self._workload and variant.declared.outputs == self._workload.outputs:
             return variant.workload.constant_values
         if variant.is_as_declared:
-            return self.workload.constant_values
+            return self._values
         tactics = [(choice.tactic, choice.formats) for choice in variant.stored.choices]
         return Workload(with_tactics(self.workload.outputs, tactics)).constant_values
 
     def sizes(self, other: Workload) -> dict[Var, Var]:
         """Its own for each size of what may be another, identical layer."""
-        return dict(zip(other.size_variables, self.workload.size_variables, strict=True))
+        return dict(zip(other.size_variables, self.profile, strict=True))
+
+
+def _on_placeholders(layer: fusion.FusedLayer) -> tuple[Workload, dict[Tensor, Tensor]]:
+    """Also the graph's tensor for each of the new ones."""
+    new = {x: placeholder(x.shape, x.dtype, x.name) for x in layer.inputs}
+    for node in layer.nodes:
+        results = node.applied_to([new.get(x, x) for x in node.inputs])
+        for old, result in zip(node.outputs, results, strict=True):
+            result.name, new[old] = old.name, result
+    return Workload([new[x] for x in layer.outputs]), {x: old for old, x in new.items()}
 
 
 class LayerTask(Task):
@@ -132,6 +146,12 @@ class TaskCache:
         self._firsts: dict[Hashable, DeclaredLayer] = {}
         self._for_other_sizes: dict[LayerTask, list[LayerTask]] = {}
 
+    def declare(self, layer: fusion.FusedLayer, profile: Profile) -> DeclaredLayer:
+        declared = DeclaredLayer(layer, profile)
+        if self._firsts.setdefault(declared.key, declared) is not declared:
+            declared.forget_formulas()
+        return declared
+
     def tasks(self, layer: DeclaredLayer) -> dict[Formats, LayerTask]:
         """Those that have been made so far."""
         return {formats: task for formats, task in self._tasks[layer.key].items() if task}
@@ -151,7 +171,7 @@ class TaskCache:
         self, layer: DeclaredLayer, allowed: Sequence[Sequence[str]], database: Database
     ) -> list[Formats]:
         """Make the tasks that are worth comparing, given each argument's allowed formats."""
-        first = self._firsts.setdefault(layer.key, layer)
+        first = self._firsts[layer.key]
         tasks, refusal = self._tasks.setdefault(layer.key, {}), None
         wanted = _choices(allowed, len(layer.inputs))
         for formats in (formats for formats in wanted if formats not in tasks):

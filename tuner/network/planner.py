@@ -88,12 +88,12 @@ class Planner:
     ) -> None:
         self._profile = profile
         self._cache = TaskCache(options)
-        self._layers = [DeclaredLayer(layer, profile) for layer in layers]
+        self._layers = [self._cache.declare(layer, profile) for layer in layers]
         self._callers = dict(arguments)
         self._caches = set(caches)
         self._joins = set(joins_among(layers, self._callers.keys() - self._caches))
         self._alignment = parse_target(options.target).alignment
-        self._reformat = functools.cache(lambda x: DeclaredLayer(_copying(x), profile))
+        self._reformat = functools.cache(lambda x: self._cache.declare(_copying(x), profile))
 
     def plan(self, database: Database) -> Plan:
         """A first estimate can be off by more than a reformat costs, so each gets a second look."""

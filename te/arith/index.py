@@ -48,6 +48,9 @@ class Atom:
         """The atoms, as indices, whose product it is."""
         return self.operands if isinstance(self, Product) else [self.index]
 
+    def at(self, values: Mapping[Var, int]) -> int:
+        raise NotImplementedError
+
     def end(self, upper: bool) -> Index | None:
         """Its least or its greatest value in terms of other variables, where that is plain."""
         match self:
@@ -79,6 +82,9 @@ class Var(Atom):
     def is_size(self) -> bool:
         return self.last is None
 
+    def at(self, values: Mapping[Var, int]) -> int:
+        return values[self]
+
     def __repr__(self) -> str:
         return self.name
 
@@ -88,6 +94,7 @@ class Compound(Atom):
 
     __match_args__ = ("operands",)
     apply: ClassVar[Callable[..., Index]]
+    of_numbers: ClassVar[Callable[..., int]]
 
     def __init__(self, *operands: Index) -> None:
         self.operands = operands
@@ -100,6 +107,9 @@ class Compound(Atom):
 
     def _range(self, *operands: Index) -> tuple[float, float]:
         raise NotImplementedError
+
+    def at(self, values: Mapping[Var, int]) -> int:
+        return type(self).of_numbers(*[x.at(values) for x in self.operands])
 
     def substitute(self, values: Mapping[Var, Index], memo: Memo | None) -> Index:
         if memo is None:
@@ -118,6 +128,7 @@ class Compound(Atom):
 
 class Div(Compound):
     apply = staticmethod(operator.floordiv)
+    of_numbers = staticmethod(lambda x, d: x // d if d else 0)
 
     def _range(self, *operands: Index) -> tuple[float, float]:
         x, d = operands
@@ -128,6 +139,7 @@ class Div(Compound):
 
 class Mod(Compound):
     apply = staticmethod(operator.mod)
+    of_numbers = staticmethod(lambda x, d: x % d if d else 0)
 
     def _range(self, *operands: Index) -> tuple[float, float]:
         x, d = operands
@@ -140,6 +152,7 @@ class Mod(Compound):
 
 class Min(Compound):
     apply = staticmethod(lambda a, b: minimum(a, b))
+    of_numbers = staticmethod(min)
 
     def _range(self, *operands: Index) -> tuple[float, float]:
         a, b = operands
@@ -148,6 +161,7 @@ class Min(Compound):
 
 class Max(Compound):
     apply = staticmethod(lambda a, b: maximum(a, b))
+    of_numbers = staticmethod(max)
 
     def _range(self, *operands: Index) -> tuple[float, float]:
         a, b = operands
@@ -159,6 +173,7 @@ class Product(Compound):
     """Each operand is one atom, which is not itself a product."""
 
     apply = staticmethod(lambda *factors: product(factors))
+    of_numbers = staticmethod(lambda *factors: math.prod(factors))
 
     def _range(self, *operands: Index) -> tuple[float, float]:
         ends: list[float] = [1]
@@ -297,9 +312,10 @@ class Index:
 
     def at(self, values: Mapping[Var, int]) -> int:
         """The number that this index is, given all its variables."""
-        if self.nodes == 1 + len(self.terms):  # every atom is a variable
-            return self.constant + sum([self.terms[var] * values[var] for var in self.variables])
-        return int(self.substitute({var: Index.of(values[var]) for var in self.variables}))
+        total = self.constant
+        for atom, coefficient in self.terms.items():
+            total += coefficient * atom.at(values)
+        return total
 
     def stride(self, var: Var) -> int | None:
         """How much the index grows with each step of `var`, if that is a constant."""

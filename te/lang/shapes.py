@@ -80,7 +80,10 @@ def solve_sizes(arrays: Sequence[tuple[str, Sequence[Index], Sequence[int]]]) ->
             raise ArgumentError(f"'{name}' has shape {tuple(shape)}, expected {tuple(extents)}")
         equations += [pair for pair in zip(extents, shape, strict=True) if pair[0].terms]
     sizes: Sizes = {}
-    while True:
+    for extent, length in equations:
+        if isinstance(atom := extent.atom, Var):
+            sizes.setdefault(atom, length)
+    while equations := [x for x in equations if not x[0].variables <= sizes.keys()]:
         known = {var: Index.of(value) for var, value in sizes.items()}
         for extent, length in equations:
             rest = extent.substitute(known)

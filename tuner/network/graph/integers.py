@@ -183,11 +183,12 @@ def covering_quantization(x: Operand) -> tuple[Tensor, Tensor]:
     axes = reduce_axes(x.shape or (1,))
     value = x(*axes[: x.ndim])
     low, high = lang.compute((), lambda: _both_ends((value, value), axis=axes), "range")
-
-    def parameters() -> tuple[Any, Any]:
-        least, greatest = lang.min(low(), 0), lang.max(high(), 0)
-        scale = lang.if_then_else(greatest == least, 1.0, (greatest - least) / 255)
-        return scale, lang.round(-least / scale).astype("uint8")
-
-    scale, zero = lang.compute((), parameters, "quantization")
+    scale, zero = lang.compute((), lambda: covering(low(), high()), "quantization")
     return scale, zero
+
+
+def covering(low: Any, high: Any) -> tuple[Any, Any]:
+    """Their formulas, given the least value and the greatest."""
+    least, greatest = lang.min(low, 0), lang.max(high, 0)
+    scale = lang.if_then_else(greatest == least, 1.0, (greatest - least) / 255)
+    return scale, lang.round(-least / scale).astype("uint8")

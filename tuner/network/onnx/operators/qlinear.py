@@ -235,7 +235,7 @@ def matmul_integer_to_float(
 
 
 @converts("com.microsoft.DynamicQuantizeMatMul", "S B S B? S? -> S")
-def _dynamic_quantize_matmul(
+def dynamic_quantize_matmul(
     a: Tensor, b: Tensor, b_scale: Tensor, b_zero: Tensor | None = None, bias: Tensor | None = None
 ) -> Tensor:
     integers, scale, zero = quantize_dynamically(a)

@@ -21,11 +21,16 @@ from te import ops
 from te.lang.tensor import Tensor
 from te.ops.base import Operand, built_in
 from te.ops.checks import expect, expect_dtype, expect_rank, expect_shape
-from te.ops.formulas import tabulate
+from te.ops.formulas import expect_broadcast, reduce_axes, tabulate
 from te.ops.movement import window
 from tuner.network.onnx.operators.activations import Activation, activate, named
 from tuner.network.onnx.operators.arithmetic import filled
-from tuner.network.onnx.registry import converts
+from tuner.network.graph.constants import folded
+from tuner.network.graph.integers import covering
+from tuner.network.onnx.operators.movement import broadcast_to
+from tuner.network.onnx.operators.qlinear import dynamic_quantize_matmul
+from tuner.network.onnx.operators.quantization import dequantize
+from tuner.network.onnx.registry import CONVERTERS, converts
 
 Direction = Literal["forward", "reverse", "bidirectional"]
 Element = Callable[[Any, Any, Any], Any]  # of a row, a sequence and a unit
@@ -79,6 +84,27 @@ def _activate(activation: Activation, clip: float | None, x: Any) -> Any:
     return activate(activation, x if clip is None else te.clip(x, -clip, clip))
 
 
+def _rounded(step: _Step, hidden: Element) -> Element:
+    """To the nearest of 256 values that cover this step's states, those of the whole batch."""
+    steps, batch, _ = step.projected.shape
+
+    def end(reducer: Callable[..., Any]) -> Tensor:
+        def element(t: Any) -> Any:
+            b, j = reduce_axes((batch, step.size))
+            return reducer(hidden(t, b, j), axis=[b, j])
+
+        return tabulate((steps + 1,), element, "range")
+
+    low, high = end(te.min), end(te.max)
+
+    def element(t: Any, b: Any, j: Any) -> Any:
+        scale, zero = covering(low[t], high[t])
+        offset = zero.astype("float32")
+        return te.clip(te.round(hidden(t, b, j) / scale), -offset, 255 - offset) * scale
+
+    return step.stage(element, "rounded")
+
+
 def _rnn(step: _Step, hidden: Element, f: Callable[[Any], Any]) -> Element:
     product = step.product(hidden, 0, 1, "recurrent")
     return lambda t, b, j: f(step.gate(product, 0, t, b, j))
@@ -122,6 +148,7 @@ def recurrence(
     clip: float | None,
     linear_before_reset: bool,
     input_forget: bool,
+    is_rounded: bool = False,
 ) -> Any:
     """Every row of the hidden state, and of an LSTM's cell. `side` is the weights' direction."""
     step = _Step(projected, r, bias, side, reverse)
@@ -147,7 +174,7 @@ def recurrence(
     elif kind == "GRU":
         updates = [updated(states[0], _gru(step, hidden, f, others[0], linear_before_reset))]
     else:  # the gates are input, output, forget and cell
-        product = step.product(hidden, 0, 4, "recurrent")
+        product = step.product(_rounded(step, hidden) if is_rounded else hidden, 0, 4, "recurrent")
 
         def gate(n: int, cell: Any, t: Any, b: Any, j: Any) -> Any:
             total = step.gate(product, n, t, b, j)
@@ -223,7 +250,10 @@ def _register(kind: str, gates: int, default_activations: tuple[str, ...]) -> No
         clip: float | None = None,
         linear_before_reset: int = 0,
         input_forget: int = 0,
+        quantized_product: Callable[[], Tensor] | None = None,
     ) -> list[Tensor]:
+        """A quantized layer has its own product with the inputs, and rounds its states."""
+
         def time_first(tensor: Tensor) -> Tensor:
             """And back again. For a state, it is the directions that come first."""
             return ops.transpose(tensor, (1, 0, 2)) if layout else tensor
@@ -257,7 +287,10 @@ def _register(kind: str, gates: int, default_activations: tuple[str, ...]) -> No
         functions = [named(name, *supplies) for name in names]
 
         units = sides * gates * size
-        projected = ops.matmul(x, ops.reshape(w, (units, x.shape[2])), transpose_b=True)
+        if quantized_product:
+            projected = quantized_product()
+        else:
+            projected = ops.matmul(x, ops.reshape(w, (units, x.shape[2])), transpose_b=True)
         if bias is not None:
             projected = ops.add(projected, ops.reshape(window(bias, 1, 0, gates * size), (units,)))
         zeros = filled((sides, batch, size), 0, x.dtype)
@@ -279,6 +312,7 @@ def _register(kind: str, gates: int, default_activations: tuple[str, ...]) -> No
                 clip=clip,
                 linear_before_reset=bool(linear_before_reset),
                 input_forget=bool(input_forget),
+                is_rounded=bool(quantized_product),
             )
             rows = rows if isinstance(rows, tuple) else (rows,)
             finals = [final_state(x, lengths, reverse=reverse) for x in rows]
@@ -292,3 +326,59 @@ def _register(kind: str, gates: int, default_activations: tuple[str, ...]) -> No
 
 for _kind, (_gates, _defaults) in _KINDS.items():
     _register(_kind, _gates, _defaults)
+
+
+@converts("com.microsoft.DynamicQuantizeLSTM", "T Q Q T? I? T? T? T? T Q T Q -> T T T")
+def _quantized_lstm(
+    x: Tensor,
+    w: Tensor,
+    r: Tensor,
+    bias: Tensor | None,
+    lengths: Tensor | None,
+    initial_h: Tensor | None,
+    initial_c: Tensor | None,
+    peepholes: Tensor | None,
+    w_scale: Tensor,
+    w_zero: Tensor,
+    r_scale: Tensor,
+    r_zero: Tensor,
+    *,
+    direction: Direction = "forward",
+    hidden_size: int | None = None,
+    activations: tuple[str, ...] = (),
+    activation_alpha: tuple[float, ...] = (),
+    activation_beta: tuple[float, ...] = (),
+    clip: float | None = None,
+    input_forget: int = 0,
+) -> Any:
+    """The weights are transposed bytes, with a scale for each direction or for each unit."""
+    expect_rank("W", w, 3, 3)
+    expect_rank("R", r, 3, 3)
+    sides, depth, units = w.shape
+
+    def by_unit(values: Tensor) -> Tensor:
+        rows = ops.reshape(values, (sides if values.shape not in ((), (1,)) else 1, -1))
+        expect_broadcast("scale or zero point", rows, (sides, units))
+        spread = ops.reshape(broadcast_to(rows, (sides, units)), (sides * units,))
+        return (folded([values], [spread]) or [spread])[0]
+
+    def product() -> Tensor:
+        columns = ops.reshape(ops.transpose(w, (1, 0, 2)), (depth, sides * units))
+        return dynamic_quantize_matmul(x, columns, by_unit(w_scale), by_unit(w_zero))
+
+    rows = ops.reshape(ops.transpose(r, (0, 2, 1)), (sides * units, r.shape[1]))
+    real = dequantize(rows, by_unit(r_scale), by_unit(r_zero), axis=0)
+    return CONVERTERS["LSTM"].function(
+        x,
+        ops.transpose(w, (0, 2, 1)),
+        ops.reshape(real, (sides, units, r.shape[1])),
+        *(bias, lengths, initial_h, initial_c, peepholes),
+        direction=direction,
+        hidden_size=hidden_size,
+        activations=activations,
+        activation_alpha=activation_alpha,
+        activation_beta=activation_beta,
+        clip=clip,
+        input_forget=input_forget,
+        quantized_product=product,
+    )

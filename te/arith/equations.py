@@ -22,8 +22,11 @@ import math
 import operator
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from fractions import Fraction
 
 from te.arith.index import ONE, Atom, Compound, Div, Index, Max, Min, Mod, Var, maximum, product
+
+LONGEST_PERIOD = 4096  # that is tried step by step
 
 # Whether a claim is not negative, given some more facts.
 Prover = Callable[[Index, Sequence[Index]], bool]
@@ -96,6 +99,31 @@ def period(index: Index, var: Var) -> int:
             divisor = isinstance(atom, Div | Mod) and atom.operands[1].value
             periods += [period(x, var) * (divisor or 1) for x in atom.operands]
     return math.lcm(*periods)
+
+
+def as_one_quotient(index: Index) -> Index:
+    """`k * ((a * n + b) // d) + c`, if an index in just one size is that.
+
+    >>> n = Var("n").index
+    >>> as_one_quotient(n + (-n) % 4), as_one_quotient(n - n // 2)
+    (4 * ((n + 3) // 4), (n + 1) // 2)
+    """
+    compounds = [atom for atom in _inside_out(index) if isinstance(atom, Compound)]
+    repeats = all(isinstance(x, Div | Mod) and x.operands[1].value for x in compounds)
+    if not (compounds and repeats and len(index.variables) == 1):
+        return index
+    [var] = index.variables
+    if (length := period(index, var)) > LONGEST_PERIOD:
+        return index
+    # Both forms rise by as much in each period, so they are equal if they are so in the first.
+    values = [index.at({var: n}) for n in range(length + 1)]
+    step = math.gcd(*(x - values[0] for x in values)) or 1
+    counts = [(x - values[0]) // step for x in values]
+    slope, divisor = Fraction(counts[-1], length).as_integer_ratio()
+    offset = max(count * divisor - slope * n for n, count in enumerate(counts))
+    if offset >= divisor + min(count * divisor - slope * n for n, count in enumerate(counts)):
+        return index
+    return (var.index * slope + offset) // divisor * step + values[0]
 
 
 def _inside_out(index: Index) -> Iterator[Atom]:

@@ -12,7 +12,8 @@ from te.lang.shapes import Sizes
 
 # A guess is doubled, so many times at most, while strides leave some tensor shorter than this.
 _SHORTEST, _DOUBLINGS = 7, 8
-_NEAR = 1024
+# A round size gives way to the next round ones, and else to any that is near.
+_ROUND, _NEAR = 32, 1024
 
 
 def lengthened(profile: Profile, extents: Iterable[Index]) -> Profile:
@@ -40,11 +41,14 @@ def satisfying(
         value = values.get(var, var.index)
         slacks += [value - bounds.min, bounds.max - value]
     sizes = profile.opt
-    for n, slack in enumerate(slacks):
+    for slack in sorted(slacks, key=lambda x: len(x.variables)):
         if slack.at(sizes) < 0:
-            kept = [x for x in slacks if x.variables & slack.variables and x.at(sizes) >= 0]
+            # It may break one with more variables, which has its turn later.
+            related = (x for x in slacks if x.variables & slack.variables)
+            settled = (x for x in related if len(x.variables) <= len(slack.variables))
+            kept = [x for x in settled if x.at(sizes) >= 0]
             moved = (sizes | move for move in _moves(profile, sizes, slack))
-            valid = (x for x in moved if all(y.at(x) >= 0 for y in (slacks[n], *kept)))
+            valid = (x for x in moved if all(y.at(x) >= 0 for y in (slack, *kept)))
             sizes = next(valid, sizes)
     return {var: max(values.get(var, var.index).at(sizes), 0) for var in profile}
 
@@ -57,7 +61,8 @@ def _moves(profile: Profile, sizes: Sizes, slack: Index) -> Iterator[Sizes]:
     groups = [lengths, *([var] for var in reversed(guessed)), used, *([var] for var in used)]
     for group in dict.fromkeys(tuple(group) for group in groups if group):
         start = sizes[group[0]]
+        rounded = [start + _ROUND, start - _ROUND] * (start % _ROUND == 0)
         near = (start + sign * step for step in range(_NEAR) for sign in (1, -1))
-        for value in itertools.chain(near, (_NEAR << n for n in range(16))):
+        for value in itertools.chain([start], rounded, near, (_NEAR << n for n in range(16))):
             if value > 0:
                 yield dict.fromkeys(group, value)

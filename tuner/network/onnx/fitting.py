@@ -45,6 +45,14 @@ def with_extent(x: Tensor, old: Index, new: Index) -> Tensor:
     return x
 
 
+def with_plain_extents(x: Tensor, relations: Relations) -> Tensor:
+    """Operators add extents up as they come. What is known of the sizes may give a plainer form."""
+    for extent in dict.fromkeys(n for n in x.extents if n.nodes > 1 + len(n.terms)):
+        if (plain := relations.plainest(extent)).nodes < extent.nodes:
+            x = with_extent(x, extent, plain)
+    return x
+
+
 def _to_equate(a: Index, b: Index, relations: Relations) -> tuple[Index, Index]:
     """An extent that is at most 1, as that of `x[:1]` is, is meant to be broadcast."""
     units = [x for x in (a, b) if x.terms and relations.holds(1 - x)]

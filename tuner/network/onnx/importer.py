@@ -35,7 +35,7 @@ from tuner.network.graph.constants import folded, value_of
 from tuner.network.graph.quantized import is_quantized_table
 from tuner.network.onnx import operators, protos, schemas  # noqa: F401 (for the converters)
 from tuner.network.onnx.few_bits import FewBits
-from tuner.network.onnx.fitting import fitted
+from tuner.network.onnx.fitting import fitted, with_plain_extents
 from tuner.network.onnx.inputs import input_shapes
 from tuner.network.onnx.precision import Precision, Tensors
 from tuner.network.onnx.registry import (
@@ -406,7 +406,10 @@ class _Importer:
             sources = [x for x in arguments if isinstance(x, Tensor)]
             is_computed = all(isinstance(x.op, ComputeOp) for x in results)
             may_fold = is_computed and not any(map(is_quantized_table, results))
-            return (may_fold and folded(sources, results)) or results
+            results = (may_fold and folded(sources, results)) or results
+            if not is_computed:
+                return results
+            return [with_plain_extents(x, self.relations) for x in results]
 
     def _custom_node(
         self, node: NodeProto, make: Callable[..., Any], inputs: Sequence[Any], place: str

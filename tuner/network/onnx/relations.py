@@ -24,14 +24,14 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from te.arith import ONE, ZERO, Atom, Div, Index, Mod, Var, maximum, prove
-from te.arith.equations import cancelled, cases, period, rebuilt, sides
+from te.arith.equations import LONGEST_PERIOD, as_one_quotient, cancelled, cases, period, rebuilt, sides
 from te.errors import DeclarationError, UnsupportedError
 from te.lang.profiles import Profile
 from te.lang.relations import Relation, spelled
 from te.lang.shapes import Sizes
 from tuner.network.hints import satisfying
 
-_MOST_CASES, _LONGEST_PERIOD = 64, 4096
+_MOST_CASES = 64
 
 
 class Learned(Exception):
@@ -62,6 +62,7 @@ class Relations:
         self._eliminations: dict[Var, Relation] = {}
         self._checks: dict[Index, Relation] = {}
         self._facts: list[Index] = []
+        self._extents: dict[Index, None] = {}
         self._periods: dict[Var, int] = {}
         self._proofs: dict[Index, bool] = {}
 
@@ -102,11 +103,17 @@ class Relations:
             self._proofs[claim] = all(self._holds_in(x, claim, ()) for x in self._given)
         return self._proofs[claim]
 
+    def holds_unless_empty(self, claim: Index) -> bool:
+        """Likewise, where no tensor so far has an extent of 0."""
+        extents = (*(var.index for var in claim.variables), *self._extents)
+        facts = [x - 1 for x in extents if x.variables <= claim.variables]
+        return self._is_known_on_arrival(claim) and self.holds(claim, facts)
+
     def may_be_equal(self, a: Index, b: Index) -> bool:
         return not (self.holds(a - b - 1) or self.holds(b - a - 1))
 
     def settled(self, index: Index) -> Index:
-        """Without each `min` and `max` that always takes the same side."""
+        """Without a `min` or a `max` that always takes the same side, or a needless remainder."""
 
         def taken(atom: Atom) -> Index | None:
             if isinstance(atom, Div | Mod) and atom.operands[1].low < 1:
@@ -115,7 +122,19 @@ class Relations:
                 return x // divisor if isinstance(atom, Div) else x % divisor
             return next((x for x, lead in sides(atom) if self.holds(lead)), None)
 
-        return rebuilt(index, taken)
+        index = rebuilt(index, taken)
+        if len(index.terms) > 1:
+            return min(index, as_one_quotient(index), key=lambda x: x.nodes)
+        return index
+
+    def plainest(self, extent: Index) -> Index:
+        """Also without clamps that make up for each other, as in a `roll`'s two parts."""
+        extent = self.settled(extent)
+        if sum(bool(sides(atom)) for atom in extent.terms) > 1:
+            _, (x,) = next(cases([extent], self.holds))
+            if self.holds(x - extent) and self.holds(extent - x):
+                return x
+        return extent
 
     def note(self, fact: Index) -> None:
         """Remember that it is not negative, which follows from what is known."""
@@ -133,7 +152,8 @@ class Relations:
 
     def expect_extent(self, extent: Index) -> None:
         """It is not negative. Where that cannot be checked on arrival, kernels see to it."""
-        if self._is_known_on_arrival(extent):
+        if extent.terms and self._is_known_on_arrival(extent):
+            self._extents[extent] = None
             self.assume(extent)
 
     def equate(self, a: Index, b: Index) -> None:
@@ -155,6 +175,9 @@ class Relations:
 
     def _check(self, relation: Relation) -> None:
         if self._is_known_on_arrival(relation.slack):
+            # A message should give the bound that counts: h ≥ 32, and not first h ≥ 2.
+            kept = (x for x in self._checks.items() if not (x[0] - relation.slack).low > 0)
+            self._checks = dict(kept)
             self._checks.setdefault(relation.slack, relation)
         else:
             self.check_later(relation)
@@ -206,7 +229,7 @@ class Relations:
         slacks = [relation.slack]
         slacks += [x for x in earlier if x.variables <= set(variables) and x not in self._facts]
         periods = {var: math.lcm(*(period(x, var) for x in slacks)) for var in variables}
-        if max(periods.values()) > _LONGEST_PERIOD:
+        if max(periods.values()) > LONGEST_PERIOD:
             return
 
         def fits(remainders: Sizes) -> bool:

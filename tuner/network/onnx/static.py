@@ -245,6 +245,10 @@ class SizeArithmetic:
 
     def _compared(self, a: Index, sign: str, b: Index) -> Index:
         relations, gap = self._relations, b - a
+        if sign == "<" and b == ZERO and relations.holds_unless_empty(a):
+            # Exporters write a division that truncates for one that rounds down.
+            relations.assume(a)
+            return ZERO
         if sign in "<≤":
             index = minimum(maximum(gap + (sign == "≤"), ZERO), ONE)
         else:

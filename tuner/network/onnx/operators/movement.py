@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 import te
 from te import arith, ops
-from te.arith import ONE, ZERO, Index
+from te.arith import ONE, ZERO, Index, Var
 from te.arith.equations import cancelled, quotient
 from te.errors import UnsupportedError
 from te.lang.declare import MAX_ELEMENTS
@@ -61,6 +61,8 @@ def _reshape(x: Tensor, shape: Static, *, allowzero: int = 0, node: Context) -> 
     is_valid = sum(n.high < 0 for n in wanted) == wanted.count(_OPEN) <= 1
     if not (is_valid and any(n.terms for n in (*old, *wanted))) or ZERO in wanted:
         return ops.reshape(x, new)
+    if _OPEN in wanted and len(old) == len(wanted) and _is_another_name(wanted[0], old):
+        node.relations.equate(old[0], wanted[0])  # as in `mask.view(batch, -1)`
     # Axes that stay as they are have no part in what must be equal.
     first = len(list(itertools.takewhile(bool, map(operator.eq, old, wanted))))
     ends = map(operator.eq, old[first:][::-1], wanted[first:][::-1])
@@ -74,6 +76,12 @@ def _reshape(x: Tensor, shape: Static, *, allowzero: int = 0, node: Context) -> 
         x = ops.reshape(x, [*x.shape[:first], int_or_expr(size), *x.shape[x.ndim - last :]])
         x = window(x, first, 0, int_or_expr(needed))
     return ops.reshape(x, new)
+
+
+def _is_another_name(extent: Index, old: Sequence[Index]) -> bool:
+    """Whether it is a size that a shape does not have, in the place of the size that comes first."""
+    are_sizes = isinstance(extent.atom, Var) and isinstance(old[0].atom, Var)
+    return are_sizes and not any(extent.variables & n.variables for n in old)
 
 
 def _rest(size: Index, others: Sequence[Index]) -> Index:

@@ -49,6 +49,7 @@ nav:
       - tuning.md
       - clusters.md
       - networks.md
+      - sizes.md
       - state.md
       - control-flow.md
       - onnx-operators.md

@@ -280,7 +280,8 @@ class Kernel(ABC):
             sizes = solve_sizes([(x.name, stored_extents(x), shape) for x, shape in pairs])
             check_sizes(sizes, self._profile or (), ())
             version = self._version_for(sizes)
-            check_relations(version._profile.relations if version._profile else (), sizes)
+            relations = version._profile.relations if version._profile else ()
+            check_relations(relations, sizes, ((x.name, stored_extents(x)) for x in given))
             check_sizes(sizes, version._routine.sizes, version._doubtful_extents)
             plan = version._plan_at(sizes, self._shapes_at(sizes))
             if len(self._plans) >= _MAX_PLANS:

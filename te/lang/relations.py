@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from te.arith import Div, Index, Var, minimum
 from te.errors import ArgumentError
+
+Named = tuple[str, Sequence[Index]]  # an array's name and its extents
 
 
 class Relation(NamedTuple):
@@ -49,12 +51,18 @@ def spelled(index: Index) -> str:
     return index.format(_quoted)
 
 
-def check_relations(relations: Iterable[Relation], sizes: Mapping[Var, int]) -> None:
-    for relation in relations:
-        if not relation.holds(sizes):
-            used = [var for var in sizes if var in relation.slack.variables]
-            given = ", ".join(f"{_quoted(var)}={sizes[var]}" for var in used)
-            raise ArgumentError(f"{relation}, but the inputs have {given}")
+def check_relations(
+    relations: Iterable[Relation], sizes: Mapping[Var, int], arrays: Iterable[Named] = ()
+) -> None:
+    """An exporter's name for a size may mean nothing, so the error says which axis has it."""
+    if broken := next((x for x in relations if not x.holds(sizes)), None):
+        places: dict[Index, str] = {}
+        for name, extents in arrays:
+            for axis, extent in enumerate(extents):
+                places.setdefault(extent, f" (axis {axis} of '{name}')")
+        used = [var for var in sizes if var in broken.slack.variables]
+        given = (f"{_quoted(var)}={sizes[var]}{places.get(var.index, '')}" for var in used)
+        raise ArgumentError(f"{broken}, but the inputs have {', '.join(given)}")
 
 
 def _quoted(var: Var) -> str:

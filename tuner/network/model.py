@@ -114,7 +114,7 @@ def read_model(
             )
             sources[loaded.path] = "the model"
         inputs, outputs, names, specialized, built_in, declared, relations, flow = import_model(
-            loaded, shapes or {}, listed, operators, examples
+            loaded, shapes or {}, listed, operators, examples, bool(state)
         )
         completed = relations.profiles
         if built_in and examples is None:

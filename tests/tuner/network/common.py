@@ -19,11 +19,15 @@ def normal(*shape):
     return np.random.default_rng(shape).standard_normal(shape, "float32")
 
 
-def assert_agrees(engine, model, inputs, tolerance=1e-5):
+def session_of(model):
     onnxruntime = pytest.importorskip("onnxruntime")
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 3
-    expected = onnxruntime.InferenceSession(model.SerializeToString(), options).run(None, inputs)
+    return onnxruntime.InferenceSession(model.SerializeToString(), options)
+
+
+def assert_agrees(engine, model, inputs, tolerance=1e-5):
+    expected = session_of(model).run(None, inputs)
     for got, want in zip(engine.run(inputs), expected, strict=True):
         assert_close(got, want, tolerance if want.dtype.kind == "f" else 0)
 

@@ -7,10 +7,10 @@ import pytest
 import te
 import tuner
 from tests.te.ops.common import assert_close
-from tests.tuner.network.common import assert_agrees, model_of, normal
+from tests.tuner.network.common import assert_agrees, model_of, normal, session_of
 from tuner.network.model import read_model
 
-onnxruntime = pytest.importorskip("onnxruntime")
+pytest.importorskip("onnxruntime")
 
 
 class Fixed:
@@ -50,9 +50,7 @@ def check(op_type, inputs, outputs="y", expected=None, **attributes):
     """`expected` is for what ONNX Runtime has no CPU kernel for."""
     model, feed = one_node(op_type, inputs, outputs, **attributes)
     if expected is None:
-        options = onnxruntime.SessionOptions()
-        options.intra_op_num_threads, options.log_severity_level = 1, 3
-        expected = onnxruntime.InferenceSession(model.SerializeToString(), options).run(None, feed)
+        expected = session_of(model).run(None, feed)
     for got, want in zip(evaluated(model, feed), expected, strict=True):
         assert_close(got, want.astype(got.dtype), 1e-5 if want.dtype.kind == "f" else 0)
 
@@ -274,11 +272,33 @@ def decoder():
     return model
 
 
-def test_one_engine_takes_a_prompt_and_then_steps():
-    engine = tuner.compile_model(model := decoder(), profiles=[dict.fromkeys("BSPT", (0, 4, 16))])
+def test_one_import_takes_a_prompt_and_then_steps():
+    model = decoder()
     for batch, new, past in [(2, 7, 0), (2, 1, 7), (1, 3, 5)]:
         mask = np.ones((batch, past + new), "int64")
         mask[1:, 5:] = new > 1
         pk, pv = normal(2, batch, 1, past, 16)
         feed = {"x": normal(batch, new, 32), "mask": mask, "pk": pk, "pv": pv}
-        assert_agrees(engine, model, feed)
+        for got, want in zip(
+            evaluated(model, feed), session_of(model).run(None, feed), strict=True
+        ):
+            assert_close(got, want, 1e-5)
+
+
+def test_as_state_the_cache_is_appended_to_in_place():
+    engine = tuner.compile_model(
+        model := decoder(),
+        shapes={"B": 2},
+        profiles=[{"S": (1, 1, 5)}],
+        state={"pk": "k", "pv": "v"},
+    )
+    assert [x.rule for x in engine.rewrites].count("append in place") == 2
+    context, (k, v) = engine.context(), normal(2, 2, 1, 0, 16)
+    for new in (5, 1, 1):
+        feed = {"x": normal(2, new, 32), "mask": np.ones((2, k.shape[2] + new), "int64")}
+        y, k, v = session_of(model).run(None, feed | {"pk": k, "pv": v})
+        assert_close(context.run(feed)[0], y, 1e-5)
+    ragged = np.ones((2, 8), "int64")
+    ragged[1, 4:] = 0
+    with pytest.raises(te.OutOfBoundsError):
+        context.run({"x": normal(2, 1, 32), "mask": ragged})

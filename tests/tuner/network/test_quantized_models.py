@@ -59,7 +59,15 @@ ATTENTION = model_of(
     b1=normal(16) / 4,
     w2=normal(12, 5),
 )
-MODELS = {"convolutions": CONVOLUTIONS, "decoder": DECODER, "attention": ATTENTION}
+LSTM = model_of(
+    """(float[7, 3, 6] x) => (float[?, ?, ?, ?] y) {
+        y = LSTM<hidden_size=5, direction="bidirectional">(x, w, r, b)
+    }""",
+    w=normal(2, 20, 6) / 2,
+    r=normal(2, 20, 5) / 2,
+    b=normal(2, 40),
+)
+MODELS = {"convolutions": CONVOLUTIONS, "decoder": DECODER, "attention": ATTENTION, "lstm": LSTM}
 FLOAT_PRODUCTS = {"conv", "conv_transpose", "matmul"}
 
 
@@ -125,7 +133,7 @@ def test_a_static_model_multiplies_integers_and_keeps_bytes_between_layers(
 
 @pytest.mark.parametrize(
     ("name", "weights", "per_channel"),
-    [("convolutions", "QUInt8", False), ("attention", "QInt8", True)],
+    [("convolutions", "QUInt8", False), ("attention", "QInt8", True), ("lstm", "QInt8", True)],
 )
 def test_a_dynamic_model_matches_onnx_runtime(name, weights, per_channel, tmp_path):
     options = {"weights": weights, "per_channel": per_channel}

@@ -12,7 +12,7 @@ from __future__ import annotations
 import copy
 from collections import ChainMap, defaultdict
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from operator import is_
@@ -38,15 +38,7 @@ from tuner.network.onnx.few_bits import FewBits
 from tuner.network.onnx.fitting import fitted, with_plain_extents
 from tuner.network.onnx.inputs import input_shapes
 from tuner.network.onnx.precision import Precision, Tensors
-from tuner.network.onnx.registry import (
-    CONVERTERS,
-    FROM_DATA,
-    Context,
-    Converter,
-    Dtype,
-    Known,
-    Static,
-)
+from tuner.network.onnx.registry import CONVERTERS, FROM_DATA, Context, Converter, Dtype, Interface
 from tuner.network.onnx.relations import Learned, Relations
 from tuner.network.onnx.static import static_value
 from tuner.network.onnx.surroundings import Surroundings
@@ -82,10 +74,13 @@ def import_model(
     profiles: Sequence[Mapping[Any, Any]] = ({},),
     custom: CustomOperators | None = None,
     examples: Mapping[str, Array] | None = None,
+    has_state: bool = False,
 ) -> Imported:
     loaded = protos.load(source)
     model, graph = loaded.model, loaded.model.graph
     importer = _Importer(model.functions, loaded.path, custom or {}, examples or {})
+    stated = {x.name: x.type.tensor_type.shape.dim for x in graph.output}
+    importer.interface = Interface(stated, has_state)
     opsets = _checked_opsets(model)
     # An input that has an initializer is a constant, unless it is given a shape.
     shaped = {name for name, shape in shapes.items() if isinstance(shape, list | tuple)}
@@ -176,6 +171,7 @@ class _Importer:
     ) -> None:
         self.specialized: set[str] = set()
         self.relations = Relations()
+        self.interface = Interface({})
         self.few_bits = FewBits()
         self.flow = Flow(self.relations.opt)
         self.relations.later_sizes = self.flow.sizes
@@ -184,7 +180,6 @@ class _Importer:
         self._custom = custom
         self._examples = examples
         self._precision = Precision()
-        self._declared: dict[str, onnx.TensorShapeProto] = {}
         self._unsupported: dict[str, dict[str, None]] = defaultdict(dict)  # where each is needed
         # For each node of the main graph, its inputs and results from an earlier attempt.
         self._earlier: dict[tuple[str, ...], tuple[Tensors, Tensors]] = {}
@@ -233,7 +228,6 @@ class _Importer:
 
     def graph(self, graph: GraphProto, scope: _Scope) -> list[Tensor | None]:
         own = scope.values.maps[0] if isinstance(scope.values, ChainMap) else scope.values
-        self._declared |= {x.name: x.type.tensor_type.shape for x in graph.output}
         for tensor in (x for x in graph.initializer if x.name not in own):
             own[tensor.name] = None
             with self.noting(f"initializer '{tensor.name}'"):
@@ -334,7 +328,7 @@ class _Importer:
             if converter:
                 types = [self.few_bits.dtype_of(x) if x else "" for x in operands]
                 around = self._surroundings(node, scope, place)
-                context = Context(opset, types, outputs, self.relations, self._declared, around)
+                context = Context(opset, types, outputs, self.relations, self.interface, around)
                 return self._converted(full_name, operands, settings, context, place)
             given = {attribute.name for attribute in node.attribute}
             node.attribute.extend(x for x in schemas.defaults(schema) if x.name not in given)
@@ -393,7 +387,9 @@ class _Importer:
     ) -> Sequence[Tensor]:
         converter = CONVERTERS[op_type]
         try:
-            arguments = [self._argument(x, converter.annotation(n)) for n, x in enumerate(inputs)]
+            arguments = [
+                self._static(x) if converter.is_static(n) else x for n, x in enumerate(inputs)
+            ]
         except UnsupportedError:
             if op_type not in FROM_DATA:
                 raise
@@ -459,12 +455,6 @@ class _Importer:
             raise
         except TilewrightError as error:
             raise ModelError(f"{place}: {error}") from error
-
-    def _argument(self, tensor: Tensor | None, annotation: Any) -> Any:
-        if annotation == Known:
-            with suppress(UnsupportedError):
-                return self._static(tensor)
-        return self._static(tensor) if annotation == Static else tensor
 
     def _static(self, tensor: Tensor | None) -> Any:
         return (

@@ -4,7 +4,6 @@ Inputs come by position and attributes by name, so one parameter serves an `axes
 attribute in old opsets and is an input in new ones. Annotations have a meaning:
 
     Static          an input whose value decides shapes; it arrives as numbers, or a tuple of them
-    Known           the same, but it stays a tensor if it depends on the values of inputs
     Literal[...]    an attribute, of which only these values are supported
     Dtype           an attribute that is an ONNX element type; it arrives as the name of a dtype
     Context         filled in by the importer
@@ -28,22 +27,25 @@ from tuner.network.onnx.static import SizeArithmetic
 from tuner.network.onnx.surroundings import Surroundings
 
 Static = Annotated[Any, "static"]
-Known = Annotated[Any, "known"]
 Dtype = Annotated[Any, "dtype"]
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-class Context(NamedTuple):
-    """`outputs` has the names that the node declares, whether or not anything reads them.
+class Interface(NamedTuple):
+    """The shapes that a model states for its outputs, and whether it is compiled with `state=`."""
 
-    `declared` has the shapes that the graph states for its own outputs.
-    """
+    shapes: Mapping[str, Sequence[Any]]
+    has_state: bool = False
+
+
+class Context(NamedTuple):
+    """`outputs` has the names that the node declares, whether or not anything reads them."""
 
     opset: int
     input_dtypes: list[str]
     outputs: Sequence[str]
     relations: Relations
-    declared: Mapping[str, Any]
+    interface: Interface
     around: Surroundings
 
     def is_at_most(self, a: Any, b: Any) -> bool:
@@ -74,8 +76,8 @@ class Converter:
         signature = inspect.signature(self.function, eval_str=True)
         return {name: parameter.annotation for name, parameter in signature.parameters.items()}
 
-    def annotation(self, position: int) -> Any:
-        return next(iter(list(self.parameters.values())[position:]), None)
+    def is_static(self, position: int) -> bool:
+        return Static in list(self.parameters.values())[position : position + 1]
 
     def choices(self, attribute: str) -> tuple[Any, ...]:
         """The values that are supported, or none if all are."""

@@ -24,7 +24,15 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from te.arith import ONE, ZERO, Atom, Div, Index, Mod, Var, maximum, prove
-from te.arith.equations import LONGEST_PERIOD, as_one_quotient, cancelled, cases, period, rebuilt, sides
+from te.arith.equations import (
+    LONGEST_PERIOD,
+    as_one_quotient,
+    cancelled,
+    cases,
+    period,
+    rebuilt,
+    sides,
+)
 from te.errors import DeclarationError, UnsupportedError
 from te.lang.profiles import Profile
 from te.lang.relations import Relation, spelled

@@ -12,10 +12,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from te.lang.dtypes import Array
 from te.lang.expr import Expr, Size
 from te.lang.meaning import formulas_at
 
-_TRIED, _FITTED = 1 << 22, 64
+_TRIED, _AT_ONCE, _FITTED = 1 << 22, 1 << 15, 64
 _LARGEST_DIVISOR = 1 << 12
 # A limit of this much is no burden: an image's side, or a number of frames, stays below it.
 _AMPLE = 1 << 16
@@ -36,15 +37,21 @@ class Quotient(NamedTuple):
 
 def as_quotient(formula: Expr, argument: Size) -> Quotient | None:
     """`formula` has whole values, and no symbol but `argument`."""
-    n = np.arange(_TRIED + 1)
-    [values] = formulas_at([formula], {argument: n})
-    if not np.all(np.abs(values) < 2**48):
+
+    def values_at(n: Array) -> Array:
+        return formulas_at([formula], {argument: n})[0]
+
+    low, high = values_at(np.array([0, _TRIED]))
+    if not max(abs(float(low)), abs(float(high))) < 2**48:
         return None
-    values = values.astype("int64")
-    rise = Fraction(int(values[-1] - values[0]), _TRIED)
+    rise = Fraction(int(high) - int(low), _TRIED)
     slope, divisor = rise.limit_denominator(_LARGEST_DIVISOR).as_integer_ratio()
-    first = slice(max(divisor, _FITTED))
-    offset = int(np.max(values[first] * divisor - slope * n[first]))
-    wrong = np.flatnonzero((slope * n + offset) // divisor != values)
-    limit = int(wrong[0]) - 1 if wrong.size else _TRIED
-    return Quotient(slope, offset, divisor, limit) if limit >= 0 else None
+    n = np.arange(max(divisor, _FITTED))
+    if not np.all(np.abs(first := values_at(n)) < 2**48):
+        return None
+    offset = int(np.max(first.astype("int64") * divisor - slope * n))
+    for start in range(0, _TRIED, _AT_ONCE):
+        n = np.arange(start, start + _AT_ONCE + 1)
+        if (wrong := n[(slope * n + offset) // divisor != values_at(n)]).size:
+            return Quotient(slope, offset, divisor, int(wrong[0]) - 1) if wrong[0] else None
+    return Quotient(slope, offset, divisor, _TRIED)

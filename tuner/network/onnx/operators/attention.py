@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, Literal
 
 import te
@@ -20,10 +21,10 @@ from te.ops.checks import expect, expect_dtype, expect_rank, expect_shape, same,
 from te.ops.formulas import exact_quotient, larger, product, simplified, tabulate
 from te.ops.movement import window
 from tuner.network.onnx.operators.arithmetic import filled
-from tuner.network.onnx.operators.constants import arange, sizes
+from tuner.network.onnx.operators.constants import arange
 from tuner.network.onnx.operators.movement import single
 from tuner.network.onnx.operators.qlinear import Flag, matmul_integer_to_float
-from tuner.network.onnx.registry import Context, Known, converts
+from tuner.network.onnx.registry import Context, converts
 
 _MASKED = -10000.0
 
@@ -295,20 +296,22 @@ def _rotary_embedding(
     return _merged(result) if x.ndim == 3 else result
 
 
-def _present_length(total: Any, past: Any, new: Any, node: Context) -> Any:
+def _present_length(total: Tensor, past: Any, new: Any, node: Context) -> Any:
     """A past that is longer than the total is a buffer, with room for the new tokens.
 
     If the total is data, only the shape that the model declares for the present can tell.
     """
-    if not isinstance(total, Tensor):
-        return simplified(larger(single(total), past))
-    shapes = (node.declared[name].dim for name in node.outputs[1:] if name in node.declared)
+    with suppress(UnsupportedError):
+        return simplified(larger(single(node.around.static(total)), past))
+    shapes = (node.interface.shapes.get(name, ()) for name in node.outputs[1:])
     stated = [x[2].dim_value for x in shapes if len(x) == 4 and x[2].dim_value]
     return stated[0] if stated else simplified(past + new)
 
 
 @built_in(inputs=2)
-def past_lengths(seqlens_k: Operand, total: Operand, new: Any, past: Any, length: Any) -> Tensor:
+def past_lengths(
+    seqlens_k: Operand, total: Operand, new: Any, past: Any, length: Any, are_equal: bool
+) -> Tensor:
     """How many tokens each sequence had before the `new` ones, which a first prompt may pad.
 
     Lengths that do not fit the past and the present become a read that the kernel refuses.
@@ -319,6 +322,7 @@ def past_lengths(seqlens_k: Operand, total: Operand, new: Any, past: Any, length
 
     def element(b: Any) -> Any:
         fits = te.all(seqlens_k[b] >= 0, start(b) <= past, start(b) + new <= length)
+        fits = te.all(fits, start(b) == past) if are_equal else fits
         return start(te.if_then_else(te.all(fits, te.max(total(), past) == length), b, -1))
 
     return tabulate(seqlens_k.shape, element, "past_lengths")
@@ -373,7 +377,7 @@ def _group_query_attention(
     past_key: Tensor | None,
     past_value: Tensor | None,
     seqlens_k: Tensor,
-    total: Known,
+    total: Tensor,
     cos: Tensor | None = None,
     sin: Tensor | None = None,
     position_ids: Tensor | None = None,
@@ -422,10 +426,11 @@ def _group_query_attention(
     ]
     expect_rank("past_key", pasts[0], 4, 4)
     past = pasts[0].shape[2]
-    length = _present_length(total, past, new, node)
-    total = ops.reshape(total, ()) if isinstance(total, Tensor) else sizes([single(total)], True)
-    seqlens_k = ops.reshape(seqlens_k, [batch])
-    starts = past_lengths(seqlens_k, total, new, past, length)
+    # A context's cache grows in place, and so by as much for every sequence.
+    is_appended = node.interface.has_state and not isinstance(past, int)
+    length = simplified(past + new) if is_appended else _present_length(total, past, new, node)
+    total, seqlens_k = ops.reshape(total, ()), ops.reshape(seqlens_k, [batch])
+    starts = past_lengths(seqlens_k, total, new, past, length, is_appended)
     if do_rotary:
         expect(cos and sin, "what is given of cos_cache and sin_cache", "not both", "both")
         assert cos and sin
@@ -433,7 +438,10 @@ def _group_query_attention(
             given_positions(position_ids, total) if position_ids else _counted_from(starts, new)
         )
         query, key = (_rotated(x, positions, cos, sin, rotary_interleaved) for x in (query, key))
-    key, value = (ragged_concat(*x, starts, length) for x in zip(pasts, (key, value), strict=True))
+    key, value = (
+        ops.concat(pair, 2) if is_appended else ragged_concat(*pair, starts, length)
+        for pair in zip(pasts, (key, value), strict=True)
+    )
     visible = ragged_mask(seqlens_k, starts, new, length, bool(causal), local_window_size)
     if attention_bias is not None:
         expect_rank("attention_bias", attention_bias, 4, 4)

@@ -26,7 +26,6 @@ from tuner.network.onnx.registry import (
     Context,
     Converter,
     Dtype,
-    Static,
     converts_data,
 )
 from tuner.network.onnx.surroundings import is_data
@@ -47,7 +46,7 @@ def _with_sizes(op_type: str, position: int) -> Converter:
     def convert(*inputs: Tensor | None, node: Context, **attributes: Any) -> Any:
         usual, arguments = CONVERTERS[op_type], list[Any](inputs)
         for n, x in enumerate(inputs):
-            if x and usual.annotation(n) == Static:
+            if x and usual.is_static(n):
                 values = _sizes(x, node) if n == position else _known(x, node)
                 arguments[n] = tuple(values) if x.ndim else values[0]
         extra = {name: node for name, x in usual.parameters.items() if x is Context}

@@ -79,7 +79,7 @@ def _reshape(x: Tensor, shape: Static, *, allowzero: int = 0, node: Context) -> 
 
 
 def _is_another_name(extent: Index, old: Sequence[Index]) -> bool:
-    """Whether it is a size that a shape does not have, in the place of the size that comes first."""
+    """Whether it is a size that a shape lacks, in the place of the size that comes first."""
     are_sizes = isinstance(extent.atom, Var) and isinstance(old[0].atom, Var)
     return are_sizes and not any(extent.variables & n.variables for n in old)
 

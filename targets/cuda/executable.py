@@ -17,7 +17,10 @@ from te.lang.dtypes import Array
 
 
 class GpuExecutable:
-    """Everything but its creation happens within `queue.active()`."""
+    """Everything but its creation happens within `queue.active()`.
+
+    One that is made `beside` another shares its stream, and the constants that both have.
+    """
 
     def __init__(
         self,
@@ -25,18 +28,22 @@ class GpuExecutable:
         constants: Sequence[Array],
         gpu: GpuDescription,
         argument_count: int,
-        beside: Queue | None = None,
+        beside: GpuExecutable | None = None,
     ) -> None:
         self.queue: Queue = (
             Emulator(binary.code)
             if gpu.is_emulated
-            else DriverQueue(binary.code, gpu.ordinal, beside)
+            else DriverQueue(binary.code, gpu.ordinal, beside.queue if beside else None)
         )
         self._failures = binary.failures
+        self._uploaded: dict[int, Memory] = beside._uploaded if beside else {}
         with self.queue.active():
+            for array in (x for x in constants if id(x) not in self._uploaded):
+                self._uploaded[id(array)] = self.queue.uploaded(array)
             self._status = self.queue.uploaded(np.zeros(1, np.int32))
             precomputed = map(self.queue.allocate, binary.precomputed)
-            self.memories = [*map(self.queue.uploaded, constants), *precomputed, self._status]
+            self.memories = [self._uploaded[id(x)] for x in constants]
+            self.memories += [*precomputed, self._status]
             if binary.prepare.calls:
                 (prepare := Run(self, binary.prepare))([self.queue.allocate(0)] * argument_count)
                 self.wait()

@@ -93,7 +93,7 @@ class GpuKernel(Kernel):
         """One for each call. They share a stream, so their work happens in one order."""
         loaded: list[GpuExecutable] = []
         for code, constants, places, *_ in self._routine.calls:
-            beside = loaded[0].queue if loaded else None
+            beside = loaded[0] if loaded else None
             loaded.append(GpuExecutable(code.binary, constants, self._gpu, len(places), beside))
         return loaded
 

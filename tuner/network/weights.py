@@ -83,7 +83,10 @@ class Weights:
 
 
 def _bytes_by_array(kernel: LayerKernel) -> dict[int, int]:
-    return {id(x): x.nbytes for x in (*kernel.constants, *(kernel.precomputed or ()))}
+    held = {id(x): x.nbytes for x in (*kernel.constants, *(kernel.precomputed or ()))}
+    if kernel.precomputed is None:  # a GPU packs for each kernel, when it is loaded
+        held[id(kernel)] = sum(kernel.code.binary.precomputed)
+    return held
 
 
 def _without_values(code: Compilation) -> tuple[Compilation, dict[Var, Var]]:

@@ -98,6 +98,18 @@ def test_an_engine_gives_what_it_gives_in_python(target, engine, tmp_path):
             )
 
 
+def test_an_engine_with_no_profile_chooses_its_kernels_and_joins_in_place(tmp_path):
+    x, weights = te.placeholder((te.var("rows"), 96), name="x"), whole_numbers(96, 200)
+    y = te.ops.concat([te.ops.matmul(x, weights), te.ops.matmul(x, -weights)], 0)
+    engine = tuner.compile_model([x, y, te.ops.reduce_max(y, 1)])
+    assert not any("concat" in layer.operators for layer in engine.layers)
+    written = engine.export(tmp_path / "open.so", "both")
+    for rows in (1, 7, 300):
+        want = np.concatenate([(x := whole_numbers(rows, 96)) @ weights, x @ -weights])
+        _, *got = call(written, "both", x, 0 * want, 0 * want[:, 0], sizes=[rows])
+        assert np.array_equal(got[0], want) and np.array_equal(got[1], want.max(1))
+
+
 def test_threads_call_two_libraries_at_once(tmp_path):
     for name in "ab":
         tuner.build(dense()).export(tmp_path / f"{name}.so")

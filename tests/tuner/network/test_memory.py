@@ -6,6 +6,7 @@ import pytest
 
 import te
 import tuner
+from targets.cuda.emulation import Emulator
 from te import ops
 from tests.helpers import assert_same, whole_numbers
 from tests.tuner.common import python
@@ -80,3 +81,15 @@ def test_a_loaded_engine_outlives_the_replacement_of_its_file(tmp_path):
     assert_same(loaded.run([value])[0], value @ weights)
     loaded.save(tmp_path / "engine")
     assert_same(tuner.load_engine(tmp_path / "engine").run([value])[0], value @ weights)
+
+
+def test_a_gpu_uploads_the_weights_of_a_layers_kernels_once(monkeypatch):
+    sizes, allocate = [], Emulator.allocate
+    monkeypatch.setattr(Emulator, "allocate", lambda *x: sizes.append(x[1]) or allocate(*x))
+    x, weights = te.placeholder((te.var("rows"), 128), name="x"), whole_numbers(128, 256)
+    engine = tuner.compile_model([x, ops.matmul(x, weights)], "cuda -emulate")
+    for rows in (1, 9):
+        value = whole_numbers(rows, 128)
+        assert_same(engine.run([value])[0], value @ weights)
+    assert len(engine._contents.programs[0].kernels) > 1
+    assert sum(size >= weights.nbytes for size in sizes) == 2  # as given, and packed

@@ -11,6 +11,9 @@ and the stages that hold those, to a narrow value and an offset that is the same
 A whole number that multiplies every term alike, as in `a * b * 3`, multiplies the sum instead. A
 float32 sum of whole numbers is a sum of integers, if it cannot grow large enough to be rounded.
 
+The square of a difference, `(A[i, k] - B[j, k]) ** 2`, would have a word for each i and j. It is
+expanded to -2 times the product of the two, plus their squares, which are summed apart.
+
 Ranges come from dtypes and interval arithmetic. The values of constants are not looked at, since a
 trace must also fit a layer that has other weights.
 """
@@ -76,6 +79,7 @@ def product_of(graph: Graph, stage: StageState) -> Product | None:
 class Product:
     """`scale` times a sum of the products of two `factors`, over the terms for which `where` holds.
 
+    The sums of the terms in `apart`, each of which only some axes move, are added to that.
     `term` is that of the reduction, or the same value in the dtype in which to work out the sum.
     """
 
@@ -85,6 +89,9 @@ class Product:
         self.scale: Expr | None = None
         self._ranges = _RangesAcrossStages(graph)
         operands = self._operands(term)
+        self.apart: list[Expr] = []
+        if operands and operands[0] is operands[1] and self.is_integer and self.where is TRUE:
+            operands = self._expanded_square(operands[0]) or operands
         # Those that the formula evaluates only under a condition which they do not hold themselves.
         self.unguarded: list[Expr] = []
         if operands and self.where is not TRUE:
@@ -127,6 +134,27 @@ class Product:
                 case _:
                     break
         return ()
+
+    def _expanded_square(self, root: Expr) -> Sequence[Expr]:
+        """The two parts of a sum or a difference, if each has a spatial axis of its own."""
+        for _ in range(_DEEPEST):
+            match root:
+                case Read() if _formula_behind(self.graph, root) is not None:
+                    root = self._expanded(root)
+                case Call(op=Op.CAST, operands=[inner]) if self._keeps_value(root):
+                    root = inner
+                case _:
+                    break
+        if not (isinstance(root, Call) and root.op in (Op.ADD, Op.SUB) and self._is_exact(root)):
+            return ()
+        parts = [converted(x, self.dtype) for x in root.operands]
+        first, second = (axes_in(x).difference(self.reduction.axes) for x in parts)
+        if first <= second or second <= first or any(map(self._is_invariant, parts)):
+            return ()
+        self.apart = [x * x if self.scale is None else x * x * self.scale for x in parts]
+        twice = converted(Const(2 if root.op is Op.ADD else -2, "int64"), self.dtype)
+        self.scale = twice if self.scale is None else self.scale * twice
+        return parts
 
     def _unscaled(self, value: Expr) -> Expr:
         """Without the signs and factors that are the same in every term. `scale` takes those."""

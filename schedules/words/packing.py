@@ -6,6 +6,7 @@ takes the difference: an int8 is a uint8 less 128. Over K terms,
     Σ (a + α) * (b + β)  =  Σ a * b  +  β * Σ a  +  α * Σ b  +  K * α * β
 
 and that holds in arithmetic that wraps around, too. The sum of a constant is taken once, at build.
+A sum that no two results share is taken along with the product, to spare a pass through memory.
 
 A constant that needs only half of each byte is stored so. Two words of 4-bit weights are one, and
 are told apart in registers, by `w & 0x0F0F0F0F` and `(w >> 4) & 0x0F0F0F0F`.
@@ -24,7 +25,7 @@ from schedules.state import Graph, StageState
 from schedules.words.coordinates import Coordinates
 from schedules.words.dots import DOTS, FIELDS, WORD
 from schedules.words.factors import Factor, Product, axes_in, product_of
-from te.arith import ZERO, Index, ceil_div, maximum, product
+from te.arith import ONE, ZERO, Index, ceil_div, maximum, product
 from te.errors import DeclarationError
 from te.lang import dtypes
 from te.lang.bounds import with_proved_reads
@@ -97,34 +98,56 @@ class Packing:
         for operand in self.operands:
             operand.declare()
         left, right = self.operands
-        total = self.sum_of_dots(self.op.reduce_axis, [left.word, right.word], self.product.where)
-        if right.offset is not None:
-            total += right.offset * left.sums()
-        if left.offset is not None:
-            total += left.offset * right.sums()
+        pairs = (left, right), (right, left)
+        corrections = [(x, other.offset) for x, other in pairs if other.offset is not None]
+
+        def term(step: Axis, n: int) -> Expr:
+            own = (
+                offset * x.field_sum(x.word(step, n))
+                for x, offset in corrections
+                if not x.is_shared
+            )
+            return functools.reduce(
+                operator.add, [*own, self.dot_of(left.word(step, n), right.word(step, n))]
+            )
+
+        total = self.sum_of_words(self.op.reduce_axis, term, self.product.where)
+        for operand, offset in corrections:
+            if operand.is_shared:
+                total += offset * operand.sums()
         if left.offset is not None and right.offset is not None:
             total += left.offset * right.offset * converted(from_index(self._terms), "int32")
         if (scale := self.product.scale) is not None:
             total = converted(total, scale.dtype) * scale
+        for square in self.product.apart:
+            total += self.summed_apart(square, self.op.reduce_axis, f"{self.op.name}.squares")
         whole = self.product.reduction
         total = converted(total, whole.dtype)
         body = rewrite(self.op.body, lambda node, _: total if node is whole else None)
         return ComputeOp(self.op.name, self.op.axis, merged(body))
 
-    def sum_of_dots(
-        self, axes: Sequence[Axis], words: Sequence[Callable[[Axis, int], Expr]], where: Expr = TRUE
+    def dot_of(self, *words: Expr) -> Expr:
+        """Of a word of each factor, in their order."""
+        return Call(self.dot, DOTS[self.dot].dtype, words[:: -1 if self._is_swapped else 1])
+
+    def sum_of_words(
+        self, axes: Sequence[Axis], term: Callable[[Axis, int], Expr], where: Expr = TRUE
     ) -> Expr:
-        """A sum over `axes`, in steps along the depth. `words` give each factor's of a step."""
+        """A sum over `axes`, in steps along the depth. `term` is for the nth word of a step."""
         step = Axis(self.depth.name, ZERO, self.steps, is_reduction=True)
-        dtype = DOTS[self.dot].dtype
-        ordered = words[::-1] if self._is_swapped else words
-        dots: list[Expr] = [
-            Call(self.dot, dtype, [word(step, n) for word in ordered])
-            for n in range(self.words_per_step)
-        ]
-        term = functools.reduce(operator.add, dots)
+        total = functools.reduce(operator.add, (term(step, n) for n in range(self.words_per_step)))
         axes = [step if axis is self.depth else axis for axis in axes]
-        return Reduce(plain_reducer(Op.ADD, dtype), [term], axes, where)
+        return Reduce(plain_reducer(Op.ADD, total.dtype), [total], axes, where)
+
+    def summed_apart(self, term: Expr, axes: Sequence[Axis], name: str) -> Expr:
+        """The read of a new stage that sums over `axes`, and has only the axes that it needs."""
+        moving = axes_in(term)
+        spatial = [axis for axis in self.op.axis if axis in moving]
+        total = Reduce(plain_reducer(Op.ADD, term.dtype), [term], axes, TRUE)
+        copies = dataflow.spatial_copies(spatial)
+        body = dataflow.substitute([total], dict(zip(spatial, copies, strict=True)))
+        self.new.append(ComputeOp(name, copies, body))
+        return Read(self.new[-1].output(0), spatial)
 
     def refuse(self, why: str) -> NoReturn:
         raise ScheduleError(f"cannot pack the terms of '{self.op.name}': {why}.")
@@ -216,6 +239,13 @@ class Operand:
         return depth.var not in rest.variables and (rest + depth.start) % count == ZERO
 
     @property
+    def is_shared(self) -> bool:
+        """Whether the sum of a word's fields serves several results, or several calls."""
+        op, moving = self._packing.op, axes_in(self.value)
+        is_reused = any(x.extent != ONE and x not in moving for x in op.axis)
+        return self.is_constant or is_reused or len(op.reduce_axis) > 1
+
+    @property
     def _stored_dtype(self) -> str:
         """That of the fields. A word takes only their bits, so their signs do not matter."""
         is_as_wide = dtypes.size_of(self.value.dtype) * 8 == self.field.bits
@@ -250,6 +280,11 @@ class Operand:
         half = self.field.bits // 2
         return (word >> half if n else word) & self.field.in_each((1 << half) - 1)
 
+    def field_sum(self, word: Expr) -> Expr:
+        """Of one of its words: the dot with a word of ones."""
+        words = word, Const(self.field.in_each(1), WORD)
+        return self._packing.dot_of(*words[:: 1 if self is self._packing.operands[0] else -1])
+
     def sums(self) -> Expr:
         """The sum of its fields over all terms: first along the depth, and then over a window.
 
@@ -259,24 +294,13 @@ class Operand:
         axes = self._axes(ZERO)
 
         def own(step: Axis, n: int) -> Expr:
-            return self._joined(axes, step * packing.words_per_step + n)
+            return self.field_sum(self._joined(axes, step * packing.words_per_step + n))
 
-        def ones(*_: object) -> Expr:
-            return Const(self.field.in_each(1), WORD)
-
-        words = (own, ones) if self is packing.operands[0] else (ones, own)
-        total = packing.sum_of_dots([packing.depth], words)
+        total = packing.sum_of_words([packing.depth], own)
         packing.new.append(ComputeOp(name, _without(axes, depth), merged([total])))
         total = Read(packing.new[-1].output(0), _without(self.coordinates.positions, depth))
-        if not (window := [axis for axis in packing.op.reduce_axis if axis is not packing.depth]):
-            return total
-        moving = axes_in(total)
-        spatial = [axis for axis in packing.op.axis if axis in moving]
-        total = Reduce(plain_reducer(Op.ADD, "int32"), [total], window, TRUE)
-        copies = dataflow.spatial_copies(spatial)
-        body = dataflow.substitute([total], dict(zip(spatial, copies, strict=True)))
-        packing.new.append(ComputeOp(f"{self.name}.totals", copies, body))
-        return Read(packing.new[-1].output(0), spatial)
+        window = [axis for axis in packing.op.reduce_axis if axis is not packing.depth]
+        return packing.summed_apart(total, window, f"{self.name}.totals") if window else total
 
     def _fields_formula(self) -> ComputeOp | None:
         """Padded to whole steps. None if a read can no longer be shown to be in bounds."""

@@ -96,9 +96,11 @@ def _matrix(draft, kinds, wide, sizes):
     k = te.reduce_axis((start, depth + start), "k")
     mask = rng.choice([lambda i, j: None] * 5 + [lambda i, j: k <= i, lambda i, j: j <= i])
     is_scaled = rng.random() < 0.2 and kinds[0] not in dtypes.FLOATS
+    is_distance = rng.random() < 0.2 and kinds[0] not in dtypes.FLOATS
 
     def element(i, j):
-        term = a(*(i, k)[:: flips[0]]) * b(*(j, k)[:: flips[1]])
+        x, y = a(*(i, k)[:: flips[0]]), b(*(j, k)[:: flips[1]])
+        term = (x - y) * (x - y) if is_distance else x * y
         return te.sum(term * -3 if is_scaled else term, k, where=mask(i, j))
 
     return draft.compute((m, n), element)

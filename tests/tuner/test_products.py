@@ -1,11 +1,13 @@
 """Which products of narrow numbers the tuner packs into words, and which it leaves."""
 
+import numpy as np
 import pytest
 
 import te
 import tuner
 from tests.helpers import assert_same
 from tests.narrow_products import default_schedule, extreme, matmul
+from tuner.network.graph.integers import integer_conv
 
 VNNI = "llvm -mtriple=x86_64-linux-gnu -mcpu=znver4 -mattr=+avx512bf16 -threads=1"
 
@@ -29,6 +31,33 @@ def test_terms_that_are_used_once_are_packed_only_if_they_are_words_already(dtyp
 
 def test_rows_that_are_used_once_are_not_copied_to_pad_them():
     assert not is_packed(rows(1023, "bfloat16", shape=(1024, 1023)))
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8"])
+def test_a_squared_distance_is_a_product_and_two_sums_of_squares(dtype):
+    A, B = te.placeholder((40, 70), dtype), te.placeholder((48, 70), "int8")
+    k = te.reduce_axis((0, 70))
+    D = te.compute((40, 48), lambda i, j: te.sum((A[i, k].astype("int32") - B[j, k]) ** 2, k))
+    a, b = extreme(A.shape, A.dtype), extreme(B.shape, B.dtype)
+    assert is_packed([A, B, D])
+    want = ((a[:, None].astype("int32") - b) ** 2).sum(axis=2, dtype="int32")
+    assert_same(tuner.build([A, B, D])(a, b), want)
+
+
+def test_a_dot_product_of_signed_bytes_reads_each_operand_once():
+    A, B = (te.placeholder((4096,), "int8") for _ in range(2))
+    k = te.reduce_axis((0, 4096))
+    args = [A, B, te.compute((), lambda: te.sum(A[k].astype("int32") * B[k], k))]
+    s = default_schedule(args, VNNI)
+    assert "pack_terms" in s.to_python() and not any("sums" in x.name for x in s.tensors)
+    a, b = extreme(A.shape, A.dtype), extreme(B.shape, B.dtype)
+    assert tuner.build(args)(a, b) == a.astype("int32") @ b
+
+
+def test_a_depthwise_convolution_of_bytes_packs_its_taps():
+    x, w = te.placeholder((1, 56, 56, 128), "uint8"), np.ones((128, 1, 3, 3), "int8")
+    sums = integer_conv(x, w, 121, padding=1, groups=128, layout="NHWC")
+    assert is_packed([x, sums])
 
 
 def test_a_product_stays_as_declared_if_its_words_would_pass_the_workspace_limit():

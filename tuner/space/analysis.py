@@ -377,6 +377,12 @@ def _compared(value: ir.Value) -> Var | None:
     return None
 
 
+def _instructions(operation: ir.Apply) -> int:
+    """Most CPUs multiply wide integers at half of their rate for floats."""
+    is_wide = operation.dtype in dtypes.INTEGERS and dtypes.size_of(operation.dtype) >= 4
+    return 2 if is_wide and operation.op is Op.MUL else _INSTRUCTIONS.get(operation.op, 1)
+
+
 def _register_bytes(dtype: str) -> int:
     return max(dtypes.size_of(dtype), 4 if dtype in dtypes.FLOATS else 1)
 
@@ -420,9 +426,9 @@ class _Analyser:
                 tested |= value.index.variables
             elif isinstance(value, ir.Apply) and not all(_is_index_test(x) for x in value.operands):
                 has_product = any(getattr(x, "op", None) is Op.MUL for x in value.operands)
-                is_fused = value.fuses and has_product
+                is_fused = value.fuses and has_product and value.dtype in dtypes.FLOATS
                 is_fused |= value.op is Op.ADD and dot_chain(value) is not None
-                cost = 0 if is_fused or value in words else _INSTRUCTIONS.get(value.op, 1)
+                cost = 0 if is_fused or value in words else _instructions(value)
                 if value in making_words:
                     moving = ir.variables_of(value)
                     shared[tuple(x in moving for x in self.axes)] += cost

@@ -24,6 +24,7 @@ from schedules import Schedule, ScheduleError
 from schedules.schedule import graph_of
 from schedules.state import StageState
 from schedules.words import Packing, Product, product_of
+from schedules.words.factors import axes_in
 from targets.device import Device
 from targets.instruction import Instruction
 from te.lang.shapes import Sizes
@@ -109,5 +110,7 @@ def _cost(packing: Packing, row: Instruction, stage: StageState, sizes: Sizes) -
             cost += math.prod(extents) / max(words, 1) * _RUN_COST
         if other.offset is not None:
             cost += math.prod(extents) * (row.cost + 1 + scattering)
+    for square in packing.product.apart:
+        cost += math.prod(x.extent.at(sizes) for x in axes_in(square)) * _TERM_COST
     terms = element_count(stage, sizes) * others * depth.extent.at(sizes)
     return cost / max(terms * _TERM_COST, 1)

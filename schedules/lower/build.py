@@ -59,6 +59,8 @@ def apply(op: Op, dtype: str, *operands: Value, fuses: bool = False) -> Value:
             (ir.Literal(dtype="bool") as known, other) | (other, ir.Literal(dtype="bool") as known),
         ):
             return other if bool(known.number) == (op is Op.AND) else known
+        case Op.LE, (ir.Literal(number=least), ir.Position(index=index)) if least <= index.low:
+            return ir.TRUE
         case Op.EQ, (ir.Position(index=index), ir.Literal(number=0)):
             if index.low == index.high or not index.low <= 0 <= index.high:
                 return ir.TRUE if index.low == 0 else ir.FALSE

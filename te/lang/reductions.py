@@ -68,6 +68,18 @@ class Reducer:
         return None
 
     @cached_property
+    def follows_first(self) -> bool:
+        """Whether it takes the whole tuple whose first member is the greater."""
+
+        def is_so(result: Expr, x: Expr, y: Expr) -> bool:
+            match result:
+                case Call(op=Op.SELECT, operands=[Call(op=Op.LT, operands=[a, b]), new, old]):
+                    return a is self.left[0] and b is self.right[0] and new is y and old is x
+            return False
+
+        return all(map(is_so, self.combined, self.left, self.right))
+
+    @cached_property
     def adds_floats(self) -> bool:
         """Whether its rounding errors pile up with the number of terms."""
         return any(_is_float_addition(node) for node in expr.nodes(self.combined))

@@ -8,7 +8,7 @@ whole rows are scattered as vectors:
     ->   H[i, j] = B[i, j] + sum(V[k, j], axis=k, where=i == I[k])
 
 Where the last update wins, the reduction is a maximum over pairs of a position and a value, and so
-can be taken in any order.
+can be taken in any order. Loops that take it in order simply write each update over the last.
 """
 
 from __future__ import annotations
@@ -89,8 +89,6 @@ def scatter(
     names = axis_names(fupdate, len(extents), name, None)
     domain = [Axis(x, ZERO, n, is_reduction=True) for x, n in zip(names, extents, strict=True)]
     indices, values, condition = _update(formula_of(fupdate, domain), bases, name)
-    offset = row_major([axis.var.index for axis in domain], extents)
-    order = from_index(offset, {axis.var: axis for axis in domain})
 
     axes = axes_of(bases[0])
     same, inside, tests = dict[Expr, Expr](), list[Expr](), list[Expr]()
@@ -112,14 +110,14 @@ def scatter(
     where = _all(tests) if tests else condition
     if inside:
         where = _all(inside) if where is TRUE else select(_all(inside), where, False)
-    where, order, *values = rewrite([where, order, *values], lambda node, _: same.get(node))
+    where, *values = rewrite([where, *values], lambda node, _: same.get(node))
 
     terms, before = [axis for axis in domain if axis not in same], [x(*axes) for x in bases]
     if reduce is None and not (terms or tests):
         body = [select(where, new, old) for new, old in zip(values, before, strict=True)]
     else:
         terms = terms or [Axis("once", ZERO, Index.of(1), is_reduction=True)]
-        body = _reduced(reduce, values, order, terms, where, before)
+        body = _reduced(reduce, values, terms, where, before)
     return finished(checked_compute(name, axes, body), "", None)
 
 
@@ -183,13 +181,14 @@ def _all(tests: Sequence[Expr]) -> Expr:
 def _reduced(
     reduce: Callable[..., Any] | None,
     values: Sequence[Expr],
-    order: Expr,
     axes: Sequence[Axis],
     where: Expr,
     before: Sequence[Expr],
 ) -> list[Expr]:
     """Each element, from what it was `before` and the values for which `where` holds."""
     if reduce is None:
+        offset = row_major([axis.var.index for axis in axes], [axis.extent for axis in axes])
+        order = from_index(offset, {axis.var: axis for axis in axes})
         last, *kept = _last((order, *values), axis=axes, where=where)
         return [select(last >= 0, new, old) for new, old in zip(kept, before, strict=True)]
     if len(values) == 1:

@@ -3,6 +3,8 @@
 import numpy as np
 import pytest
 
+import schedules
+import targets
 import te
 import tuner
 from te.text import serialize
@@ -51,6 +53,24 @@ def test_a_scatter_costs_its_updates_and_not_those_times_its_elements():
     [X], zeros = like(x), te.compute((400_000,), lambda i: te.const(0, "int64"))
     for way in ways([X], te.scatter(zeros, X.shape, lambda k: (X[k], 1), te.sum)):
         assert_same(way(x), np.bincount(x, minlength=400_000))
+
+
+@pytest.mark.parametrize("is_in_order", [True, False])
+def test_updates_that_come_in_order_are_written_straight_over_the_last(is_in_order):
+    arrays = base, rows, values = (
+        whole_numbers(5, 3),
+        RANDOM.integers(5, size=(4, 6)),
+        whole_numbers(4, 6, 3),
+    )
+    B, Rows, V = inputs = like(*arrays)
+    Y = te.scatter(B, V.shape, lambda m, n, j: ((Rows[m, n], j), V[m, n, j]))
+    s = schedules.create_schedule(Y)
+    if not is_in_order:
+        s[Y].reorder(*reversed(Y.op.reduce_axis))
+    assert ("scatter_sum" not in str(schedules.lower(s, [*inputs, Y]))) == is_in_order
+    expected = base.copy()
+    expected[rows] = values
+    assert_same(targets.build(s, [*inputs, Y])(*arrays), expected)
 
 
 def test_a_slice_is_assigned_without_a_reduction():

@@ -45,7 +45,7 @@ from schedules.lower.nest.conditions import (
     split_condition,
     without_identities,
 )
-from schedules.lower.nest.irregular import DataGuards, data_guards
+from schedules.lower.nest.irregular import DataGuards, data_guards, rises
 from schedules.lower.nest.loops import Loop, LoopHooks, first_reduction_loop, necessary, wrap
 from schedules.lower.nest.nests import Nest
 from schedules.lower.nest.placement import Placement
@@ -241,7 +241,11 @@ class _Assembler:
         first = first_reduction_loop(nest.loops)
         inner = {loop.var for loop in nest.loops[first:]}
         guards = [guard for guard in nest.guards if guard.variables.isdisjoint(inner)]
-        body = self.backend.reduce(stage, reduction, nest.loops[first:], nest.guards)
+        is_scatter = bool(chosen.guards) and not (stage.intrinsic or can_fail(results))
+        if is_scatter and reducer.follows_first and rises(sources[0], identity[0], nest.loops):
+            body = reduction.overwritten(nest.loops[first:], nest.guards)
+        else:
+            body = self.backend.reduce(stage, reduction, nest.loops[first:], nest.guards)
         return wrap(nest.loops[:first], guards, body, hooks)
 
     def _assignment(self, nest: Nest, targets: Sequence[Load], results: Sequence[Value]) -> Stmt:

@@ -16,7 +16,9 @@ from typing import NamedTuple
 from schedules.lower import ir
 from schedules.lower.build import all_of, apply, holds, rewrite_values, when
 from schedules.lower.ir import Stmt, Value
-from te.arith import Index, Var
+from schedules.lower.nest.loops import Loop
+from schedules.state import LoopKind
+from te.arith import ONE, ZERO, Index, Var, prove
 from te.lang import dtypes
 from te.lang.expr import Op
 
@@ -63,6 +65,20 @@ def data_guards(where: Value, lanes: Set[Var]) -> tuple[DataGuards, Value]:
     if not numbers:
         return DataGuards(), where
     return DataGuards(tests, numbers, guards), rewrite_values([where], lambda x: x, settled)[0]
+
+
+def rises(value: Value, start: Value, loops: Sequence[Loop]) -> bool:
+    """Whether a value is above `start`, and grows with each term that the loops take."""
+    if not (isinstance(value, ir.Position) and isinstance(start, ir.Literal)):
+        return False
+    index, reach = value.index, ZERO  # how far the loops inside move it
+    for loop in reversed([x for x in loops if x.reduces and x.extent != ONE]):
+        step = index.substitute({loop.var: loop.index + 1}) - index
+        is_in_turn = loop.kind in (LoopKind.SERIAL, LoopKind.UNROLLED)
+        if not is_in_turn or step.loop_variables or not prove(step - reach - 1):
+            return False
+        reach += step * (loop.extent - 1)
+    return bool(index.low > start.number)
 
 
 def _in_order(condition: Value) -> list[Value]:

@@ -22,6 +22,10 @@ In general, partial results move inwards as far as the order lets them. Each lev
 A tile starts from the identity, and is merged into the level above when its loops end. So is each
 run of a long sum (see `runs`), which gets a scratch buffer if it has no tile.
 
+Where the last term wins, as in a plain scatter, and the loops take the terms in their order, there
+is nothing to compare or to keep: each element starts as it would be with no term, and each term is
+written over it.
+
 If a GPU's threads share a reduce axis, each has partial results of its own until the end.
 
 A CPU has instructions to reduce the lanes of a sum, max or min. Those of any other reducer are
@@ -126,6 +130,10 @@ class Reduction:
         """The whole of it, for the loops from `first_reduction_loop` on."""
         return _ReductionBuilder(self, loops, guards).build()
 
+    def overwritten(self, loops: Sequence[Loop], guards: Sequence[Index]) -> Stmt:
+        """The same, if the results are those of the last term that counts, in these loops."""
+        return _ReductionBuilder(self, loops, guards).overwrite()
+
     def scratch(
         self, role: str, loops: Sequence[Loop], scope: str
     ) -> tuple[list[Load], list[Buffer]]:
@@ -213,6 +221,14 @@ class _ReductionBuilder:
             combine = r.combine_lanes or r.combine
             fill.append(wrap(each, [], AllReduce(tuple(totals), combine, threads)))
         return block([*fill, self._each(loops, r.store(totals))], buffers)
+
+    def overwrite(self) -> Stmt:
+        r, loops = self.r, self.loops
+        results = zip(r.store(r.sources).values, r.targets, strict=True)
+        update = Assign(tuple(r.targets), tuple(choose(r.where, *pair) for pair in results))
+        counts = necessary([*self._guards(loops), *r.counts])
+        terms = wrap(loops, counts, r.chosen.around(update), r.hooks)
+        return block([self._each(loops, r.store(r.identity)), terms])
 
     def _scope_of_totals(self) -> str:
         """Registers will do if the tile holds every element."""

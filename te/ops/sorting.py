@@ -4,12 +4,13 @@ Each element gets an integer key that orders as it does. Equal keys go by index,
 total, and an element's place in it is the number of elements that come before it.
 
 A short row is sorted by counting those, and scattering each element to its place. A long one is
-sorted so in runs, which are then merged in pairs: an element's new place is its place in its own
-run, plus the number that a binary search finds before it in the other.
+left to `merging`.
+
+A symbolic length has no known number of merges. It is counted in runs, and each of a few merges
+takes many runs at once: an element's new place is its place in its own run, plus the number that a
+binary search finds before it in each of the others.
 
     runs     1 5 8 | 2 5 9        places     0 2 4 | 1 3 5
-
-A symbolic length has no known number of merges, so each of a few takes many runs at once.
 
 The first k of a long row lie in the k blocks that have the best keys, since any other block has k
 better ones before it. So `top_k` takes the best of each block, finds the first k of those in the
@@ -29,8 +30,9 @@ from te.lang.indexing import as_extent
 from te.ops.base import Operand, built_in
 from te.ops.checks import axis_of, expect
 from te.ops.formulas import ceil_div, larger, smaller, tabulate
+from te.ops.merging import LONGEST_RUN, merge_sorted
 
-_COUNTED = 128  # the longest run that is sorted by counting
+_COUNTED = 128  # elements that are compared each with each, where a longer row has a better way
 _SHORT_BLOCK, _LONG_BLOCK = 16, 64
 _WAYS = (16, 16, None)  # the runs that each merge of a symbolic length takes; the last takes all
 _MOST_CHOSEN = 4096  # a symbolic k or length that cannot be larger needs no full merge sort
@@ -177,9 +179,11 @@ def _best(rows: _Rows, count: int) -> Tensor:
 
 def _sorted(rows: _Rows, count: Any, may_merge: bool = True) -> Tensor:
     """The sources of the first `count` keys, by sorting them all."""
-    keys, length = tabulate(rows.shape, lambda *i: rows.key(*i), "keys"), rows.length
-    source = rows.source
-    run, merges = _merges(length) if may_merge else (length, ())
+    if isinstance(length := rows.length, int) and length > LONGEST_RUN:
+        return _merge_sorted(rows, count)
+    keys, source = tabulate(rows.shape, lambda *i: rows.key(*i), "keys"), rows.source
+    is_short = as_extent(length, "a length").high <= _MOST_CHOSEN
+    run, merges = (_COUNTED, _WAYS) if may_merge and not is_short else (length, ())
 
     def ahead(*i: Any) -> Any:
         """How many of its own run come before an element."""
@@ -194,37 +198,35 @@ def _sorted(rows: _Rows, count: Any, may_merge: bool = True) -> Tensor:
     for ways in merges:
         source = _moved(source, keys.shape, place, length)
         keys = _moved(keys, keys.shape, place, length)
-        place = _place_in_pair(keys, run) if ways == 2 else _place_in_group(keys, run, ways)
+        place = _place_in_group(keys, run, ways)
         run *= ways or 1
     return _moved(source, keys.shape, place, count)
 
 
-def _merges(length: Any) -> tuple[Any, Sequence[int | None]]:
-    """The length of the runs that are sorted by counting, and how many each merge then takes."""
-    if not isinstance(length, int):
-        is_short = as_extent(length, "a length").high <= _MOST_CHOSEN
-        return (length, ()) if is_short else (_COUNTED, _WAYS)
-    levels = (max(length - 1, 0) // _COUNTED).bit_length()
-    return ceil_div(length, 1 << levels), [2] * levels
+def _merge_sorted(rows: _Rows, count: Any) -> Tensor:
+    """The same for a long row. A key of 32 bits and its position share one int64."""
+
+    def entry(*i: Any) -> Sequence[Any]:
+        key = ~rows.key(*i)  # so that the least comes first
+        bits = 8 * dtypes.size_of(key.dtype)
+        if key.dtype not in dtypes.SIGNED:
+            key = (key ^ 1 << bits - 1).astype(f"int{bits}")
+        return [key, i[-1]] if bits == 64 else [(key.astype("int64") << 32) + i[-1]]
+
+    entries = merge_sorted(rows.shape, entry)
+
+    def source(*i: Any) -> Any:
+        return rows.source(*i[:-1], entries(*i)[-1].astype("int32"))
+
+    return tabulate((*rows.outer, count), source, "sources")
 
 
 def _place_in_run(ranks: Tensor, run: int, *i: Any) -> Any:
     return i[-1] // run * run + ranks[i]
 
 
-def _place_in_pair(keys: Tensor, run: int) -> Tensor:
-    """Where each key goes when its sorted run is merged with its neighbour."""
-
-    def place(*i: Any) -> Any:
-        own = i[-1] // run
-        found = _ahead_in_run(keys, i, (own + 1 - own % 2 * 2) * run, run, own % 2 == 1)
-        return (own // 2 * 2 * run + i[-1] % run + found).astype("int32")
-
-    return tabulate(keys.shape, place, "places")
-
-
 def _place_in_group(keys: Tensor, run: int, ways: int | None) -> Tensor:
-    """Likewise, when so many runs are merged at once, or else all."""
+    """Where each key goes when so many sorted runs are merged at once, or else all."""
     runs = ceil_div(keys.shape[-1], run)
 
     def place(*i: Any) -> Any:
@@ -259,6 +261,5 @@ def _moved(
     def update(*i: Any) -> Any:
         return (*i[:-1], place(*i)), value(*i), place(*i) < count
 
-    # No two go to one place, so each is all of its sum.
-    moved: Tensor = lang.scatter(zeros, shape, update, lang.sum, "moved")
+    moved: Tensor = lang.scatter(zeros, shape, update, name="moved")
     return moved

@@ -44,6 +44,8 @@ def check(X, outputs, x, wanted, compiled):
         ((1025,), 0, "float64"),
         ((2, 129, 3), 1, "bfloat16"),
         ((20,), 0, "uint64"),
+        ((257,), 0, "uint64"),
+        ((2, 700), 1, "uint32"),
         ((9,), 0, "bool"),
         ((4, 0), 1, "int64"),
         ((1,), 0, "float16"),

@@ -176,7 +176,7 @@ class Reduction:
             rests.append(rest)
         return Assign((*totals, *lost.values()), (*merged, *rests))
 
-    def store(self, totals: Elements) -> Assign:
+    def store(self, totals: Sequence[Value]) -> Assign:
         """The stage's results, from the finished reduction."""
         return Assign(tuple(self.targets), tuple(self.finish(totals) if self.finish else totals))
 

@@ -68,7 +68,9 @@ class _Search:
         match atom:
             case Div((x, d)):
                 # x - d + 1 <= d * (x // d) <= x
-                if k == -1:
+                if k == 1:
+                    yield [rest * d + x]
+                elif k == -1:
                     yield [(rest + 1) * d - 1 - x]
                 else:
                     yield [rest * d + (x - d + 1 if k > 0 else x) * k]

@@ -57,7 +57,7 @@ def check_array(array: Array, name: str, dtype: str, shape: tuple[int, ...]) -> 
 
 
 def concrete_shape(extents: Sequence[Index], sizes: Sizes) -> tuple[int, ...]:
-    return tuple(extent.at(sizes) for extent in extents)
+    return tuple([x.at(sizes) if x.terms else x.constant for x in extents])
 
 
 def size_variables(ops: Iterable[Operation]) -> list[Var]:
@@ -74,6 +74,11 @@ def size_variables(ops: Iterable[Operation]) -> list[Var]:
 
 def solve_sizes(arrays: Sequence[tuple[str, Sequence[Index], Sequence[int]]]) -> Sizes:
     """The sizes that follow from each array's name, declared extents and real shape."""
+    # A decoder has dozens of arrays that are alike.
+    distinct: dict[tuple[Sequence[Index], Sequence[int]], str] = {}
+    for name, extents, shape in arrays:
+        distinct.setdefault((tuple(extents), tuple(shape)), name)
+    arrays = [(name, *key) for key, name in distinct.items()]
     equations = []
     for name, extents, shape in arrays:
         if len(extents) != len(shape):

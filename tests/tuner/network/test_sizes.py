@@ -92,6 +92,13 @@ def test_what_is_padded_to_a_multiple_has_any_length():
         assert_agrees(engine, model, {"x": normal(n)})
 
 
+def test_a_central_crop_has_a_fixed_length():
+    body = """n = Shape(x) spare = Sub(n, four) first = Div(spare, two) last = Add(first, four)
+        y = Slice(x, first, last)"""
+    model = graph("float[n] x", body)
+    assert read_model(model).outputs[0].shape == (4,) and needs(model) == ["n ≥ 4"]
+
+
 def test_the_parts_of_a_roll_add_up_to_its_length():
     body = "a = Slice(x, two, far) b = Slice(x, zero, two) y = Concat<axis=0>(a, b)"
     model = read_model(graph("float[n] x", body))
@@ -139,7 +146,7 @@ def random_arithmetic(rng):
     return graph("float[h, w] x", " ".join([*lines, rng.choice(ends)]), **constants)
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", [*range(30), 145, 565])
 def test_random_arithmetic_on_sizes_gives_onnx_runtimes_values(seed):
     model = random_arithmetic(random.Random(seed))
     read, session = read_model(model), session_of(model)

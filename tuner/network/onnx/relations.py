@@ -135,6 +135,18 @@ class Relations:
             return min(index, as_one_quotient(index), key=lambda x: x.nodes)
         return index
 
+    def as_is_typical(self, index: Index) -> Index:
+        """Each `min` and `max` is assumed to take the side that it takes at the opt."""
+
+        def taken(atom: Atom) -> Index | None:
+            for side, lead in sides(atom):
+                if (self.hint(lead) or 0) > 0:
+                    self.assume(lead)
+                    return side
+            return None
+
+        return self.settled(rebuilt(index, taken))
+
     def plainest(self, extent: Index) -> Index:
         """Also without clamps that make up for each other, as in a `roll`'s two parts."""
         extent = self.settled(extent)

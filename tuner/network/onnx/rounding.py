@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from te.arith import Index
 from te.lang.dtypes import Array
 from te.lang.expr import Expr, Size
 from te.lang.meaning import formulas_at
@@ -29,6 +30,9 @@ class Quotient(NamedTuple):
     offset: int
     divisor: int
     limit: int
+
+    def at(self, n: Index) -> Index:
+        return (n * self.slope + self.offset) // self.divisor
 
     @property
     def is_cut_short(self) -> bool:

@@ -305,25 +305,35 @@ class SizeArithmetic:
                     return quotient(a + b - 1, b)
                 if call.op is Op.FLOOR or self._relations.holds(a):
                     return quotient(a, b)
-        argument, found = Size("argument"), dict[Index, None]()
+        return self._fitted(call)
 
-        def leaf(node: Expr) -> Expr:
+    def _fitted(self, call: Call) -> Index | None:
+        """A quotient is fitted on each side of 0 that the formula's one whole number can be on."""
+        relations, argument = self._relations, Size("argument")
+        found: dict[Index, None] = {}
+
+        def formula(node: Expr, sign: int) -> Expr:
             if not isinstance(node, Const) and (index := self._index(node)):
                 found[index] = None
-                return converted(argument, node.dtype)
-            return node.with_operands(list(map(leaf, node.operands))) if node.operands else node
+                return converted(argument * sign, node.dtype)
+            operands = [formula(x, sign) for x in node.operands]
+            return node.with_operands(operands) if operands else node
 
-        formula = leaf(call)
+        formulas = {sign: formula(call, sign) for sign in (1, -1)}
         if len(found) != 1:
             return None
         [index] = found
-        if not (fit := as_quotient(formula, argument)):
-            return None
-        if fit.is_cut_short and not self._relations.holds(fit.limit - index):
-            return None
-        self._relations.assume(index)
-        self._relations.assume(fit.limit - index)
-        return (index * fit.slope + fit.offset) // fit.divisor
+        sides = []
+        for sign in [1] if relations.holds(index) else [1, -1]:
+            fit, n = as_quotient(formulas[sign], argument), index * sign
+            if not fit or (fit.is_cut_short and not relations.holds(fit.limit - n)):
+                return None
+            sides.append((fit, n))
+        total = sides[0][0].at(ZERO)
+        for fit, n in sides:
+            relations.assume(fit.limit - n)
+            total += fit.at(relations.settled(maximum(n, ZERO))) - fit.at(ZERO)
+        return total
 
 
 def _roots(square: Index) -> list[Index]:

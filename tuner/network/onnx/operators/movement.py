@@ -13,7 +13,7 @@ from te.arith import ONE, ZERO, Index, Var
 from te.arith.equations import cancelled, quotient
 from te.errors import UnsupportedError
 from te.lang.declare import MAX_ELEMENTS
-from te.lang.expr import Expr
+from te.lang.expr import Expr, from_index
 from te.lang.indexing import as_extent, int_or_expr
 from te.lang.tensor import Tensor
 from te.ops.base import Operand, built_in
@@ -34,6 +34,7 @@ from tuner.network.onnx.registry import Context, Static, converts
 # No extent is larger, so a bound beyond this, as for "to the end", says no more.
 _FAR = MAX_ELEMENTS
 _OPEN = Index.of(-1)
+_INTRICATE = 16  # nodes of an index
 
 
 def listed(value: Any) -> tuple[Any, ...]:
@@ -144,21 +145,24 @@ def _slice(
     expect(all(steps), "steps", steps, "no step of 0")
     for axis, start, end, step in zip(along, starts, ends, steps, strict=True):
         length, step = x.shape[axis], max(-_FAR, min(step, _FAR))
-        first = larger(_from_the_start(start, length), 0)
+        first = larger(_from_the_start(start, length, node), 0)
         if step > 0:
-            span = smaller(_from_the_start(end, length), length) - first
+            span = smaller(_from_the_start(end, length, node), length) - first
         else:
             # Unlike Python, going backwards from before the start still takes the first element.
             first = smaller(first, length - 1)
-            span = first - larger(_from_the_start(end, length), -1)
+            span = first - larger(_from_the_start(end, length, node), -1)
         # Clamps that are known to do nothing are left out. `x[1:]` matches `x[:-1]` in any case.
         count = node.extent(larger(ceil_div(node.extent(span), abs(step)), 0))
         x = window(x, axis, 0 if same(count, 0) else node.extent(first), count, step)
     return x
 
 
-def _from_the_start(bound: Any, length: Any) -> Any:
+def _from_the_start(bound: Any, length: Any, node: Context) -> Any:
+    """A formula for both signs has the bound twice, so an intricate one is first made plain."""
     if isinstance(bound, Expr):
+        if (index := as_extent(bound, "a bound")).nodes > _INTRICATE:
+            bound = from_index(node.relations.as_is_typical(index))
         return bound + length * smaller(larger(-bound, 0), 1)
     if abs(bound) >= _FAR:
         return length if bound > 0 else -1

@@ -101,9 +101,8 @@ class SegmentedKernel(KernelSequence):
 
             return run
 
-        interpreted(self._block, list(map(timed, self._segments, totals)))(
-            self._arguments(arrays)[1]
-        )
+        run = interpreted(self._block, list(map(timed, self._segments, totals)))
+        run(self._arguments(arrays)[1])
         return [seconds for total in totals for seconds in total.tolist()]
 
     def typical_seconds(self) -> list[float]:

@@ -90,6 +90,13 @@ def test_an_inverse_transform_is_closer_than_its_expected_values(form, cases):
     np.testing.assert_allclose(expected, exact, 1e-6, 1e-6)
 
 
+def test_a_draw_has_the_form_of_the_expected_one(cases):
+    for case in (x for x in cases.values() if x.name.startswith(DRAWN)):
+        [(inputs, [expected])] = case.data_sets
+        [got] = tuner.onnx_backend.prepare(case.model).run(inputs)
+        assert (got.dtype, got.shape) == (expected.dtype, expected.shape) and set(got) <= {0, 1}
+
+
 @pytest.mark.parametrize("form", ["", "_expanded"])
 def test_float16_attention_passes(form, cases):
     assert verdict(cases[f"test_attention_4d_causal_fp16{form}"]) == "passed"

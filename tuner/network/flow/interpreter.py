@@ -98,12 +98,8 @@ def _loop(body: Function, carried: int, obeys: bool, place: str) -> Function:
     """
 
     def run(values: Values, operands: Values) -> Values:
-        most, state, empties = (
-            operands[0].item(),
-            operands[1 : 2 + carried],
-            operands[2 + carried :],
-        )
-        trips = []
+        most, state = operands[0].item(), operands[1 : 2 + carried]
+        empties, trips = operands[2 + carried :], []
         for trip in range(most):
             if obeys and not state[0].item():
                 break

@@ -1,8 +1,8 @@
 """Cutting a model with control flow into segments, each of which is an ordinary model.
 
 A step runs as soon as its operands are there, and what is computed from its results comes a level
-later. One segment runs before the steps of each level. So independent steps
-share their segments, and a node goes into the latest that it can, where its readers fuse with it:
+later. One segment runs before the steps of each level. So independent steps share their segments,
+and a node goes into the latest that it can, where its readers fuse with it:
 
     a = f(x)    n = size(count(a))    m = size(count(x))    y = g(a, h(x), n, m)
 
@@ -15,8 +15,7 @@ weights are still constants there. A block's nodes stay in it, and run only when
 from __future__ import annotations
 
 import itertools
-from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from te.arith import Var
@@ -36,6 +35,15 @@ _SMALL_CONSTANT = 4096  # bytes, which a step holds itself
 class Segment(NamedTuple):
     inputs: list[Tensor]
     outputs: list[Tensor]
+
+
+class _Part(NamedTuple):
+    """What is computed before the steps of a level. They read its `constants` and `roots`."""
+
+    constants: list[Tensor]
+    roots: list[Tensor]
+    nodes: list[Node]
+    inputs: list[Tensor]
 
 
 def cut(model: Block) -> tuple[Block, list[Segment]]:
@@ -73,58 +81,62 @@ class _Cutter:
         steps = [
             x._replace(blocks=[self.block(y, outer) for y in x.blocks]) for x in declared.steps
         ]
+        levels = self._levels(steps, declared.results, outer)
+        reads = [[x for step in level for x in step.reads] for level in levels]
+        reads[-1] += declared.results
+        parts = list(self._parts(reads, outer))
+        crossing = set(itertools.chain(*reads, *(part.inputs for part in parts)))
+        ordered: list[Step] = []
+        for (constants, roots, nodes, inputs), level in zip(parts, levels, strict=True):
+            ordered += map(_constant, constants)
+            passed = [x for x in self._varying_outputs(nodes) if x in crossing]
+            if outputs := list(dict.fromkeys([*roots, *passed])):
+                ordered.append(self._segment(nodes, inputs, outputs))
+            ordered += level
+        return _pruned(declared._replace(steps=ordered))
 
-        def own_sources(value: Value) -> Sequence[Value]:
+    def _levels(
+        self, steps: Sequence[Step], results: Sequence[Value], outer: set[Tensor]
+    ) -> list[list[Step]]:
+        """The steps of each level, up to the one at which all the results are there."""
+        makers = {value: step for step in steps for value in step.results}
+        found: dict[Value, int] = {}
+
+        def sources(value: Value) -> Sequence[Value]:
+            if value in makers:
+                return makers[value].reads
             node = None if value in outer else self._node(value)
             return [*node.inputs, *self._sizes[node]] if node else ()
 
-        makers = {value: step for step in steps for value in step.results}
-        wanted = [*(x for step in steps for x in step.reads), *declared.results]
-        levels: dict[Value, int] = {}
-
-        def level_of(step: Step) -> int:
-            return max((levels[x] for x in step.reads), default=0)
+        def latest(values: Iterable[Value]) -> int:
+            return max((found[x] for x in values), default=0)
 
         def is_own(value: Value) -> bool:
             return self._is_computed(value) and value not in outer
 
-        for value in postorder(
-            wanted, lambda x: makers[x].reads if x in makers else own_sources(x)
-        ):
+        wanted = [*(x for step in steps for x in step.reads), *results]
+        for value in postorder(wanted, sources):
             if value in makers:
-                levels[value] = level_of(makers[value])
+                found[value] = latest(sources(value))
             else:
-                sources = (levels[x] + (not is_own(x)) for x in own_sources(value))
-                levels[value] = max(sources, default=0)
-        by_level: dict[int, list[Step]] = defaultdict(list)
+                found[value] = max((found[x] + (not is_own(x)) for x in sources(value)), default=0)
+        levels: list[list[Step]] = [[] for _ in range(latest(wanted) + 1)]
         for step in steps:
-            by_level[level_of(step)].append(step)
-        last = max([*by_level, *(levels[x] for x in declared.results)], default=0)
+            levels[latest(step.reads)].append(step)
+        return levels
 
-        # Each level takes the nodes that its steps need, and that no earlier one has taken.
-        given, parts = set(outer), []
-        for level in range(last + 1):
-            needed = [x for step in by_level[level] for x in step.reads]
-            needed += declared.results if level == last else ()
-            roots = [x for x in dict.fromkeys(needed) if self._is_computed(x) and x not in given]
-            small = [x for x in roots if _is_small(x)]
-            roots = [x for x in roots if x not in small]
+    def _parts(self, reads: Sequence[Sequence[Value]], outer: set[Tensor]) -> Iterator[_Part]:
+        """Each level takes the nodes behind what it reads, if no earlier one has taken them."""
+        given = set(outer)
+        for needed in reads:
+            missing = [x for x in dict.fromkeys(needed) if self._is_computed(x) and x not in given]
+            roots = [x for x in missing if not _is_small(x)]
             nodes, inputs = self._behind(roots, given)
-            parts.append((small, roots, nodes, inputs))
-            own = (x for node in nodes for x in node.outputs if self._varies(x))
-            given.update(small, roots, own)
+            yield _Part(list(filter(_is_small, missing)), roots, nodes, inputs)
+            given.update(missing, self._varying_outputs(nodes))
 
-        ordered: list[Step] = []
-        crossing = {*wanted, *(x for part in parts for x in part[-1])}
-        for level, (small, roots, nodes, inputs) in enumerate(parts):
-            ordered += map(_constant, small)
-            passed = [
-                x for node in nodes for x in node.outputs if self._varies(x) and x in crossing
-            ]
-            if outputs := list(dict.fromkeys([*roots, *passed])):
-                ordered.append(self._segment(nodes, inputs, outputs))
-            ordered += by_level[level]
-        return _pruned(declared._replace(steps=ordered))
+    def _varying_outputs(self, nodes: Sequence[Node]) -> list[Tensor]:
+        return [x for node in nodes for x in node.outputs if self._varies(x)]
 
     def _behind(
         self, roots: Sequence[Tensor], given: set[Tensor]

@@ -45,7 +45,7 @@ def compacted(mask: Operand, places: Operand, count: Any) -> Tensor:
 @converts("NonZero")
 def _non_zero(x: Tensor, *, node: Context) -> Tensor:
     """Exporters repeat it for each tensor that a mask selects from. The repeats share one size."""
-    while isinstance(x.op, ComputeOp) and is_identity(x):
+    while _is_identity(x):
         [x] = x.op.input_tensors
     known = node.around.flow.known
     if (key := ("NonZero", x)) not in known:
@@ -54,8 +54,8 @@ def _non_zero(x: Tensor, *, node: Context) -> Tensor:
     return cast(Tensor, known[key])
 
 
-def is_identity(x: Tensor) -> bool:
-    read = cast(ComputeOp, x.op).body[x.value_index]
+def _is_identity(x: Tensor) -> bool:
+    read = x.op.body[x.value_index] if isinstance(x.op, ComputeOp) else None
     if not isinstance(read, Read) or read.tensor.extents != x.extents:
         return False
     pairs = zip(read.operands, x.op.axis, strict=True)

@@ -7,6 +7,8 @@ import schedules
 import targets
 import te
 import tuner
+from schedules.lower import ir
+from schedules.lower.build import conjuncts
 from schedules.lower.gpu.fragments import tensor_core
 from schedules.lower.nest import runs
 from schedules.lower.nest.backend import Backend
@@ -119,3 +121,29 @@ def test_random_schedules_are_right_with_runs_of_a_few_terms(monkeypatch):
     monkeypatch.setattr(Backend, "longest_run", runs.LONGEST_RUN)
     outcomes = [Case(seed, "llvm").run() for seed in range(1000, 1040)]
     assert not [x.failure for x in outcomes if x.failure]
+
+
+def test_only_the_last_step_of_a_sum_of_symbolic_length_is_masked():
+    length = te.var("length")
+    X, k = te.placeholder((4, length), name="X"), te.reduce_axis((0, length), name="k")
+    Y = te.compute((4,), lambda i: te.sum(X[i, k], axis=k), name="Y")
+    s = schedules.create_schedule(Y)
+    steps, lanes = s[Y].split(k, 8)
+    s[Y].reorder(steps, Y.op.axis[0], lanes)
+    s[Y].unroll(Y.op.axis[0])
+    s[Y].vectorize(lanes)
+
+    def masked_steps(stmt, values):
+        if isinstance(stmt, ir.For):
+            if not stmt.is_rolled:
+                return int(any(isinstance(x, ir.If) for x in ir.statements(stmt)))
+            trips = range(stmt.start.at(values), stmt.stop.at(values))
+            return sum(masked_steps(stmt.body, values | {stmt.var: n}) for n in trips)
+        if isinstance(stmt, ir.If):
+            bounds = (x.index for x in conjuncts(stmt.condition) if isinstance(x, ir.Predicate))
+            holds = all(x.at(values) >= 0 for x in bounds)
+            return masked_steps(stmt.then if holds else stmt.otherwise, values)
+        return sum(masked_steps(x, values) for x in ir.children(stmt))
+
+    body = schedules.lower(s, [X, Y], until="specialize_tiles").body
+    assert [masked_steps(body, {length.var: n}) for n in (800, 803, 5003)] == [0, 1, 1]

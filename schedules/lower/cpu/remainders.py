@@ -79,7 +79,7 @@ def count_remainders(stmt: Stmt, failed: Value | None = None) -> Stmt:
     for side in sides:
         steps = sum(unrolled_size(x) for x in ir.children(short) if _has_terms(x))
         if steps * (side.length + 1) // 2 > _MOST_STATEMENTS:
-            return stmt
+            return map_children(stmt, lambda child: count_remainders(child, failed))
         others, tile = [x for x in sides if x is not side], short
         for other in others:
             tile = other.unguarded(tile)

@@ -69,7 +69,7 @@ def _specialize(tile: Stmt, loops: Sequence[ir.For], retest: bool) -> Stmt:
     enough = {}
     for index, truth in expected.items():
         worst = lowest(index if truth else -1 - index, running)
-        if worst is not None and worst.high >= 0:
+        if worst is not None and worst.high >= 0 and not _is_open_tail(index, loops):
             enough[index] = worst
     if enough and len(enough) == len(expected) and _guards(tile).issuperset(enough):
         ragged = _ragged(tile, enough, running, _MAX_RAGGED_AXES)
@@ -88,6 +88,13 @@ def _specialize(tile: Stmt, loops: Sequence[ir.For], retest: bool) -> Stmt:
     if retest and len(enough) < len(expected):
         interior = _retest_innermost(interior)
     return when(all_of(map(holds, necessary(enough.values()))), interior, tile)
+
+
+def _is_open_tail(condition: Index, loops: Sequence[ir.For]) -> bool:
+    """Whether it ends a reduction of symbolic length, which seldom fills its last step."""
+    own = [loop for loop in loops if loop.var in condition.variables]
+    is_symbolic = condition.variables != condition.loop_variables
+    return is_symbolic and any(x.is_rolled for x in own) and all(x.reduces for x in own)
 
 
 def _ragged(tile: Stmt, enough: Mapping[Index, Index], running: Set[Var], axes: int) -> Stmt | None:

@@ -151,14 +151,14 @@ def winograd_tactics(
 ) -> Sequence[Tactic]:
     """Those of a convolution. `convolve` takes a filtering, and then the operator's arguments.
 
-    The last two axes need fixed extents, one window and stride, and no dilation.
+    The last two axes need one window and stride, both fixed, and no dilation.
     """
     settings = operator.attributes
     lengths = _spatial(inputs[0].shape, settings["layout"])[-2:]
     window = _spatial(inputs[1].shape, settings["weight_layout"])
     steps = [per_axis(name, settings[name], len(window)) for name in ("strides", "dilations")]
     (taps, stride, dilation), *unlike = set(list(zip(window, *steps, strict=True))[-2:])
-    if settings["groups"] != 1 or min(lengths) <= 0 or unlike or dilation != 1:
+    if settings["groups"] != 1 or 0 in lengths or taps <= 0 or unlike or dilation != 1:
         return []
     tactics = []
     for n, points in _WINOGRAD_POINTS.items():

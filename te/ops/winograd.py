@@ -202,24 +202,27 @@ def sums(x: Tensor, weights: Tensor, window: Sequence[Slide], filtering: Filteri
         weights = surrounded(weights, [0] * len(window), whole)
         source, weights = _in_phases(source, strides), _in_phases(weights, strides)
     (batch, channels), filters = source.shape[:2], weights.shape[0]
-    place, point = [*"d"[:lead], "tile"], "ab"[: len(tiled)]
+    # Tiles are numbered along one axis, unless telling their rows apart would take a division.
+    grid = [product(tiles)] if isinstance(tiles[-1], int) else tiles
+    place, point = [*"d"[:lead], *["row", "tile"][-len(grid) :]], "ab"[: len(tiled)]
 
     def of_inputs(n: Any, *rest: Any) -> Any:
-        depth, (t, *at, c) = rest[:lead], rest[lead:]
-        corner = [index * tile for index in unravel(t, tiles)]
+        depth, t, (*at, c) = rest[:lead], rest[lead : len(place)], rest[len(place) :]
+        corner = [index * tile for index in (t if grid is tiles else unravel(t[0], tiles))]
         return source(n, c, *depth, *map(operator.add, corner, at))
 
-    shape = [batch, *depths, product(tiles), *points, channels]
+    shape = [batch, *depths, *grid, *points, channels]
     inputs = lang.compute(shape, of_inputs, "winograd.tiles", varargs_names=[*place, *point, "c"])
     # The last axis goes first, since in channel-first data its neighbours can be loaded together.
-    for axis in reversed(range(2 + lead, inputs.ndim - 1)):
+    for axis in reversed(range(1 + len(place), inputs.ndim - 1)):
         inputs = _transformed_along(inputs, axis, filtering.inputs)
     filtered = _transformed_weights(weights, filtering.weights, [*"t"[:lead], *point], lead)
     r, taps = lang.reduce_axis((0, channels), name="r"), tap_axes(direct)
 
     def of_products(n: Any, *rest: Any) -> Any:
-        depth, (t, *at, o) = positions(direct, rest[:lead], taps), rest[lead:]
-        a, b = inputs(n, *depth, t, *at, r), filtered(*taps, *at, r, o)
+        depth, t = positions(direct, rest[:lead], taps), rest[lead : len(place)]
+        *at, o = rest[len(place) :]
+        a, b = inputs(n, *depth, *t, *at, r), filtered(*taps, *at, r, o)
         term = (
             a.astype("int32") * b.astype("int32")
             if isinstance(filtering, WholeFiltering)
@@ -227,15 +230,16 @@ def sums(x: Tensor, weights: Tensor, window: Sequence[Slide], filtering: Filteri
         )
         return lang.sum(term, axis=[*taps, r])
 
-    shape = [batch, *counts(direct), product(tiles), *points, filters]
+    shape = [batch, *counts(direct), *grid, *points, filters]
     names = [*place, *point, "o"]
     products = lang.compute(shape, of_products, "winograd.sums", varargs_names=names)
 
     def of_outputs(n: Any, o: Any, *rest: Any) -> Any:
         depth, at = rest[:lead], rest[lead:]
-        t, within = flat([index // tile for index in at], tiles), [index % tile for index in at]
+        t, within = [index // tile for index in at], [index % tile for index in at]
+        t = t if grid is tiles else [flat(t, tiles)]
         total = _transformed(
-            filtering.outputs, filtering.points, within, lambda *i: products(n, *depth, t, *i, o)
+            filtering.outputs, filtering.points, within, lambda *i: products(n, *depth, *t, *i, o)
         )
         if isinstance(filtering, WholeFiltering):
             return filtering.unscaled(total, len(tiled))

@@ -85,3 +85,17 @@ def test_the_error_is_in_proportion_to_the_largest_input_of_a_tile(tactic, bound
     error /= abs(weights).sum(axis=(1, 2, 3))[:, None, None]
     assert error.max() <= bound * 1e9
     assert error[..., 12:, :].max() <= bound * abs(x[..., 11:, :]).max()
+
+
+@pytest.mark.parametrize("layout", ["NCHW", "NHWC"])
+def test_an_image_of_any_size_gets_winograd(layout):
+    extents = {"N": 1, "C": 64, "H": te.var("height"), "W": te.var("width")}
+    X = te.placeholder([extents[letter] for letter in layout], name="X")
+    Y = te.ops.conv(X, LEARNED["float32"], padding=1, layout=layout)
+    kernel, order = tuner.build([X, Y], algorithms="winograd"), ["NCHW".index(x) for x in layout]
+    assert "winograd" in kernel.choices[0].tactic_name
+    for height, width in [(1, 1), (6, 3), (9, 70)]:
+        x = normal(1, 64, height, width)
+        want = np.einsum("nchwrs,ocrs->nohw", windows(x), LEARNED["float32"], optimize=True)
+        got = kernel(x.transpose(order).copy())
+        assert np.abs(got - want.transpose(order)).max() < 2e-5 * np.abs(want).max()

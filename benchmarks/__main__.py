@@ -18,6 +18,7 @@ _PARTS = {
     "sweep": "36 random shapes of dense layers, convolutions and softmax (20 min)",
     "networks": "five whole networks, before and after tuning (30 min)",
     "quantized": "four quantized networks, untuned (3 min)",
+    "models": "exported models, untuned, each with one engine for all its sizes (10 min)",
     "search": "the cost model against random sampling and analysis (15 min)",
     "threads": "scaling, the start of a parallel loop, and idling (1 min)",
     "overheads": "calls, imports, lowering and trials a second (3 min)",
@@ -31,6 +32,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     parts = (f"  {name:13} {meaning}" for name, meaning in _PARTS.items())
     networks = f"networks: {' '.join(suite.NETWORKS)} {' '.join(suite.MORE_NETWORKS)}"
+    networks += f"\nmodels: {' '.join(suite.MODELS)}"
     parser = argparse.ArgumentParser(
         prog="python -m benchmarks",
         description=__doc__,
@@ -40,7 +42,7 @@ def _parser() -> argparse.ArgumentParser:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     add = parser.add_argument
-    add("names", nargs="*", metavar="NAME", help="a part, a network, matmul, or matmul:m=768,n=640")
+    add("names", nargs="*", metavar="NAME", help="a part, a model, matmul, or matmul:m=768,n=640")
     usual = "kernels and other-shapes: 30; networks: 300; else 10"
     add("--seconds", type=float, metavar="S", help=f"tuning time; 0 for none ({usual})")
     add("--seed", type=int, default=0, help="of the sweep's shapes (0)")
@@ -58,8 +60,9 @@ def main() -> None:
     method.keep_freed_pages()
     names = args.names or list(_PARTS)
     networks = [x for x in names if x in (*suite.NETWORKS, *suite.MORE_NETWORKS)]
+    models = [x for x in suite.MODELS if x in names or "models" in names]
     try:  # A mistake in the command should show now, not after minutes of tuning.
-        cases = [suite.find(x) for x in names if x not in (*_PARTS, *networks)]
+        cases = [suite.find(x) for x in names if x not in (*_PARTS, *networks, *models)]
         for case in cases:
             case.workload(**case.sizes)
         if args.json:
@@ -98,6 +101,9 @@ def main() -> None:
     if "quantized" in names:
         table = importlib.import_module("benchmarks.networks").table
         print(table(suite.QUANTIZED_NETWORKS, seconds(0), output("quantized")), end="\n\n")
+    if models:
+        table = importlib.import_module("benchmarks.any_size").table
+        print(table(models, output("models")), end="\n\n", flush=True)
     for part in (x for x in ("search", "threads", "overheads") if x in names):
         print(importlib.import_module(f"benchmarks.{part}").table(), end="\n\n", flush=True)
 

@@ -17,6 +17,7 @@ from te.lang.tensor import Tensor
 
 # The max of a network's size that no profile limits.
 OPEN = 2**31 - 1
+_LARGE = 512
 
 
 class Range(NamedTuple):
@@ -39,6 +40,12 @@ class Profile(dict[Var, Range]):
     @property
     def opt(self) -> Sizes:
         return {var: bounds.opt for var, bounds in self.items()}
+
+    @property
+    def large(self) -> Sizes:
+        """Sizes at which memory matters: lengths grow where they may, but not a batch of 1."""
+        grown = {var: min(max(x.opt, _LARGE), x.max) for var, x in self.items() if x.opt > 1}
+        return {**self.opt, **grown}
 
     def covers(self, sizes: Sizes) -> bool:
         return all(bounds.min <= sizes[var] <= bounds.max for var, bounds in self.items())

@@ -7,7 +7,7 @@ from schedules.lower import ir
 LINE = 16  # float32s
 
 
-def bursts(s, args):
+def bursts(s, args, sizes=None):
     """The lines that are asked for between one store and the next."""
     found = [[]]
 
@@ -23,7 +23,7 @@ def bursts(s, args):
             for child in ir.children(stmt):
                 run(child, values)
 
-    run(schedules.lower(s, args, until="spread_prefetches").body, {})
+    run(schedules.lower(s, args, until="spread_prefetches").body, sizes or {})
     return found
 
 
@@ -75,3 +75,18 @@ def test_reads_that_wrap_around_do_not_prefetch_the_whole_tensor():
 
     assert prefetches(lambda i, j: A[i + 1, j] + A[i, j + 1])
     assert not prefetches(lambda i, j: A[(i - 1) % 512, j] + A[i, (j - 1) % 512])
+
+
+def test_a_panel_is_asked_for_within_the_first_tiles_of_a_symbolic_number():
+    batch, rows, k = te.var("batch"), te.var("rows"), te.reduce_axis((0, 96))
+    a, b = te.placeholder((batch, rows, 96), name="a"), te.placeholder((2, 96, LINE), name="b")
+    c = te.compute((2, batch, rows, LINE), lambda p, n, i, j: te.sum(a[n, i, k] * b[p, k, j], k))
+    s, (p, n, i, j) = schedules.create_schedule(c), c.op.axis
+    tiles, i = s[c].split(i, 12)
+    s[c].reorder(p, n, tiles, k, i, j)
+    s[c].unroll(i)
+    s[c].vectorize(j)
+    s[c].prefetch(b, p, 1)
+    found = bursts(s, [a, b, c], {batch.var: 1, rows.var: 48})
+    assert {line for burst in found for line in burst} >= set(range(96, 192))
+    assert max(map(len, found)) == 1

@@ -6,11 +6,10 @@ layer of 576 by 1536:
 
     rows    intensity    what makes it fast
        1            2    streaming the weights from memory, on every thread
-       8           16    one register tile for all the rows, while the next weights are fetched
-     128          196    tiles for the caches
+     128          196    tiles for the caches, and fetching the next weights behind the arithmetic
 
-So a layer has a kernel for its profile's opt, and one for each of a few other sizes at which its
-intensity is unlike that of any before. An elementwise layer's never changes, and it has just one.
+So a layer has a kernel for its profile's opt, and one more for a size of 1 or 64 where its
+intensity is of another kind. An elementwise layer's never changes, and it has just one.
 """
 
 from __future__ import annotations
@@ -22,9 +21,10 @@ from te.arith import Var
 from te.lang.profiles import Profile, Range
 from tuner.workload import Workload
 
-_SIZES = (64, 8, 1)
+_SIZES = (64, 1)
+_FEW = 8  # rows, which one register tile holds
 # Intensities are alike within this factor. Arithmetic bounds all that are above the highest.
-_ALIKE, _HIGHEST_INTENSITY = 3, 64
+_ALIKE, _HIGHEST_INTENSITY = 2, 64
 # A layer with less to do takes a microsecond or two with any schedule.
 _LEAST_OPERATIONS = 1 << 14
 
@@ -52,8 +52,8 @@ def buckets_of(workload: Workload, profile: Profile) -> list[Bucket]:
         is_alike = any(x / _ALIKE < own < x * _ALIKE for x in intensities.values())
         if not is_alike and there.operation_count >= _LEAST_OPERATIONS:
             intensities[value] = own
-    # A kernel for one row would read its weights again for a second.
-    ranges = [Range(least, x, 1 if x == 1 else most) for x in intensities]
+    # A kernel that takes all its rows at once would read its weights again for one more.
+    ranges = [Range(least, x, x if x <= _FEW else most) for x in intensities]
     return [Bucket(size, x) for x in ranges] if len(ranges) > 1 else []
 
 
@@ -62,7 +62,7 @@ def _varying_size(workload: Workload, profile: Profile) -> Var | None:
     extents = (extent for tensor in workload.outputs for extent in tensor.extents)
     used = {var for extent in extents for var in extent.variables}
     sizes = [x for x in workload.size_variables if x in used and profile[x].min < profile[x].max]
-    if sum(profile[x].opt > _SIZES[1] for x in sizes) > 1:
+    if sum(profile[x].opt > _FEW for x in sizes) > 1:
         return None
     return max(reversed(sizes), key=lambda x: profile[x].opt, default=None)
 

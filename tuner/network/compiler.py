@@ -137,7 +137,7 @@ def _compiled(model: Model, options: Options, weights: Weights, report: Report) 
     model, appends = _appending(model, graph, options.target)
     rewrites += [Rewrite("append in place", x.name) for x in appends.values()]
     tensors = [*(appends.get(x, x) for x in model.inputs), *graph.outputs[: len(model.outputs)]]
-    layers, allowed, programs = layers_of(graph, model.profiles[0].opt), model.formats, []
+    layers, allowed, programs = layers_of(graph, model.profiles[0].large), model.formats, []
     for profile in model.profiles:
         arguments = list(zip(tensors, allowed, strict=True))
         planner = Planner(layers, arguments, options, profile, appends.values())

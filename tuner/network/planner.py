@@ -68,8 +68,9 @@ class Plan(NamedTuple):
         """The profile; and where it leaves a size open, the same with each other bucket's opt."""
         own = (step.profile_of(task) for step in self.steps for task in step.tasks[1:])
         opts = dict.fromkeys((var, x.opt) for bucket in own for var, x in bucket.items())
-        others = ({x: profile[x]._replace(opt=n)} for x, n in opts if profile[x].max == OPEN)
-        return [profile, *(Profile(profile | x) for x in others)]
+        others = ({**profile.opt, var: n} for var, n in opts if profile[var].max == OPEN)
+        valid = (x for x in others if all(y.slack.at(x) >= 0 for y in profile.relations))
+        return [profile, *(profile.at(x, profile.relations) for x in valid)]
 
 
 class Planner:

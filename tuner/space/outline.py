@@ -31,6 +31,7 @@ from tuner.space.sketch import GroupSpace, Policy
 # A chain is tried if the tensor that it spares is at least this part of a core's cache, and this
 # part of the rest of its data.
 _PART_OF_CACHE, _PART_OF_REST = 1 / 8, 1 / 4
+_LONGER = 4
 
 PLAIN = "plain"
 
@@ -71,7 +72,10 @@ def outlines_to_try(plain: Outline) -> list[Outline]:
         if is_short_of_room or chain.spared_bytes >= chain.outside_bytes * _PART_OF_REST
     ]
     outlines = [Outline(plain.problem, style, chains) for style in policy.styles if chains]
-    if not any(always_pays(x.spared_bytes, x.outside_bytes, cache) for x in chains):
+    # A kernel also serves longer sizes than its own, and scores grow with their square.
+    longer = {var: n * _LONGER if n > 1 else n for var, n in sizes.items()}
+    grown = find_chains(plain.groups, plain.movable, longer, least) if chains and sizes else []
+    if not any(always_pays(x.spared_bytes, x.outside_bytes, cache) for x in (*chains, *grown)):
         outlines.insert(0, plain)
     fitting = [x for x in outlines if x.workspace_bytes <= limit]
     return fitting or [min(outlines, key=lambda x: x.workspace_bytes)]

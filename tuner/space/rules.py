@@ -20,7 +20,8 @@ import functools
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Hashable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -54,6 +55,13 @@ _SMALL_CONSTANT_BYTES, _MUCH_REUSE = 1 << 15, 512
 _REUSE_WORTH_A_PANEL = 16
 # Views that do not cancel, such as reshapes between transposes, multiply the size of an index.
 _LARGEST_INLINED_INDEX, _MOST_INLINED_COPIES = 150, 16
+
+
+class _Use(NamedTuple):
+    """The stored stage that a read ends up in, and the element that it reads, if known."""
+
+    reader: Hashable
+    element: tuple[Index, ...] | None
 
 
 def factor_reductions(schedule: Schedule, sizes: Sizes, device: D, policy: Policy[D]) -> None:
@@ -191,7 +199,10 @@ def apply_rules(
 
 
 def _inline(schedule: Schedule, sizes: Sizes, kept: set[StageState]) -> None:
-    """Consumers come first, so that it is known how often each stage would be evaluated."""
+    """Consumers come first, so that it is known how often each stage would be evaluated.
+
+    An element that one formula reaches along several paths counts once, as x does in x·sigmoid(x).
+    """
     graph = graph_of(schedule)
     evaluations: dict[StageState, float] = defaultdict(float)
     pinned, constant = _pinned(graph) | kept, constant_stages(graph)
@@ -202,6 +213,7 @@ def _inline(schedule: Schedule, sizes: Sizes, kept: set[StageState]) -> None:
     # How often each stage would be written out in the copies that read it, if only copies do.
     copies: dict[StageState, float] = defaultdict(float)
     hardest_reads: dict[StageState, list[Index]] = {}
+    uses: dict[StageState, set[_Use]] = defaultdict(set)
     fields: set[StageState] = set()  # of words, which are one load only if their fields are stored
 
     size = functools.partial(element_count, sizes=sizes)
@@ -238,11 +250,23 @@ def _inline(schedule: Schedule, sizes: Sizes, kept: set[StageState]) -> None:
             each = found.terms(op, sizes)
         places = inlined_reads if stage.inlined else _reads_at(op, None)
         for read, place in zip(op.reads, places, strict=True):
-            evaluations[source := graph.producer(read.tensor)] += each
+            source, use = graph.producer(read.tensor), _use(stage, uses[stage], read, place)
+            evaluations[source] += 0 if use in uses[source] else each
+            uses[source].add(use)
             copies[source] += (copies[stage] if stage.inlined else 1) if op.is_copy else math.inf
             hardest_reads[source] = max(hardest_reads.get(source, place), place, key=_size)
         if stage not in constant or (stage.inlined and stage in read_at_each_call):
             read_at_each_call.update(graph.inputs(stage))
+
+
+def _use(stage: StageState, own: set[_Use], read: Read, place: Sequence[Index]) -> _Use:
+    """That which a read makes, in a stage that has these uses itself."""
+    is_exact = all(exact_index(x) is not None for x in read.operands)
+    if is_exact and not stage.inlined:
+        return _Use(stage, tuple(place))
+    if is_exact and len(own) == 1 and (outer := next(iter(own))).element is not None:
+        return _Use(outer.reader, tuple(place))
+    return _Use((stage, read), None)
 
 
 def _only_widens(graph: Graph, stage: StageState, sizes: Sizes) -> bool:

@@ -22,12 +22,14 @@ from schedules.lower import ir
 from schedules.lower.build import block, map_children, substitute, when
 from schedules.lower.ir import Apply, Block, For, If, Prefetch, Stmt
 from schedules.state import LoopKind
-from te.arith import ZERO, Var, minimum, product, unravel
+from te.arith import ZERO, Index, Var, minimum, product, unravel
 from te.lang.opcodes import TRANSCENDENTALS
 
 # About as many cache misses as a core can have under way.
 _BURST = 12
 _MATHS_OPERATIONS = 15
+# About as many multiply-adds as a core makes while memory delivers it one cache line.
+_STATEMENTS_PER_LINE = 24
 
 
 def spread_prefetches(stmt: Stmt) -> Stmt:
@@ -83,12 +85,7 @@ def _spread(run: For, count: int, stmt: Stmt) -> Stmt:
         case If(condition, then, ir.NOTHING) if count > burst and _has_loop(then):
             return when(condition, _spread(run, count, then))
         case For(kind=LoopKind.SERIAL) if count > burst and _is_open(stmt):
-            # It may end at any time, so each iteration takes what it can hide, until none is left.
-            share = min(int(_steps(stmt.body)), count)
-            start = run.start + (stmt.var.index - stmt.var.first) * share
-            start = minimum(start, run.start + count - share)
-            part = replace(run, start=start, stop=start + share)
-            return replace(stmt, body=_spread(part, share, stmt.body))
+            return replace(stmt, body=_spread_over_open_loop(run, count, stmt))
         case For(kind=LoopKind.SERIAL) if count > burst and _trips(stmt) < math.inf:
             share = math.ceil(count / _trips(stmt))
             start = run.start + (stmt.var.index - stmt.var.first) * share
@@ -103,20 +100,38 @@ def _spread(run: For, count: int, stmt: Stmt) -> Stmt:
     return block([replace(run, kind=LoopKind.UNROLLED) if is_short else run, stmt])
 
 
+def _spread_over_open_loop(run: For, count: int, loop: For) -> Stmt:
+    """Its body. It may end at any time, so each iteration takes as much as it can hide.
+
+    Those after the last part ask for it again, which costs less than a test.
+    """
+    if any(map(_is_open, ir.loops(loop.body))):  # as for a batch, which may well be 1
+        return _spread(run, count, loop.body)
+    hidden = max(_statements(loop.body) / _STATEMENTS_PER_LINE, 1)
+    # With equal parts, the divisions in an address stay outside the inner loops.
+    shares = (n for n in range(1, count + 1) if count % n == 0)
+    share = min(shares, key=lambda n: abs(math.log(n / hidden)))
+    part = minimum(loop.var.index - loop.var.first, Index.of(count // share - 1))
+    start = run.start + part * share
+    return _spread(replace(run, start=start, stop=start + share), share, loop.body)
+
+
 def _has_loop(stmt: Stmt) -> bool:
     return any(loop.kind is LoopKind.SERIAL for loop in ir.loops(stmt))
 
 
 def _is_open(loop: For) -> bool:
-    """Whether a symbolic extent ends it, and it has steps of a known number inside."""
-    return loop.stop.variables != loop.stop.loop_variables and 1 < _steps(loop.body) < math.inf
+    """Whether a symbolic extent ends it, and it is around a reduction of a known length."""
+    sums = [x for x in ir.loops(loop.body) if x.reduces and x.is_rolled]
+    is_symbolic = loop.stop.variables != loop.stop.loop_variables
+    return loop.is_rolled and is_symbolic and bool(sums) and all(x.count for x in sums)
 
 
-def _steps(stmt: Stmt) -> float:
-    """The iterations of its innermost reduction that stays a loop."""
-    inside = max(map(_steps, ir.children(stmt)), default=1)
-    is_rolled = isinstance(stmt, For) and stmt.is_rolled and (stmt.reduces or inside > 1)
-    return inside * _trips(stmt) if isinstance(stmt, For) and is_rolled else inside
+def _statements(stmt: Stmt) -> float:
+    """Those that its longest loop nest runs, where a vector's counts once."""
+    inside = max(map(_statements, ir.children(stmt)), default=1)
+    is_repeated = isinstance(stmt, For) and stmt.kind is not LoopKind.VECTORIZED
+    return inside * _trips(stmt) if isinstance(stmt, For) and is_repeated else inside
 
 
 def _trips(loop: For) -> float:

@@ -43,7 +43,7 @@ def test_every_number_of_rows_gives_the_product(engine, tmp_path):
             assert_close(each.run([x])[0], np.maximum(x @ normal(400, 520), 0), 1e-5)
 
 
-@pytest.mark.parametrize(("rows", "scheduled"), [(1, 1), (2, 8), (12, 8), (30, 32), (900, 32)])
+@pytest.mark.parametrize(("rows", "scheduled"), [(1, 1), (2, 32), (30, 32), (900, 32)])
 def test_a_run_takes_the_kernel_for_its_size(engine, rows, scheduled):
     routine = program_of(engine).routine(engine._contents.interface)
     [size] = routine.sizes
@@ -52,7 +52,7 @@ def test_a_run_takes_the_kernel_for_its_size(engine, rows, scheduled):
 
 
 def test_the_kernels_share_one_copy_of_the_weights(engine):
-    assert len(program_of(engine).kernels) == 3
+    assert len(program_of(engine).kernels) == 2
     assert held_bytes(engine) < 1.05 * normal(400, 520).nbytes
 
 
@@ -66,7 +66,7 @@ def test_four_bit_weights_are_shared_too():
     )
     model.opset_import.add(domain="com.microsoft", version=1)
     engine = tuner.compile_model(model)
-    assert len(program_of(engine).kernels) > 1 and held_bytes(engine) < 1.5 * packed.nbytes
+    assert len(program_of(engine).kernels) == 2 and held_bytes(engine) < 1.5 * packed.nbytes
     for rows in (1, 5, 41):
         assert_agrees(engine, model, {"a": normal(rows, 512)})
 
@@ -74,7 +74,7 @@ def test_four_bit_weights_are_shared_too():
 def test_a_kernel_that_would_need_its_own_weights_is_left_out(monkeypatch):
     monkeypatch.setattr("tuner.space.cpu.tiling.TilingSketch.is_shared", lambda *_: False)
     engine = tuner.compile_model(dense(400, 520), "llvm -threads=1")
-    assert len(program_of(engine).kernels) < 3
+    assert len(program_of(engine).kernels) == 1
     assert held_bytes(engine) < 1.3 * normal(400, 520).nbytes
     x = normal(1, 400)
     assert_close(engine.run([x])[0], np.maximum(x @ normal(400, 520), 0), 1e-5)
@@ -96,9 +96,9 @@ def image(function):
 @pytest.mark.parametrize(
     ("tensors", "profile", "sizes"),
     [
-        (dense(400, 520), {"rows": (1, 1, 2048)}, [1, 64, 8]),
-        (dense(400, 520), {"rows": (4, 128, 512)}, [128, 8]),
-        (dense(400, 520), {"rows": (100, 128, 512)}, []),
+        (dense(400, 520), {"rows": (1, 1, 2048)}, [1, 64]),
+        (dense(400, 520), {"rows": (1, 8, 512)}, [8, 64, 1]),
+        (dense(400, 520), {"rows": (2, 128, 512)}, []),
         (dense(4, 4), {}, []),
         (image(te.ops.relu), {}, []),
         (image(lambda x: te.ops.conv(x, normal(32, 32, 1, 1))), {}, []),
@@ -112,7 +112,7 @@ def test_a_size_gets_a_bucket_only_if_the_work_is_of_another_kind(tensors, profi
 
 @pytest.mark.parametrize(
     ("profiles", "seconds", "tuned"),
-    [(None, 60, [32, 8, 1]), (None, 10, [32]), ([{"rows": (1, 40, 99)}], 60, [40])],
+    [(None, 60, [32, 1]), (None, 10, [32]), ([{"rows": (1, 40, 99)}], 60, [40])],
 )
 def test_tuning_reaches_every_bucket_of_an_open_size(monkeypatch, profiles, seconds, tuned):
     searched = []
@@ -120,3 +120,41 @@ def test_tuning_reaches_every_bucket_of_an_open_size(monkeypatch, profiles, seco
     with pytest.warns(tuner.TuningWarning, match="unchecked"):
         tuner.compile_model(dense(128, 256), seconds=seconds, profiles=profiles)
     assert [task.workload.size_values[0] for task in searched] == tuned
+
+
+def attention(length):
+    q, k, v = (te.placeholder((12, length, 16), name=x) for x in "qkv")
+    scores = te.ops.divide(te.ops.matmul(q, te.ops.transpose(k, (0, 2, 1))), np.float32([3]))
+    return [q, k, v, te.ops.matmul(te.ops.softmax(scores), v)]
+
+
+def test_attention_of_an_open_length_never_stores_all_its_scores():
+    engine = tuner.compile_model(attention(te.var("n")), "llvm -threads=1")
+    [call] = program_of(engine).calls
+    [size] = program_of(engine).profile
+    assert all(x.workspace.at({size: 4096}) < 4096**2 for x in call.kernels)
+    for n in (1, 7, 150, 300):
+        q, k, v = normal(3, 12, n, 16)
+        powers = np.exp(q @ k.swapaxes(1, 2) / 3)
+        assert_close(engine.run([q, k, v])[0], powers / powers.sum(2, keepdims=True) @ v, 1e-5)
+
+
+def test_the_scratch_of_a_product_does_not_grow_with_its_rows():
+    x = te.placeholder((te.var("rows"), 2048), name="x")
+    y = te.ops.matmul(x, normal(2048, 512))
+    engine = tuner.compile_model([x, te.ops.multiply(y, te.ops.sigmoid(y))], "llvm -threads=1")
+    [size], [call] = program_of(engine).profile, program_of(engine).calls
+    assert call.kernels[0].workspace.at({size: 10**6}) < 1 << 22
+
+
+def test_a_scale_from_a_fixed_side_of_a_symbolic_shape_is_a_constant():
+    model = model_of(
+        """(float[rows, 16] x) => (float[rows, 16] y) {
+            shape = Shape(x) side = Slice(shape, one, two)
+            number = Cast<to=1>(side) root = Sqrt(number) y = Mul(x, root) }""",
+        one=[1],
+        two=[2],
+    )
+    engine = tuner.compile_model(model)
+    assert [layer.operators for layer in engine.layers] == [("multiply",)]
+    assert_agrees(engine, model, {"x": normal(3, 16)})

@@ -112,6 +112,29 @@ def cancel_casts(graph: ModelGraph, node: Node) -> Tensor | None:
     return x if x.dtype == node.outputs[0].dtype == "float16" else None
 
 
+def divide_into_multiply(graph: ModelGraph, node: Node) -> Tensor | None:
+    """A division takes as long as the erf or the softmax after it, which hide one more rounding.
+
+    Elsewhere a quotient may be rounded or compared, and must be exact.
+    """
+    if not node.is_a(ops.divide) or len(node.inputs) != 2:
+        return None
+    (x, divisor), [result] = node.inputs, node.outputs
+    number = scalar_of(divisor)
+    if not (number and x.dtype == divisor.dtype == "float32" and 2**-20 < abs(number) < 2**20):
+        return None
+    for _ in range(2):  # a mask may be added on the way
+        if len(users := graph.users(result)) != 1 or result in graph.outputs:
+            return None
+        if users[0].is_a(ops.erf, ops.softmax):
+            inverse = np.full(divisor.shape, 1 / number, "float32")
+            return ops.multiply(x, holding(inverse, divisor.name))
+        if not users[0].is_a(ops.add):
+            return None
+        [result] = users[0].outputs
+    return None
+
+
 def recognize_log_softmax(graph: ModelGraph, node: Node) -> Tensor | None:
     """Spelled out, `d - log(Σ exp(d))` with `d = x - max(x)` loses a probability near 1."""
     if not node.is_a(ops.subtract) or len(node.inputs) != 2:

@@ -91,7 +91,7 @@ class _Group:
 def layers_of(graph: ModelGraph, sizes: Sizes | None = None) -> list[FusedLayer]:
     """In an order in which they can run. No output of the graph may be an input or a constant.
 
-    Chains are judged at the typical `sizes`.
+    Chains are judged at these `sizes`.
     """
     order, outputs = graph.nodes, set(graph.outputs)
     constant: set[Node] = set()

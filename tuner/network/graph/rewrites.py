@@ -43,6 +43,7 @@ _ANYWHERE: list[Rule] = [
     arithmetic.batch_norm_into_convolution,
     arithmetic.max_and_min_into_clip,
     arithmetic.cancel_casts,
+    arithmetic.divide_into_multiply,
     arithmetic.recognize_log_softmax,
 ]
 _INTO_INTEGERS: list[Rule] = [

@@ -40,7 +40,7 @@ from tuner.network.onnx.inputs import input_shapes
 from tuner.network.onnx.precision import Precision, Tensors
 from tuner.network.onnx.registry import CONVERTERS, FROM_DATA, Context, Converter, Dtype, Interface
 from tuner.network.onnx.relations import Learned, Relations
-from tuner.network.onnx.static import static_value
+from tuner.network.onnx.static import fixed_extents, static_value
 from tuner.network.onnx.surroundings import Surroundings
 
 OPSETS = range(7, 30)
@@ -402,7 +402,8 @@ class _Importer:
             sources = [x for x in arguments if isinstance(x, Tensor)]
             is_computed = all(isinstance(x.op, ComputeOp) for x in results)
             may_fold = is_computed and not any(map(is_quantized_table, results))
-            results = (may_fold and folded(sources, results)) or results
+            fixed = len(results) == 1 and fixed_extents(results[0], self.relations)
+            results = fixed or (may_fold and folded(sources, results)) or results
             if not is_computed:
                 return results
             return [with_plain_extents(x, self.relations) for x in results]

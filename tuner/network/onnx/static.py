@@ -10,6 +10,7 @@ that a choice is right on both of its sides:
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import math
@@ -32,7 +33,7 @@ from te.lang.reductions import Reduce
 from te.lang.relations import spelled
 from te.lang.shapes import size_variables
 from te.lang.tensor import ComputeOp, Read, Tensor, input_placeholders, operations
-from tuner.network.graph.constants import value_of
+from tuner.network.graph.constants import holding, value_of
 from tuner.network.onnx.relations import Relations
 from tuner.network.onnx.rounding import as_quotient
 
@@ -79,6 +80,21 @@ def static_value(
         used.update(x.name for x in inputs)
         value = evaluate(tensor, {x: examples[x.name] for x in inputs})
     return tuple(value.reshape(-1).tolist()) if value.ndim else value.item()
+
+
+def fixed_extents(tensor: Tensor, relations: Relations) -> list[Tensor] | None:
+    """As a constant, a part of a symbolic shape that is fixed, such as the width of a head."""
+    if not (isinstance(op := tensor.op, ComputeOp) and op.is_copy and len(op.reads) == 1):
+        return None
+    shape = op.reads[0].tensor
+    is_shape = shape.dtype == "int64" and isinstance(shape.op, ComputeOp) and not shape.op.reads
+    if not is_shape or math.prod(x.high for x in tensor.extents) > _MOST_TERMS:
+        return None
+    with contextlib.suppress(UnsupportedError):
+        values = SizeArithmetic(relations).values(tensor)
+        if all(isinstance(x, int) for x in (values if tensor.ndim else [values])):
+            return [holding(np.array(values, "int64").reshape(tensor.shape), tensor.name)]
+    return None
 
 
 class SizeArithmetic:

@@ -43,6 +43,8 @@ from tuner.space.sketch import Choice, Choices, Features, population_of
 _TASKS_PER_THREAD = 8
 # Memory delivers several streams faster than one, but each takes a while to get going.
 _LONG_STREAM_BYTES = 1 << 17
+# A cache tile along a symbolic axis may grow by this much, or to this length, before it is cut.
+_OPEN_TILE_SLACK, _SHORTEST_OPEN_TILE = 1.5, 128
 
 
 class Tiled(TilingSketch):
@@ -63,6 +65,7 @@ class _Levels:
     tasks: list[Axis] = field(default_factory=list)
     blocks: list[Axis] = field(default_factory=list)
     middle: list[Axis] = field(default_factory=list)  # over the register tiles
+    spare: list[Axis] = field(default_factory=list)  # the same, for a longer row than was assumed
     reduction: list[Axis] = field(default_factory=list)
     rows: list[Axis] = field(default_factory=list)
     window: list[Axis] = field(default_factory=list)
@@ -72,7 +75,7 @@ class _Levels:
     along: dict[Axis, int] = field(default_factory=dict)
 
     def apply(self, stage: Stage) -> None:
-        outer = self.tasks + self.blocks + self.middle + self.reduction
+        outer = self.tasks + self.blocks + self.middle + self.spare + self.reduction
         in_order(stage, *outer, *self.rows, *self.window, *self.vector)
         mark(stage, self.unrolled + self.rows, self.vector)
 
@@ -95,7 +98,8 @@ class _TiledNest:
         owner, loops = e.epilogue, self._schedule_epilogue()
         tasks = loops.tasks
         if self.group.is_fused:
-            e.anchor.compute_at(owner, tasks[0] if t.finish_apart else (tasks + loops.middle)[-1])
+            innermost = (tasks + loops.middle + loops.spare)[-1]
+            e.anchor.compute_at(owner, tasks[0] if t.finish_apart else innermost)
             anchor_loops = self._schedule_anchor()
             if t.finish_apart:
                 owner, loops = e.anchor, anchor_loops
@@ -192,7 +196,13 @@ class _TiledNest:
             # A symbolic extent may turn out longer than was assumed.
             is_open = bool(axis.extent.terms) and tile >= size >= self.extents[n]
             levels = [(loops.tasks, tile)] if tile < size else []
-            levels += [(loops.middle, register)] if register < min(tile, size) or is_open else []
+            if is_open and stage is self.e.epilogue and self._may_cut(n):
+                unit = math.lcm(int(register), self.t.register[n])
+                longest = max(_OPEN_TILE_SLACK * size, _SHORTEST_OPEN_TILE)
+                levels.append((loops.tasks, math.ceil(longest / unit) * unit))
+            if register < min(tile, size) or is_open:
+                is_spare = register >= size and n == self.t.vector_axis
+                levels.append((loops.spare if is_spare else loops.middle, register))
             for level, step in levels:
                 part, axis = (axis, axis) if step == 1 else stage.split(axis, step)
                 level.append(part)
@@ -203,6 +213,14 @@ class _TiledNest:
                 rest = loops.rows if register > 1 else loops.tasks  # there, it has one iteration
                 (loops.vector if n == self.t.vector_axis else rest).append(axis)
         loops.tasks.sort(key=stage.leaf_iter_vars.index)
+
+    def _may_cut(self, n: int) -> bool:
+        """Whether a symbolic axis that is one cache tile long should be several when it is longer.
+
+        Not within a chain's block, nor if each tile would then repeat a producer's reduction.
+        """
+        repeats = any(x.reduces and not x.use.depends[n] for x in self.places)
+        return n in self.sketch.long and not (repeats or self.sketch.anchor.block_loops)
 
     def _tile_reduction(self, stage: Stage, loops: _Levels) -> None:
         t = self.t

@@ -261,6 +261,10 @@ class TilingSketch(Sketch[Cpu]):
         packable = {n for x in self.group.producers if anchor.reduces for n in x.use.exact}
         across = [n for n in self.reduced if n in contiguous and anchor.extents[n] > 1]
         axes = [n for n in self.long if n in contiguous | packable or n == self.long[-1]]
+        if self.group.shares_constants:  # lanes along a size that may be small would be idle
+            weights = (x.use for x in self.group.producers if x.constants)
+            fixed = [n for x in weights for n in axes if n in x.exact]
+            axes = [n for n in axes if n in fixed] or axes
         if axes and any(x.unpacks for x in self.group.producers):  # whose words hold the terms
             return axes
         return axes + across if anchor.interleaves else axes
@@ -286,8 +290,11 @@ class TilingSketch(Sketch[Cpu]):
 
     def _is_worth_a_look_ahead(self, producer: Producer) -> bool:
         """Without reuse, there is no arithmetic to hide the wait behind."""
-        is_large = sum(x.size_bytes for x in producer.constants) > self.device.caches[1] / 2
-        return bool(is_large and self.anchor.reduces and self._reuse(producer) >= _LEAST_REUSE)
+        # What kernels share is a network's weights, which its other layers push out of L2.
+        least = self.device.caches[0] if self.group.shares_constants else self.device.caches[1] / 2
+        is_large = sum(x.size_bytes for x in producer.constants) > least
+        reuse = _LEAST_REUSE * (2 if self.group.shares_constants else 1)
+        return bool(is_large and self.anchor.reduces and self._reuse(producer) >= reuse)
 
     def _reuse(self, producer: Producer) -> float:
         """The results that share each of its elements."""
@@ -300,6 +307,8 @@ def _streamed(group: Group, cpu: Cpu) -> list[Access]:
     inside = {producer.use.source for producer in group.producers if producer.summary}
     uses = [*group.anchor.step.accesses, *indirect, group.store]
     outside = [x for x in uses if x.source not in inside and not x.source.attachment]
+    if group.shares_constants:  # they are streams already, and "look ahead" serves them if need be
+        outside = [x for x in outside if x.source not in group.constants]
     return list({x.tensor: x for x in outside if x.size_bytes > cpu.caches[1]}.values())
 
 

@@ -260,3 +260,16 @@ def test_log_softmax_is_recognized_only_along_one_set_of_axes():
 
     assert rewritten(spelled(3, -1), tolerance=1e-6) == "log_softmax"
     assert "log_softmax" not in rewritten(spelled(3, 2))
+
+
+@pytest.mark.parametrize(
+    ("after", "left"),
+    [
+        (ops.erf, "multiply erf"),
+        (lambda x: ops.softmax(ops.add(x, X)), "multiply add softmax"),
+        (lambda x: ops.cast(x, "int32"), "divide cast"),
+        (lambda x: ops.add(ops.erf(x), x), "divide erf add"),
+    ],
+)
+def test_a_division_becomes_a_product_only_where_its_last_bit_is_lost_anyway(after, left):
+    assert rewritten(after(ops.divide(X, np.float32([49]))), tolerance=1e-6) == left

@@ -78,12 +78,20 @@ def memory_cycles(g: Geometry) -> Array:
         waiting = (misses * saved).sum(axis=0) / figures.bytes_per_cycle[level]
         if level:
             waiting *= figures.prefetch_weight ** (asked * room * ~is_straight)
-            waiting *= figures.streams_weight ** (g.tiling.blocked == STREAMS).any(axis=1)
+            waiting *= figures.streams_weight ** _streams(g)
         cycles += waiting
         g.features[f"traffic {level}"] = 100 * waiting * g.lanes / g.extents.prod()
     described = (_MICRO, _ROW, _TILE, _TASK)
     g.features |= {f"footprint {n}": occupied[level] for n, level in enumerate(described)}
     return cycles
+
+
+def _streams(g: Geometry) -> Array:
+    """1 where a constant is read in several streams. With no reuse, more of them gain more."""
+    in_streams = (g.tiling.blocked == STREAMS).any(axis=1)
+    if not g.group.shares_constants:
+        return np.asarray(in_streams)
+    return np.asarray(in_streams * np.where(g.is_row.any(axis=1), 1, np.log2(g.vectors) / 2))
 
 
 def share_of_misses(fullness: Array | float, figures: CpuFigures) -> Array:
@@ -112,6 +120,7 @@ def _panel_cycles(g: Geometry, constant: Access) -> Array:
     figures, panel = g.figures, constant.extents(g.micro).prod(axis=1) * constant.item_bytes
     is_there = g.tiling.looks_ahead & (figures.prefetch_room * panel <= g.cpu.caches[1] / 2)
     is_far = min(constant.size_bytes / g.cpu.threads / g.cpu.caches[1], 1)
+    is_far = max(is_far, g.group.shares_constants)
     waiting = is_far * ~is_there * figures.panel_weight / figures.l3_bytes_per_cycle
     passes = g.product(np.ceil(g.extents / g.tile), g.is_spatial & ~constant.depends)
     asking = g.tiling.looks_ahead * figures.prefetch_cycles / CACHE_LINE / 2

@@ -289,7 +289,8 @@ class Schedule:
             axis: The reduce axis whose neighbouring terms share a word.
             fields: What the words of the first factor hold, and those of the second. `"uint8"` and
                 `"int8"` pair in any way, and `"uint7"` with `"int8"`. `"int16"`, `"bfloat16"` and
-                `"float32"` each pair with themselves.
+                `"float32"` each pair with themselves. Whole numbers may be `"float32"` if their sum
+                is never rounded.
 
         Returns:
             The words of each factor.

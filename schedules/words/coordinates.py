@@ -9,6 +9,7 @@ depth, which is the axis that words are made along:
 
 Coordinates must vary independently, so any two that share an axis are replaced by their axes. They
 come in the order of the dimensions that they index, so that words lie as their fields do.
+Words of one field have no depth.
 """
 
 from __future__ import annotations
@@ -28,8 +29,8 @@ from te.walk import postorder
 class Coordinates:
     """Those of a formula: sums of its axes if they may be `merged`, or else the axes themselves."""
 
-    def __init__(self, formula: Expr, depth: Axis, merged: bool) -> None:
-        self._formula, self._depth = formula, depth.var
+    def __init__(self, formula: Expr, depth: Axis | None, merged: bool) -> None:
+        self._formula, self._depth = formula, None if depth is None else depth.var
         self._indices = _indices_in(formula)
         found = [x for index in self._indices.values() for x in self._coordinates_in(index)]
         sums = {x for x in found if not merged or not _is_dense(x)}
@@ -37,9 +38,10 @@ class Coordinates:
             if a.loop_variables & b.loop_variables:
                 sums |= {a, b}
         apart = [y for x in found for y in (_variables(x) if x in sums else [x])]
-        self._all = list(dict.fromkeys([*apart, depth.var.index]))
-        self.depth = self._all.index(depth.var.index)
-        """The position of the depth among them."""
+        deep = [] if depth is None else [depth.var.index]
+        self._all = list(dict.fromkeys([*apart, *deep]))
+        self.depth = self._all.index(deep[0]) if deep else len(self._all)
+        """The position of the depth among them, or else past their end."""
         bounds = [interval(x, x.loop_variables) for x in self._all]
         self._firsts = [x.first for x in bounds if x]
         self.extents = [maximum(x.width + 1, ZERO) for x in bounds if x]
@@ -49,6 +51,10 @@ class Coordinates:
     def positions(self) -> list[Expr]:
         """Each coordinate, from 0, in terms of the formula's own axes."""
         return [_expression(x - first) for x, first in zip(self._all, self._firsts, strict=True)]
+
+    def shape(self, depth: Index) -> list[Index]:
+        """Their extents, with this one for the depth."""
+        return [depth if n == self.depth else x for n, x in enumerate(self.extents)]
 
     def formula_at(self, positions: Sequence[Index]) -> Expr:
         """The formula, with each coordinate at a position."""

@@ -8,6 +8,9 @@ takes the difference: an int8 is a uint8 less 128. Over K terms,
 and that holds in arithmetic that wraps around, too. The sum of a constant is taken once, at build.
 A sum that no two results share is taken along with the product, to spare a pass through memory.
 
+Whole numbers may also be float32, one to a word, if no sum is rounded. A multiply-add is then one
+instruction, where that of integers is two or three.
+
 A constant that needs only half of each byte is stored so. Two words of 4-bit weights are one, and
 are told apart in registers, by `w & 0x0F0F0F0F` and `(w >> 4) & 0x0F0F0F0F`.
 """
@@ -90,7 +93,7 @@ class Packing:
         has_offsets = any(operand.offset is not None for operand in self.operands)
         if found.where is not TRUE and (has_offsets or depth in axes_in(found.where)):
             self.refuse(f"its condition, {found.where}, cannot be made part of one factor")
-        if dtypes.size_of(found.dtype) > 4 and not self._fits_int32():
+        if dtypes.size_of(found.dtype) > 4 and not self.sums_fit("int32"):
             self.refuse("its sum may need more than 32 bits")
 
     def formula(self) -> ComputeOp:
@@ -112,6 +115,8 @@ class Packing:
             )
 
         total = self.sum_of_words(self.op.reduce_axis, term, self.product.where)
+        if self.product.is_integer:
+            total = converted(total, "int32")
         for operand, offset in corrections:
             if operand.is_shared:
                 total += offset * operand.sums()
@@ -134,7 +139,9 @@ class Packing:
         self, axes: Sequence[Axis], term: Callable[[Axis, int], Expr], where: Expr = TRUE
     ) -> Expr:
         """A sum over `axes`, in steps along the depth. `term` is for the nth word of a step."""
-        step = Axis(self.depth.name, ZERO, self.steps, is_reduction=True)
+        step = self.depth
+        if self.terms_per_step > 1:
+            step = Axis(step.name, ZERO, self.steps, is_reduction=True)
         total = functools.reduce(operator.add, (term(step, n) for n in range(self.words_per_step)))
         axes = [step if axis is self.depth else axis for axis in axes]
         return Reduce(plain_reducer(Op.ADD, total.dtype), [total], axes, where)
@@ -148,6 +155,11 @@ class Packing:
         body = dataflow.substitute([total], dict(zip(spatial, copies, strict=True)))
         self.new.append(ComputeOp(name, copies, body))
         return Read(self.new[-1].output(0), spatial)
+
+    def sums_fit(self, dtype: str) -> bool:
+        """Whether a dtype holds every partial sum of the two factors' products."""
+        a, b = (converted(factor.whole, "int64") for factor in self.product.factors)
+        return self.product.sums_fit(a * b, dtype)
 
     def refuse(self, why: str) -> NoReturn:
         raise ScheduleError(f"cannot pack the terms of '{self.op.name}': {why}.")
@@ -164,10 +176,6 @@ class Packing:
         if op is None:
             self.refuse(f"fields must be one of {list(pairs.values())}, not {fields!r}")
         return op, given[0] != DOTS[op].left
-
-    def _fits_int32(self) -> bool:
-        a, b = (converted(factor.whole, "int64") for factor in self.product.factors)
-        return self.product.sums_fit(a * b, "int32")
 
 
 class Operand:
@@ -189,11 +197,17 @@ class Operand:
         self.bits = self.field.bits  # that its values need
         if self.field.values and packing.product.is_integer:
             self.offset = self._fit(factor, self.field.values, field)
+        elif packing.product.is_integer and field == "float32":
+            if not packing.sums_fit(field):
+                packing.refuse("its sum may pass 2**24, and would be rounded in float32")
+            low, high = packing.product.range_of(factor.whole)
+            self.value, self.bits = factor.whole, (high - low).bit_length()
         elif packing.product.is_integer or self.field.dtype not in (self.value.dtype, "float32"):
             packing.refuse(f"`{factor.whole}` is {self.value.dtype}, which {field} does not hold")
         self._gathers = any(read.safety is Safety.CHECKED for read in reads)
         self._may_check = self._gathers and factor.whole not in set(packing.product.unguarded)
-        self.coordinates = Coordinates(self.value, packing.depth, merged=not self._gathers)
+        self._depth = packing.depth if self.field.per_word > 1 else None
+        self.coordinates = Coordinates(self.value, self._depth, merged=not self._gathers)
 
     def _fit(self, factor: Factor, room: Range, field: str) -> Expr | None:
         """Make `value` fit the room of a field, and return what that leaves of the factor."""
@@ -249,12 +263,13 @@ class Operand:
     def _stored_dtype(self) -> str:
         """That of the fields. A word takes only their bits, so their signs do not matter."""
         is_as_wide = dtypes.size_of(self.value.dtype) * 8 == self.field.bits
-        return self.value.dtype if is_as_wide and self.value.dtype != "bool" else self.field.dtype
+        is_kept = is_as_wide and self.value.dtype != "bool" and self.field.per_word > 1
+        return self.value.dtype if is_kept else self.field.dtype
 
     def declare(self) -> None:
         """Add the stages of its fields and its words."""
         if (fields := self._fields_formula()) is None:
-            self.coordinates = Coordinates(self.value, self._packing.depth, merged=False)
+            self.coordinates = Coordinates(self.value, self._depth, merged=False)
         if fields is None and (fields := self._fields_formula()) is None:
             self._packing.refuse(f"`{self.value}` is in bounds only under the sum's condition")
         self._packing.new.append(fields)
@@ -325,9 +340,7 @@ class Operand:
         return joined ^ self.field.in_each(128) if self.flips_sign else joined
 
     def _axes(self, depth: Index) -> list[Axis]:
-        extents = list(self.coordinates.extents)
-        extents[self.coordinates.depth] = depth
-        return spatial_axes(self.coordinates.names, extents)
+        return spatial_axes(self.coordinates.names, self.coordinates.shape(depth))
 
     def _along(self, positions: Sequence[Expr], depth: Expr) -> list[Expr]:
         return [depth if n == self.coordinates.depth else x for n, x in enumerate(positions)]

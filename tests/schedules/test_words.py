@@ -152,7 +152,12 @@ WIDE, HALF = te.placeholder((8,), "int16", "Wide"), te.placeholder((8,), "float1
         (lambda i, k: A[i, k].astype("int32") * B[k], {}, ["uint7", "int8"], "0 to 255, which"),
         (lambda i, k: A[i, k].astype("int32") * B[k], {}, ["uint8", "int16"], "must be one of"),
         (lambda i, k: A[i, k].astype("int32") * B[k], {}, "uint8", "must be one of"),
-        (lambda i, k: A[i, k].astype("int32") * B[k], {}, ["float32"] * 2, "float32 does not hold"),
+        (
+            lambda i, k: A[i, k].astype("int32") * B[k],
+            {},
+            ["bfloat16"] * 2,
+            "bfloat16 does not hold",
+        ),
         (lambda i, k: HALF[k] * HALF[k], {}, ["bfloat16"] * 2, "is float16, which bfloat16"),
         (lambda i, k: WIDE[k].astype("int64") * WIDE[k], {}, ["int16"] * 2, "more than 32 bits"),
         (

@@ -3,11 +3,13 @@
 import numpy as np
 import pytest
 
+import schedules
+import targets
 import te
 import tuner
 from tests.helpers import assert_same
 from tests.narrow_products import default_schedule, extreme, matmul
-from tuner.network.graph.integers import integer_conv
+from tuner.network.graph.integers import integer_conv, integer_matmul
 
 VNNI = "llvm -mtriple=x86_64-linux-gnu -mcpu=znver4 -mattr=+avx512bf16 -threads=1"
 
@@ -25,7 +27,8 @@ def rows(length, dtype, index=lambda i, k: (i, k), shape=(1024, 1024)):
 @pytest.mark.parametrize("dtype", ["int8", "bfloat16"])
 def test_terms_that_are_used_once_are_packed_only_if_they_are_words_already(dtype):
     assert is_packed(rows(1024, dtype))
-    assert not is_packed(rows(32, dtype, lambda i, k: i + k, (2048,)))
+    window = default_schedule(rows(32, dtype, lambda i, k: i + k, (2048,)), VNNI).to_python()
+    assert ('["float32", "float32"]' in window) == ("pack_terms" in window) == (dtype == "int8")
     assert not is_packed(rows(512, dtype, lambda i, k: (i, 2 * k)))
 
 
@@ -58,6 +61,20 @@ def test_a_depthwise_convolution_of_bytes_packs_its_taps():
     x, w = te.placeholder((1, 56, 56, 128), "uint8"), np.ones((128, 1, 3, 3), "int8")
     sums = integer_conv(x, w, 121, padding=1, groups=128, layout="NHWC")
     assert is_packed([x, sums])
+
+
+@pytest.mark.parametrize(("terms", "is_exact"), [(514, True), (515, False)])
+def test_whole_numbers_are_multiplied_as_floats_only_if_no_sum_is_rounded(terms, is_exact):
+    A, B = te.placeholder((3, terms), "uint8"), te.placeholder((terms, 5), "int8")
+    C = integer_matmul(A, B, 255)
+    s = schedules.create_schedule(C)
+    if not is_exact:
+        with pytest.raises(schedules.ScheduleError, match="would be rounded"):
+            s.pack_terms(C, C.op.reduce_axis[0], ["float32"] * 2)
+        return
+    s.pack_terms(C, C.op.reduce_axis[0], ["float32"] * 2)
+    a, b = extreme(A.shape, A.dtype), extreme(B.shape, B.dtype)
+    assert_same(targets.build(s, [A, B, C])(a, b), (a.astype("int32") - 255) @ b)
 
 
 def test_a_product_stays_as_declared_if_its_words_would_pass_the_workspace_limit():

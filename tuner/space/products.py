@@ -27,6 +27,7 @@ from schedules.words import Packing, Product, product_of
 from schedules.words.factors import axes_in
 from targets.device import Device
 from targets.instruction import Instruction
+from te.arith import Index
 from te.lang.shapes import Sizes
 from tuner.space.analysis import constant_stages, element_count
 from tuner.space.rules import is_one_term_of_a_sum, is_untouched
@@ -87,7 +88,15 @@ def _ways(stage: StageState, product: Product, sizes: Sizes, device: Device) -> 
         for fields in dict.fromkeys([row.fields, row.fields[::-1]]):
             with contextlib.suppress(ScheduleError):
                 packing = Packing(stage, product, depth, fields)
-                yield _Way(_cost(packing, row, stage, sizes), packing, fields)
+                if not _only_widens_a_window(packing):
+                    yield _Way(_cost(packing, row, stage, sizes), packing, fields)
+
+
+def _only_widens_a_window(packing: Packing) -> bool:
+    """A sum of floats does that better in registers. Stored wide, most taps straddle two lines."""
+    moving = (axes_in(x) for operand in packing.operands for x in operand.coordinates.positions)
+    is_window = any(packing.depth in axes and len(axes) > 1 for axes in moving)
+    return is_window and packing.product.reduction.dtype == "float32"
 
 
 def _cost(packing: Packing, row: Instruction, stage: StageState, sizes: Sizes) -> float:
@@ -96,14 +105,17 @@ def _cost(packing: Packing, row: Instruction, stage: StageState, sizes: Sizes) -
     words = packing.steps.at(sizes) * packing.words_per_step
     cost = element_count(stage, sizes) * others * words * row.cost
     for operand, other in itertools.permutations(packing.operands):
-        extents = [x.at(sizes) for x in operand.coordinates.extents]
-        extents[operand.coordinates.depth] = words
+        extents = [x.at(sizes) for x in operand.coordinates.shape(Index.of(words))]
         if operand.is_constant:
             is_widened = operand.bits <= 8 < operand.field.bits
             cost += is_widened * math.prod(extents) * _WIDENED_WORD_COST
             continue
-        is_last = math.prod(extents[operand.coordinates.depth + 1 :]) == 1
-        scattering = 0 if is_last else _SCATTERED_FIELD_COST * operand.field.per_word
+        fields = min(operand.field.per_word, depth.extent.at(sizes))
+        is_last = operand.field.per_word > 1
+        is_last &= math.prod(extents[operand.coordinates.depth + 1 :]) == 1
+        scattering = 0 if is_last else _SCATTERED_FIELD_COST * fields
+        if packing.is_padded and words > 1:  # then each field is tested too
+            scattering *= 2
         is_stored = packing.is_padded or not (operand.is_view and is_last)
         cost += math.prod(extents) * (scattering + is_stored * _WORD_COST + operand.flips_sign)
         if is_last and not operand.is_view:

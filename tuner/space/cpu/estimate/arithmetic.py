@@ -111,14 +111,14 @@ def _matrix_cycles(g: Geometry, matrix: TileInstruction) -> Array:
 
 
 def _instructions(g: Geometry) -> Array:
-    """Of an unrolled body. Its rows share the words that they unpack, and the floats they widen."""
+    """Of an unrolled body. Its rows share the words that they unpack, and what they widen."""
     step, rows = g.group.anchor.step, g.cpu.lane_instructions
     each = step.instructions - sum(step.shared.values())
     each += sum(rows[op].cost - 1 for op in step.dots if op in rows)
     shared = (count * g.product(g.body, np.array(moves)) for moves, count in step.shared.items())
     total = each * g.body.prod(axis=1) + g.figures.unpacking_weight * sum(shared)
     for access in step.accesses if g.group.anchor.reduces and not step.dots else ():
-        if access.tensor.dtype in dtypes.HALVES:
+        if access.item_bytes < g.group.anchor.store.item_bytes:
             total -= access.count * g.body.prod(axis=1) - g.distinct_loads(access, g.body)
     return np.asarray(total)
 

@@ -52,6 +52,7 @@ ASPECTS = ("stretch", "not_larger", "not_smaller")
 _SNAP = 100_000
 # Up to this denominator a scale times a length is exact in float32, so a length may be symbolic.
 SIMPLE_DENOMINATOR = 64
+FINE_DENOMINATOR = 2**24  # of a symbolic scale, which is then as precise as a float32
 _ROI_STEPS = 2**30
 
 
@@ -94,11 +95,15 @@ class Coordinate(NamedTuple):
 def by_scales(lengths: Sequence[Any], scales: Sequence[Any]) -> list[Stretch]:
     """Scales are float32, as is their product with a length: 10 × 0.7 is 7.
 
-    An importer that has worked such a product out gives a pair, of the scale and the count.
+    An importer that has worked such a product out gives a pair, of the scale and the count. There
+    the scale may be symbolic, in steps of 1 / `FINE_DENOMINATOR`.
     """
     found = []
     for length, scale in zip(lengths, scales, strict=True):
         given, count = scale if isinstance(scale, tuple) else (scale, None)
+        if isinstance(given, lang.Expr) and count is not None:
+            found.append(Stretch(length, count, larger(given, 1), FINE_DENOMINATOR))
+            continue
         with np.errstate(over="ignore"):
             narrow = np.float32(real("a scale", given))
         expect(0 < narrow < math.inf, "a scale", given, "finite and positive")
@@ -295,7 +300,8 @@ def upsample(
     """
     for scale in scales if isinstance(scales, tuple) else [scales]:
         factor = scale[0] if isinstance(scale, tuple) else scale
-        expect(real("a scale", factor) >= 1, "a scale", factor, "1 or more; use resize to shrink")
+        is_valid = isinstance(factor, lang.Expr) or real("a scale", factor) >= 1
+        expect(is_valid, "a scale", factor, "1 or more; use resize to shrink")
     return resize.__wrapped__(  # type: ignore[attr-defined, no-any-return]
         x, scales=scales, mode=mode, coordinates=coordinates, nearest_mode="floor", layout=layout
     )

@@ -105,6 +105,13 @@ def test_activations_and_products():
         check("FusedConv", inputs, activation=name, activation_params=parameters, **geometry)
 
 
+@pytest.mark.parametrize("quant_type", [0, 1])
+def test_a_product_with_the_codes_of_bitsandbytes(quant_type):
+    codes = np.random.default_rng(0).integers(0, 256, 56).astype("uint8")
+    inputs = [X, Fixed(codes), Fixed(normal(4))]
+    check("MatMulBnb4", inputs, K=16, N=7, block_size=32, quant_type=quant_type)
+
+
 def test_normalizations():
     check("LayerNormalization", [X, GAMMA, BETA], epsilon=0.1)  # in an opset that lacks it
     check("SimplifiedLayerNormalization", [X, GAMMA], "y inverse", epsilon=0.1)

@@ -105,6 +105,23 @@ def test_the_parts_of_a_roll_add_up_to_its_length():
     assert model.outputs[0].extents == model.inputs[0].extents
 
 
+@pytest.mark.parametrize(
+    "body",
+    [
+        """n = Shape(x) m = Shape(z) a = Cast<to=1>(n) b = Cast<to=1>(m) ratio = Div(b, a)
+        y = Resize(x, , ratio)""",
+        "m = Shape(z) step = Div(m, four) y = Slice(x, zero, far, zero, step)",
+        """n = Size(x) m = Size(z) a = Cast<to=1>(n) b = Cast<to=1>(m) step = Reciprocal(b)
+        y = Range(step, a, step)""",
+    ],
+    ids=["scale", "step", "range"],
+)
+def test_what_integers_cannot_say_is_left_to_run_time(body):
+    engine = tuner.compile_model(model := graph("float[n] x, float[m] z", body))
+    for n, m in [(3, 8), (41, 4), (10, 16)]:
+        assert_agrees(engine, model, {"x": normal(n), "z": normal(m)})
+
+
 def test_one_quotient_is_the_index_that_it_stands_for():
     n, draw = Var("n"), random.Random(0).randint
     shortened = 0

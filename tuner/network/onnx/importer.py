@@ -385,19 +385,21 @@ class _Importer:
         context: Context,
         place: str,
     ) -> Sequence[Tensor]:
-        converter = CONVERTERS[op_type]
-        try:
+        def convert(converter: Converter) -> tuple[Sequence[Any], Any]:
             arguments = [
                 self._static(x) if converter.is_static(n) else x for n, x in enumerate(inputs)
             ]
-        except UnsupportedError:
-            if op_type not in FROM_DATA:
-                raise
-            converter, arguments = FROM_DATA[op_type], list(inputs)
-        extra = {name: context for name, x in converter.parameters.items() if x is Context}
+            extra = {name: context for name, x in converter.parameters.items() if x is Context}
+            function = partial(converter.function, **attributes, **extra)
+            return arguments, fitted(function, arguments, self.relations)
+
         with self._blamed(place):
-            convert = partial(converter.function, **attributes, **extra)
-            results = fitted(convert, arguments, self.relations)
+            try:
+                arguments, results = convert(CONVERTERS[op_type])
+            except UnsupportedError:
+                if op_type not in FROM_DATA:
+                    raise
+                arguments, results = convert(FROM_DATA[op_type])
             results = list(results) if isinstance(results, list | tuple) else [results]
             sources = [x for x in arguments if isinstance(x, Tensor)]
             is_computed = all(isinstance(x.op, ComputeOp) for x in results)

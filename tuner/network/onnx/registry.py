@@ -86,7 +86,7 @@ class Converter:
 
 
 CONVERTERS: dict[str, Converter] = {}
-# Those that take over where a `Static` input depends on data.
+# Those that take over where a `Static` input depends on data, or on sizes in too intricate a way.
 FROM_DATA: dict[str, Converter] = {}
 
 

@@ -20,6 +20,14 @@ from tuner.network.onnx.registry import Context, converts
 
 Bits = Literal[2, 4, 8]
 _ROUNDS_TO_INT8 = 4  # of the accuracy levels. The others allow 16-bit floats, and get float32.
+# What each code of bitsandbytes stands for: FP4, and the quantiles that are NF4 (Dettmers et al.,
+# "QLoRA", appendix E).
+_FP4 = [x / 12 for x in (0, 0.0625, 8, 12, 4, 6, 2, 3)]
+_NF4 = [
+    *(-1, -0.6961928, -0.52507305, -0.39491749, -0.28444138, -0.18477343, -0.091050036, 0),
+    *(0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1),
+]
+_LEVELS = [[*_FP4, *(-x for x in _FP4)], _NF4]
 
 
 @built_in()
@@ -172,6 +180,42 @@ def matmul_by_blocks(
     steps = tabulate([*rows, blocks, block], quantized, "steps")
     sums = tabulate([*rows, columns, blocks], block_sum, "sums")
     return tabulate([*rows, columns], total, "matmul")
+
+
+@converts("com.microsoft.MatMulBnb4", "T B T -> T")
+def _matmul_of_codes(
+    a: Tensor,
+    b: Tensor,
+    absmax: Tensor,
+    *,
+    K: int,
+    N: int,
+    block_size: int,
+    quant_type: Literal[0, 1],
+    transB: Literal[1] = 1,
+    training_mode: int = 0,
+) -> Tensor:
+    """`training_mode` only asks that the weights be kept for a gradient."""
+    _check_block(block_size)
+    expect_dtype("B", b, ["uint8"])
+    expect_shape("B", b, [ceil_div(N * K, 2)])
+    expect_shape("absmax", absmax, [ceil_div(N * K, block_size)])
+    levels = holding(np.array(_LEVELS[quant_type], "float32"), "levels")
+    return ops.matmul(a, decode_weights(b, absmax, levels, (K, N), block_size))
+
+
+@built_in(inputs=3)
+def decode_weights(
+    codes: Operand, scales: Operand, levels: Operand, shape: Any, block: int
+) -> Tensor:
+    """The codes run column by column, two to a byte with the high bits first."""
+
+    def element(k: Any, n: Any) -> Any:
+        at = n * shape[0] + k
+        code = codes[at // 2] >> (4 - at % 2 * 4).astype("uint8") & 15
+        return levels[code].astype(scales.dtype) * scales[at // block]
+
+    return tabulate(shape, element, "decode")
 
 
 @converts("com.microsoft.GatherBlockQuantized", "Q I T Q? -> T")

@@ -47,7 +47,10 @@ def _with_sizes(op_type: str, position: int) -> Converter:
         usual, arguments = CONVERTERS[op_type], list[Any](inputs)
         for n, x in enumerate(inputs):
             if x and usual.is_static(n):
-                values = _sizes(x, node) if n == position else _known(x, node)
+                if op_type == "Resize" and n == (1 if node.opset < 11 else 2):  # its scales
+                    values = node.around.elements(x)
+                else:
+                    values = _sizes(x, node) if n == position else _known(x, node)
                 arguments[n] = tuple(values) if x.ndim else values[0]
         extra = {name: node for name, x in usual.parameters.items() if x is Context}
         return usual.function(*arguments, **attributes, **extra)
@@ -143,7 +146,7 @@ def _slice(
         len(firsts) == len(lasts) == len(strides) == len(along), "ends", lasts, "one for each start"
     )
     for axis, *bounds in zip(along, firsts, lasts, strides, strict=True):
-        if any(map(is_data, bounds)):
+        if any(map(is_data, bounds)) or not isinstance(bounds[-1], int):
             x = _sliced(x, axis, *bounds, node=node)
         else:
             start, end, step = bounds

@@ -5,12 +5,12 @@ from __future__ import annotations
 import math
 from typing import Any, Literal
 
+import te
 from te import ops
-from te.errors import UnsupportedError
-from te.lang.expr import Expr
+from te.lang.expr import Expr, as_expr
 from te.lang.tensor import Tensor
 from te.ops.checks import distinct_axes, expect, expect_rank
-from te.ops.resampling import SIMPLE_DENOMINATOR
+from te.ops.resampling import FINE_DENOMINATOR, SIMPLE_DENOMINATOR
 from tuner.network.onnx.operators.movement import listed
 from tuner.network.onnx.registry import Context, Static, converts
 
@@ -213,9 +213,18 @@ def _resize(
 
 
 def _scale(length: Any, scale: Any, node: Context) -> Any:
-    """With the count that it gives, where that depends on how a product is rounded."""
+    """With the count that it gives, where that depends on how a product is rounded.
+
+    A scale that is not a number is read at run time, as a size that depends on data.
+    """
     if isinstance(scale, Expr):
-        raise UnsupportedError("Resize by scales that follow from symbolic dimensions")
+        around, name, refusal = node.around, node.outputs[0], "a scale is negative"
+        count = (as_expr(length).astype("float32") * scale).astype("int64")
+        steps = te.round(scale.astype("float64") * FINE_DENOMINATOR).astype("int64")
+        return (
+            around.size(steps, f"{name}.scale", refusal, typical=FINE_DENOMINATOR),
+            around.size(count, f"{name}.length", refusal),
+        )
     if isinstance(length, int) or not 0 < scale < math.inf or scale * SIMPLE_DENOMINATOR % 1 == 0:
         return scale
     return scale, node.extent((length.astype("float32") * scale).astype("int64"))

@@ -199,3 +199,14 @@ def test_a_loop_reads_the_sequence_that_it_fills_and_one_of_symbolic_length():
         one=np.int64(1),
     )
     assert_agrees(tuner.compile_model(model), model, {"x": normal(5, 3)})
+
+
+def test_branches_may_name_their_results_as_the_node_does():
+    """So do the decoders that Optimum merges."""
+    model = model_of(
+        """(bool c, float[3] x) => (float[3] y) {
+            y = If(c) <then_branch = a () => (float[3] y) { y = Abs(x) },
+                       else_branch = b () => (float[3] y) { y = Neg(x) }>
+        }"""
+    )
+    assert_agrees(tuner.compile_model(model), model, {"c": np.array(False), "x": normal(3)})

@@ -182,11 +182,13 @@ def in_order(nodes: Sequence[NodeProto]) -> list[NodeProto]:
 
 
 def reads(node: NodeProto) -> Iterator[str]:
-    """A branch may read any value around it."""
+    """A subgraph may read any value around it, unless it has one of its own by that name."""
     yield from node.input
     for graph in (x.g for x in node.attribute if x.type == AttributeProto.GRAPH):
-        yield from (name for inner in graph.node for name in reads(inner))
-        yield from (output.name for output in graph.output)
+        own = {x.name for x in graph.input} | {x.name for x in graph.initializer}
+        own.update(name for inner in graph.node for name in inner.output)
+        read = [*(x for inner in graph.node for x in reads(inner)), *(x.name for x in graph.output)]
+        yield from (name for name in read if name not in own)
 
 
 def needed(nodes: Sequence[NodeProto], outputs: Sequence[str]) -> list[tuple[NodeProto, set[str]]]:

@@ -88,15 +88,22 @@ def _ways(stage: StageState, product: Product, sizes: Sizes, device: Device) -> 
         for fields in dict.fromkeys([row.fields, row.fields[::-1]]):
             with contextlib.suppress(ScheduleError):
                 packing = Packing(stage, product, depth, fields)
-                if not _only_widens_a_window(packing):
+                if not _widens_in_vain(packing):
                     yield _Way(_cost(packing, row, stage, sizes), packing, fields)
 
 
-def _only_widens_a_window(packing: Packing) -> bool:
-    """A sum of floats does that better in registers. Stored wide, most taps straddle two lines."""
+def _widens_in_vain(packing: Packing) -> bool:
+    """Whether its words are single floats that gain nothing.
+
+    Factors that move alike, as in a box filter of squares, can share their products instead. And a
+    sum of floats widens a window better in registers: stored wide, most taps straddle two lines.
+    """
+    if packing.terms_per_step > 1:
+        return False
+    first, second = packing.product.factors
     moving = (axes_in(x) for operand in packing.operands for x in operand.coordinates.positions)
     is_window = any(packing.depth in axes and len(axes) > 1 for axes in moving)
-    return is_window and packing.product.reduction.dtype == "float32"
+    return first.axes == second.axes or (is_window and packing.product.reduction.dtype == "float32")
 
 
 def _cost(packing: Packing, row: Instruction, stage: StageState, sizes: Sizes) -> float:

@@ -87,6 +87,10 @@ class TilingSketch(Sketch[Cpu]):
         self.matrix = rows.get(dots[0]) if dots and anchor.step.instructions == 1 else None
         self.streamed = [] if anchor.block_loops else _streamed(group, device)
         self.large_constants = [x for x in group.producers if self._is_worth_a_look_ahead(x)]
+        # The symbolic rows of a layer's product. However few, lanes and threads need work.
+        self.may_be_short = np.zeros(len(self.axes), bool)
+        if group.shares_constants and any(x.constants for x in group.producers):
+            self.may_be_short[:] = [bool(axis.extent.terms) for axis in anchor.axes]
         # For each pair of axes, whether they move along one dimension of some read.
         moves = np.vstack([np.zeros(len(self.axes)), *(x.slopes for x in anchor.step.accesses)]) > 0
         self._overlaps = moves.T @ moves
@@ -261,10 +265,7 @@ class TilingSketch(Sketch[Cpu]):
         packable = {n for x in self.group.producers if anchor.reduces for n in x.use.exact}
         across = [n for n in self.reduced if n in contiguous and anchor.extents[n] > 1]
         axes = [n for n in self.long if n in contiguous | packable or n == self.long[-1]]
-        if self.group.shares_constants:  # lanes along a size that may be small would be idle
-            weights = (x.use for x in self.group.producers if x.constants)
-            fixed = [n for x in weights for n in axes if n in x.exact]
-            axes = [n for n in axes if n in fixed] or axes
+        axes = [n for n in axes if not self.may_be_short[n]] or axes
         if axes and any(x.unpacks for x in self.group.producers):  # whose words hold the terms
             return axes
         return axes + across if anchor.interleaves else axes

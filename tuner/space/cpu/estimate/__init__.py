@@ -61,8 +61,10 @@ def estimate(sketch: TilingSketch, tiling: Tiling[Array]) -> tuple[Array, Featur
     memory = memory_cycles(g)
     work = overlapped(arithmetic, memory, figures)
 
-    tasks, fullest = g.trips(g.task), g.product(g.task / g.extents, g.is_spatial)
-    share = np.where(tiling.parallel, busiest_share(tasks, fullest, threads, figures), 1)
+    tasks, shared_out = g.trips(g.task), g.is_spatial & ~sketch.may_be_short
+    sure = g.product(np.ceil(g.extents / g.task), shared_out)
+    fullest = g.product(g.task / g.extents, shared_out)
+    share = np.where(tiling.parallel, busiest_share(sure, fullest, threads, figures), 1)
     cycles = (work + tasks * figures.task_cycles) * share + tiling.parallel * figures.launch_cycles
     cycles = (cycles + before) * max(g.group.epilogue.repeats, 1)
 

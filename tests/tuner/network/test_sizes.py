@@ -15,6 +15,7 @@ from te.arith import Var
 from te.arith.equations import as_one_quotient
 from tests.tuner.network.common import assert_agrees, model_of, normal, session_of
 from tuner.network.model import read_model
+from tuner.network.onnx.relations import Relations
 
 CONSTANTS = {"zero": [0], "one": [1], "two": [2], "four": [4], "rest": [-1], "far": [2**62]}
 
@@ -50,6 +51,20 @@ def test_a_mask_is_as_long_as_the_past_and_the_new_tokens(tmp_path):
 def test_dimensions_without_names_are_found_to_be_equal():
     body = "n = Shape<end=1>(x) to = Concat<axis=0>(n, rest) r = Reshape(m, to) y = Add(x, r)"
     assert needs(graph("float[?, ?] x, float[?, ?] m", body)) == ["m.0 = x.0", "m.1 = x.1"]
+
+
+def test_many_names_for_one_size_are_learned_together(monkeypatch):
+    attempts, attempt = [], Relations.attempt
+    monkeypatch.setattr(Relations, "attempt", lambda self: attempts.append(self) or attempt(self))
+    inputs = ", ".join(f"float[?, ?] s{n}" for n in range(20))
+    body = " ".join(f"t{n + 1} = Add(t{n}, s{n})" for n in range(20))
+    model = graph(f"float[a, b] t0, {inputs}", f"{body} y = Relu(t20)")
+    engine = tuner.compile_model(model)
+    assert len(attempts) < 8 and all("window" not in x.operators for x in engine.layers)
+    feed = dict(zip((x.name for x in model.graph.input), normal(21, 2, 3), strict=True))
+    assert_agrees(engine, model, feed)
+    with pytest.raises(te.ArgumentError, match=r"s17\.1 = b"):
+        engine.run(feed | {"s17": normal(2, 4)})
 
 
 def test_a_skip_connection_needs_a_multiple_of_its_strides():
@@ -97,6 +112,19 @@ def test_a_central_crop_has_a_fixed_length():
         y = Slice(x, first, last)"""
     model = graph("float[n] x", body)
     assert read_model(model).outputs[0].shape == (4,) and needs(model) == ["n ≥ 4"]
+
+
+def test_a_product_of_divisions_that_truncate_is_a_plain_shape():
+    """PyTorch writes a convolution's extent as `(n - taps) / stride + 1`."""
+    model = graph(
+        "float[1, 1, h, w] x",
+        """s = Shape<start=2>(x) a = Sub(s, four) b = Div(a, two) c = Sub(b, one) d = Div(c, two)
+        e = Add(d, one) n = ReduceProd(e) to = Concat<axis=0>(one, n)
+        p = MaxPool<kernel_shape=[4, 4], strides=[2, 2]>(x)
+        q = MaxPool<kernel_shape=[2, 2], strides=[2, 2]>(p) y = Reshape(q, to)""",
+    )
+    assert not read_model(model).steps
+    assert_agrees(tuner.compile_model(model), model, {"x": normal(1, 1, 13, 22)})
 
 
 def test_the_parts_of_a_roll_add_up_to_its_length():

@@ -213,7 +213,8 @@ class _Importer:
                 self.flow.sizes,
             )
             try:
-                return self.graph(graph, scope)
+                with self.relations.attempt():
+                    return self.graph(graph, scope)
             except Learned as learned:
                 if learned.is_fact or not self.flow.is_empty:
                     entries = self._earlier.items()

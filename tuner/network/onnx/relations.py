@@ -9,9 +9,11 @@ these that applies then makes the forms equal:
     2 * (h // 2) = h            only one remainder fits: `h` becomes `2 * (h // 2)`
     h // 4 = 56                 none: the operator's input is declared again with the other extent
 
-After the first three the import starts again, with what it now knows. Only the user's own variables
-ever appear, so a message can name them. The choice among the four is a matter of how many inputs
-are accepted and how plain the formulas get: whatever is assumed is checked.
+After the first three the import starts again, with what it now knows. A model may have a name for
+each dimension of each layer's cache, so after a few starts an attempt goes on to the end and learns
+all that it can. Only the user's own variables ever appear, so a message can name them. The choice
+among the four is a matter of how many inputs are accepted and how plain the formulas get: whatever
+is assumed is checked.
 
 PyTorch's `ShapeEnv` likewise turns equalities into replacements and the rest into guards.
 """
@@ -33,13 +35,14 @@ from te.arith.equations import (
     rebuilt,
     sides,
 )
-from te.errors import DeclarationError, UnsupportedError
+from te.errors import DeclarationError, ModelError, UnsupportedError
 from te.lang.profiles import Profile
 from te.lang.relations import Relation, spelled
 from te.lang.shapes import Sizes
 from tuner.network.hints import satisfying
 
-_MOST_CASES = 64
+_MOST_CASES, _MOST_FACTS = 64, 4
+_HASTY_STARTS = 4
 
 
 class Learned(Exception):
@@ -73,6 +76,9 @@ class Relations:
         self._extents: dict[Index, None] = {}
         self._periods: dict[Var, int] = {}
         self._proofs: dict[Index, bool] = {}
+        self._starts = 0
+        self._is_outdated = False
+        self._renamed: dict[Var, Index] = {}  # which this attempt's tensors still have
 
     @property
     def recorded(self) -> list[Relation]:
@@ -93,6 +99,18 @@ class Relations:
         finally:
             self.place, self.is_conditional = around
 
+    @contextmanager
+    def attempt(self) -> Iterator[None]:
+        """Raises `Learned` at its end, if it has not done so at once."""
+        self._starts, self._is_outdated, self._renamed = self._starts + 1, False, {}
+        try:
+            yield
+        except (Learned, ModelError):
+            if not self._is_outdated:
+                raise
+        if self._is_outdated:
+            raise Learned(is_fact=True)
+
     def opt(self) -> Sizes:
         """The sizes that schedules are chosen for."""
         return satisfying(self._given[0], self.recorded, self.values) | self.later_sizes.opt
@@ -103,6 +121,7 @@ class Relations:
 
     def holds(self, claim: Index, facts: Sequence[Index] = ()) -> bool:
         """Whether it is shown not to be negative, at any sizes that the model is run at."""
+        claim = claim.substitute(self._renamed)
         if claim.low >= 0 or claim.high < 0:
             return claim.low >= 0
         if facts:
@@ -140,7 +159,7 @@ class Relations:
 
         def taken(atom: Atom) -> Index | None:
             for side, lead in sides(atom):
-                if (self.hint(lead) or 0) > 0:
+                if self._is_known_on_arrival(lead) and self.hint(lead) > 0:
                     self.assume(lead)
                     return side
             return None
@@ -164,7 +183,7 @@ class Relations:
 
     def assume(self, claim: Index, text: str = "") -> None:
         """From here on it is not negative."""
-        if not self.holds(claim):
+        if not self.holds(claim := claim.substitute(self._renamed)):
             relation = Relation.at_least_zero(claim, self.place)
             self._check(relation._replace(text=text or relation.text))
             self.note(relation.slack)
@@ -178,15 +197,17 @@ class Relations:
 
     def equate(self, a: Index, b: Index) -> None:
         """Raises `Learned`; or returns, and leaves it to the caller to use one for the other."""
-        a, b = self.settled(a), self.settled(b)
+        a, b = (self.settled(x.substitute(self._renamed)) for x in (a, b))
         if a == b:
             return
         relation = Relation.equal(a, b, self.place)
         if not self.may_be_equal(a, b):
             raise DeclarationError(f"no sizes that are allowed have {relation.text}")
         if self._is_known_on_arrival(a - b):
-            self._eliminate_linear(a, b)
-            self._choose_case(a, b)
+            if self._eliminate_linear(a, b) or self._choose_case(a, b):
+                self._is_outdated = True
+                self.equate(a, b)
+                return
             self._eliminate_periodic(relation)
         self._check(relation)
 
@@ -204,13 +225,15 @@ class Relations:
 
     def _holds_in(self, profile: Profile, claim: Index, more: Sequence[Index]) -> bool:
         used = claim.variables.union(*(x.variables for x in more))
-        facts = [*more, *(x for x in self._facts if x.variables & used)]
+        # A proof that fails tries every fact, so few are given that bring in other sizes.
+        others = [x for x in self._facts if x.variables & used and not x.variables <= used]
+        facts = [*more, *(x for x in self._facts if x.variables <= used), *others[:_MOST_FACTS]]
         for var, bounds in profile.items():
             if (value := self.values.get(var, var.index)).variables & used:
                 facts += [x for x in (value - bounds.min, bounds.max - value) if x.low < 0]
         return profile.interval(claim)[0] >= 0 or prove(claim, list(dict.fromkeys(facts)))
 
-    def _eliminate_linear(self, a: Index, b: Index) -> None:
+    def _eliminate_linear(self, a: Index, b: Index) -> bool:
         """Of the variables that it can be solved for, one that is a sum of others, or the last."""
         solutions = {}
         for gap in (a - b, cancelled(a - b, ZERO)[0]):
@@ -225,13 +248,17 @@ class Relations:
             if earlier := self._eliminations.get(var):  # that it is a multiple is still needed
                 self._checks[earlier.slack] = earlier
             self._eliminations[var] = Relation.equal(var.index, solutions[var], self.place)
-            self._replace({var: solutions[var]})
+            self._replace(found := {var: solutions[var]})
+            if self._starts <= _HASTY_STARTS or not isinstance(solutions[var].atom, Var):
+                raise Learned(is_fact=False)
+            self._renamed = {k: x.substitute(found) for k, x in self._renamed.items()} | found
+        return bool(solutions)
 
-    def _choose_case(self, a: Index, b: Index) -> None:
+    def _choose_case(self, a: Index, b: Index) -> bool:
         """Assume the sides of the clamps, if in all other cases a tensor is empty or misfits."""
         found = list(itertools.islice(cases([a, b], self.holds), _MOST_CASES + 1))
         if len(found) > _MOST_CASES or all(x == y for _, (x, y) in found):
-            return
+            return False
         viable = []
         for leads, (x, y) in found:
             failures = [x - y - 1, y - x - 1, *([-x, -y] if ZERO not in (a, b) else [])]
@@ -240,7 +267,10 @@ class Relations:
         if len(viable) == 1 and (new := [x for x in viable[0] if not self.holds(x)]):
             for lead in new:
                 self.assume(lead)
-            raise Learned(is_fact=True)
+            if self._starts <= _HASTY_STARTS:
+                raise Learned(is_fact=True)
+            return True
+        return False
 
     def _eliminate_periodic(self, relation: Relation) -> None:
         """Remainders are tried at large sizes, together with the relations that gave none."""
@@ -281,9 +311,9 @@ class Relations:
                 values[var] = value
         if values:
             self._replace(values)
+            raise Learned(is_fact=False)
 
     def _replace(self, values: dict[Var, Index]) -> None:
         self.values = {var: x.substitute(values) for var, x in self.values.items()} | values
         facts = (x.substitute(values) for x in self._facts)
         self._facts, self._proofs = [x for x in dict.fromkeys(facts) if x.low < 0], {}
-        raise Learned(is_fact=False)

@@ -58,6 +58,8 @@ _LOGIC: dict[Op, Callable[..., Index]] = {
 }
 # A reduction over a shape has about as many terms as a tensor has axes.
 _MOST_TERMS = 64
+# Products of longer indices would be too long for a formula, so their conditions are assumed.
+_MOST_NODES = 48
 
 
 def static_value(
@@ -223,6 +225,8 @@ class SizeArithmetic:
             index = self._rounded(node)
         else:
             index = None
+        if index and index.nodes > _MOST_NODES and node.dtype != "bool":
+            index = self._relations.as_is_typical(index)
         is_exact = index and (not index.terms or exact_index(from_index(index)))
         return self._whole(index, node.dtype) if index and is_exact else node
 

@@ -19,6 +19,7 @@ _PARTS = {
     "networks": "five whole networks, before and after tuning (30 min)",
     "quantized": "four quantized networks, untuned (3 min)",
     "models": "exported models, untuned, each with one engine for all its sizes (10 min)",
+    "decoding": "a language model's tokens and memory, in floats and in 4 bits (5 min)",
     "search": "the cost model against random sampling and analysis (15 min)",
     "threads": "scaling, the start of a parallel loop, and idling (1 min)",
     "overheads": "calls, imports, lowering and trials a second (3 min)",
@@ -104,6 +105,9 @@ def main() -> None:
     if models:
         table = importlib.import_module("benchmarks.any_size").table
         print(table(models, output("models")), end="\n\n", flush=True)
+    if "decoding" in names:
+        table = importlib.import_module("benchmarks.decoding").table
+        print(table(suite.DECODERS, output("decoding")), end="\n\n", flush=True)
     for part in (x for x in ("search", "threads", "overheads") if x in names):
         print(importlib.import_module(f"benchmarks.{part}").table(), end="\n\n", flush=True)
 

@@ -178,7 +178,8 @@ OTHER_SHAPES = [
 ]
 NETWORKS = ("resnet50", "vgg19", "shufflenet", "squeezenet", "minilm")
 QUANTIZED_NETWORKS = ("minilm-int8", "resnet18-qdq", "resnet18-qoperator", "mobilenet-qdq")
-MODELS = ("minilm-any-length", "whisper-encoder", "unet", "lstm", "smollm2", "smollm2-q4")
+DECODERS = ("smollm2", "smollm2-q4")
+MODELS = ("minilm-any-length", "whisper-encoder", "unet", "lstm", *DECODERS)
 MORE_NETWORKS = (
     *("bvlc_alexnet", "densenet121", "inception_v1", "inception_v2", "zfnet512"),
     *("resnet18", "mobilenet", *QUANTIZED_NETWORKS, "mobilenet-qoperator"),

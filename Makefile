@@ -36,9 +36,13 @@ docs: $(VENV)/.docs
 fuzz: $(VENV)/.test
 	$(BIN)/python -m tests.fuzz $(ARGS)
 
-# ARGS=--inplace saves their outputs.
-tutorials: $(VENV)/.tutorials
-	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/jupyter-execute --timeout=180 $(ARGS) tutorials/*.ipynb
+# ARGS=--inplace saves their outputs. With -j2 they end sooner, but the times in them mean less.
+NOTEBOOKS := $(basename $(wildcard tutorials/*.ipynb))
+.PHONY: $(NOTEBOOKS)
+tutorials: $(NOTEBOOKS)
+
+$(NOTEBOOKS): $(VENV)/.tutorials
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/jupyter-execute --timeout=180 $(ARGS) $@.ipynb
 
 bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks $(ARGS)

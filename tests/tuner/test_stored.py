@@ -91,6 +91,14 @@ def test_an_old_engine_with_an_operator_from_a_script_still_runs(monkeypatch):
     assert np.array_equal(y, 3 * abs(x))
 
 
+def test_an_old_engine_with_segments_still_runs():
+    """It multiplies the rows whose first element is positive by a table, with a kernel for few."""
+    engine, table = tuner.load_engine(STORED / "engine-2-segments"), np.arange(128 * 130) % 7 - 3
+    for rows in (2, 90):
+        x = np.float32(np.arange(rows * 128).reshape(rows, 128) % 5 - 2)
+        assert np.array_equal(engine.run([x])[0], x[x[:, 0] > 0] @ table.reshape(128, 130))
+
+
 def test_every_name_that_an_old_engine_may_have_pickled_is_found():
     """The public names, and the classes of which tensors and operators are made."""
     for line in (STORED / "pickled-names-1.txt").read_text().splitlines():

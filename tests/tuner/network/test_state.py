@@ -3,6 +3,7 @@
 import copy
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,6 +17,7 @@ from tests.te.ops.common import assert_close
 from tests.tuner.network.common import assert_agrees, model_of, normal
 
 STATE = {"past.*": "present.*"}
+STORED = Path(__file__).parents[1] / "stored"
 
 
 def decoder(past="batch, 2, past, 8"):
@@ -233,3 +235,8 @@ def test_state_that_cannot_be_is_refused(state, error, message):
 def test_an_initial_state_that_does_not_fit_is_refused(state, message, engine):
     with pytest.raises(te.ArgumentError, match=message):
         engine.context(state)
+
+
+def test_an_engine_of_the_second_format_still_opens():
+    """It has relations, packed weights and caches."""
+    assert_converses(tuner.load_engine(STORED / "engine-2").context(), [9, 1, 1], batch=2)

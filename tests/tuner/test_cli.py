@@ -383,6 +383,15 @@ def test_a_profile_names_whatever_a_model_calls_its_sizes(profile, tune, tmp_pat
         engine.run([normal(4, 8, 9)])
 
 
+def test_state_is_named_on_the_command_line(tune, tmp_path):
+    text = """(float[n] x, float[seen] past_x) => (float[?] y, float[?] present_x) {
+        present_x = Concat<axis=0>(past_x, x) y = Neg(present_x) }"""
+    (path := tmp_path / "m.onnx").write_bytes(model_of(text).SerializeToString())
+    tune("run", path, "--seconds", 0, "--state", "past_*=present_*", "-o", tmp_path / "m.engine")
+    context = tuner.load_engine(tmp_path / "m.engine").context()
+    assert [context.run([[n]])[0].tolist() for n in (1, 2)] == [[-1], [-1, -2]]
+
+
 def test_the_summary_of_a_model_fits_a_terminal_and_counts_every_layer(tune, tmp_path):
     kinds = "Exp Sin Cos Tanh Relu Neg Abs Floor Erf Sigmoid Sin Sin".split()  # noqa: SIM905
     names = [f"{'long_' * 20}{n}" for n in range(len(kinds))]

@@ -55,7 +55,8 @@ class Context:
         self._kernel, self._state, self._lock = kernel, state, threading.Lock()
         inputs = [x for x in kernel.parameters if not x.is_output]
         outputs = kernel.parameters[len(inputs) :]
-        self._extents = dict(zip(inputs, state.extents, strict=False))
+        extents = state.extents or [x.tensor.extents for x in inputs]
+        self._extents = dict(zip(inputs, extents, strict=True))
         self._successors = {inputs[x.input]: outputs[x.output] for x in state.carried}
         self._cached = [inputs[x.input] for x in state.caches]
         self.inputs: tuple[Parameter, ...] = tuple(x for x in inputs if x not in self._successors)

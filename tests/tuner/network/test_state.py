@@ -208,6 +208,12 @@ def test_a_model_may_have_nothing_but_state():
     assert log.state["past"].tolist() == [7, 1, 2, -1, -2]
 
 
+def test_a_context_of_an_engine_without_state_only_runs_it():
+    x = te.placeholder((2,), name="x")
+    context = tuner.compile_model([x, ops.relu(x)]).context()
+    assert context.run([[-1, 2]])[0].tolist() == [0, 2] and not context.state
+
+
 @pytest.mark.parametrize(
     ("state", "error", "message"),
     [

@@ -47,6 +47,8 @@ PANELS, STREAMS = 1, 2
 
 _UNROLL_BUDGETS = (1, 2, 3, 4, 8, 9, 16, 27)
 _SHORTEST_BLOCK = 32
+# A product of few rows waits for its weights, and memory is slow to deliver short pieces of them.
+_SHORTEST_STREAM = 384
 _LEAST_REUSE = 8
 # A chain has many nests, each with versions for its masks and edges, to compile for each trial.
 _UNROLLED_IN_A_CHAIN, _LIGHT_TILE_IN_A_CHAIN = 2, 4
@@ -107,7 +109,8 @@ class TilingSketch(Sketch[Cpu]):
         by_hand, extents = self.group.epilogue.stage.kinds.values(), self.extents
         can_vectorize = LoopKind.VECTORIZED not in by_hand and not self.anchor.stage.intrinsic
         can_parallelize = LoopKind.PARALLEL not in by_hand and self.threads > 1 and self.long
-        blocks = 1 if self._longest == NO_AXIS else extents[self._longest] / _SHORTEST_BLOCK
+        shortest = _SHORTEST_STREAM if self.may_be_short.any() else _SHORTEST_BLOCK
+        blocks = 1 if self._longest == NO_AXIS else extents[self._longest] / shortest
         tiles = [extents[n] if n in self.long else 1 for n in range(self.anchor.spatial)]
         most_unrolled = math.inf
         if self.anchor.block_loops:

@@ -104,6 +104,9 @@ class Draft:
         powers = ops.exp(ops.subtract(x, ops.reduce_max(x, axis, keepdims=True)))
         return ops.divide(powers, ops.reduce_sum(powers, axis, keepdims=True))
 
+    def tempered(self, x):
+        return self.rng.choice((ops.erf, ops.softmax))(ops.divide(x, np.float32(3)))
+
     def _like(self, x):
         return self.rng.choice([y for y in self.tensors if y.shape == x.shape])
 
@@ -114,6 +117,7 @@ class Draft:
 MOVES = "permute permute there_and_back reshape blocks slice concat join clip max_pool"
 EXACT = [*MOVES.split(), "quantized_move", "quantized_conv", "halves"]
 INEXACT = [*MOVES.split(), *["conv"] * 4, "average_pool", "resize", "gate", "residual", "softmax"]
+INEXACT += ["tempered"]
 
 
 def draw(seed):

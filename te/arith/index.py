@@ -351,7 +351,7 @@ class Index:
 
 
 # A large model has hundreds of thousands of indices, most of which are numbers or have the
-# variables of one of their parts. Sharing those saves a third of the compiler's memory.
+# variables of one of their parts. Sharing those saves tens of megabytes.
 _NO_VARIABLES: frozenset[Var] = frozenset()
 
 

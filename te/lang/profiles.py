@@ -68,9 +68,6 @@ class Profile(dict[Var, Range]):
         ranged = amount.substitute(bounded)
         return ranged.low, ranged.high
 
-    def most(self, amount: Index) -> int:
-        return int(max(self.interval(amount)[1], 0))
-
     def __str__(self) -> str:
         return ", ".join(f"{x.min} ≤ {var.name} ≤ {x.max}" for var, x in self.items())
 

@@ -37,7 +37,7 @@ class Bucket(NamedTuple):
 
     def within(self, profile: Profile) -> Profile:
         """The profile, but with this opt."""
-        return Profile(profile | {self.size: profile[self.size]._replace(opt=self.values.opt)})
+        return profile.at(profile.opt | {self.size: self.values.opt})
 
 
 def buckets_of(workload: Workload, profile: Profile) -> list[Bucket]:

@@ -115,16 +115,14 @@ class CachedKernel(KernelSequence):
         return results
 
     def __call__(self, *arrays: Any) -> Any:
-        given = dict(zip(self._given(arrays), arrays, strict=True))
         caches, feeds = self._split(arrays)
         results = self.append(caches, *feeds)
         found = dict(zip(self._results, results if self._results[1:] else [results], strict=True))
         found.update(zip(self._presents, (x.copy() for x in caches.views()), strict=True))
-        outputs = [
-            filled(given[x], found[x], x) if x in given else found[x]
-            for x in self.parameters[len(self._inputs) :]
-        ]
-        return tuple(outputs)
+        outputs = self.parameters[len(self._inputs) :]
+        for parameter, array in zip(outputs, arrays[len(self._inputs) :], strict=False):
+            found[parameter] = filled(array, found[parameter], parameter)
+        return tuple([found[x] for x in outputs])
 
     def benchmark(self, *arrays: Any, seconds: float = 0.5) -> Timing:
         """Of the call that a context makes."""

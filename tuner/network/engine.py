@@ -118,7 +118,7 @@ class Engine:
         self.rewrites: tuple[Rewrite, ...] = tuple(rewrites)
         self.reformats: tuple[Reformat, ...] = tuple(x for y in self.layers for x in y.reformats)
         kernels = [x for program in programs for call in program.calls for x in call.kernels]
-        weights = {id(y): y.nbytes for x in kernels for y in (*x.constants, *(x.precomputed or ()))}
+        weights = dict(item for kernel in kernels for item in kernel.bytes_by_array.items())
         self.weight_bytes: int = sum(weights.values())
         self.workspace_bytes: int = self._kernel.workspace_bytes
 

@@ -98,9 +98,7 @@ def _on_placeholders(layer: fusion.FusedLayer) -> tuple[Workload, dict[Tensor, T
     """Also the graph's tensor for each of the new ones."""
     new = {x: placeholder(x.shape, x.dtype, x.name) for x in layer.inputs}
     for node in layer.nodes:
-        results = node.applied_to([new.get(x, x) for x in node.inputs])
-        for old, result in zip(node.outputs, results, strict=True):
-            result.name, new[old] = old.name, result
+        new |= node.redeclared(new)
     return Workload([new[x] for x in layer.outputs]), {x: old for old, x in new.items()}
 
 

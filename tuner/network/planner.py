@@ -69,7 +69,7 @@ class Plan(NamedTuple):
         own = (step.profile_of(task) for step in self.steps for task in step.tasks[1:])
         opts = dict.fromkeys((var, x.opt) for bucket in own for var, x in bucket.items())
         others = ({**profile.opt, var: n} for var, n in opts if profile[var].max == OPEN)
-        valid = (x for x in others if all(y.slack.at(x) >= 0 for y in profile.relations))
+        valid = (x for x in others if all(y.holds(x) for y in profile.relations))
         return [profile, *(profile.at(x, profile.relations) for x in valid)]
 
 

@@ -49,6 +49,11 @@ class LayerKernel(NamedTuple):
     precomputed: Sequence[Array] | None = None
 
     @property
+    def bytes_by_array(self) -> dict[int, int]:
+        """Of the weights that it holds, by their identity, since kernels share them."""
+        return {id(x): x.nbytes for x in (*self.constants, *(self.precomputed or ()))}
+
+    @property
     def workspace(self) -> Index:
         """In the engine's sizes."""
         return self.code.workspace.substitute({x: y.index for x, y in self.sizes.items()})

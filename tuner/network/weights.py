@@ -46,10 +46,10 @@ class Weights:
 
     def _packed_once(self, call: LayerCall) -> LayerCall:
         first, *others = map(self._packed, call.kernels)
-        held = _bytes_by_array(first)
+        held = _on_device(first)
 
         def shares_them(kernel: LayerKernel) -> bool:
-            own = sum(size for x, size in _bytes_by_array(kernel).items() if x not in held)
+            own = sum(size for x, size in _on_device(kernel).items() if x not in held)
             return own <= max(_UNSHARED_PART * sum(held.values()), _UNSHARED_BYTES)
 
         return call._replace(kernels=[first, *filter(shares_them, others)])
@@ -82,8 +82,8 @@ class Weights:
         return data
 
 
-def _bytes_by_array(kernel: LayerKernel) -> dict[int, int]:
-    held = {id(x): x.nbytes for x in (*kernel.constants, *(kernel.precomputed or ()))}
+def _on_device(kernel: LayerKernel) -> dict[int, int]:
+    held = kernel.bytes_by_array
     if kernel.precomputed is None:  # a GPU packs for each kernel, when it is loaded
         held[id(kernel)] = sum(kernel.code.binary.precomputed)
     return held

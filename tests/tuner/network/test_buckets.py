@@ -24,12 +24,6 @@ def program_of(engine):
     return program
 
 
-def held_bytes(engine):
-    kernels = program_of(engine).kernels
-    arrays = {id(x): x for kernel in kernels for x in (*kernel.constants, *kernel.precomputed)}
-    return sum(x.nbytes for x in arrays.values())
-
-
 @pytest.fixture(scope="module")
 def engine(tmp_path_factory):
     return tuner.compile_model(dense(400, 520), db=tmp_path_factory.mktemp("db") / "empty.db")
@@ -53,7 +47,7 @@ def test_a_run_takes_the_kernel_for_its_size(engine, rows, scheduled):
 
 def test_the_kernels_share_one_copy_of_the_weights(engine):
     assert len(program_of(engine).kernels) == 2
-    assert held_bytes(engine) < 1.05 * normal(400, 520).nbytes
+    assert engine.weight_bytes < 1.05 * normal(400, 520).nbytes
 
 
 def test_four_bit_weights_are_shared_too():
@@ -66,7 +60,7 @@ def test_four_bit_weights_are_shared_too():
     )
     model.opset_import.add(domain="com.microsoft", version=1)
     engine = tuner.compile_model(model)
-    assert len(program_of(engine).kernels) == 2 and held_bytes(engine) < 1.5 * packed.nbytes
+    assert len(program_of(engine).kernels) == 2 and engine.weight_bytes < 1.5 * packed.nbytes
     for rows in (1, 5, 41):
         assert_agrees(engine, model, {"a": normal(rows, 512)})
 
@@ -75,7 +69,7 @@ def test_a_kernel_that_would_need_its_own_weights_is_left_out(monkeypatch):
     monkeypatch.setattr("tuner.space.cpu.tiling.TilingSketch.is_shared", lambda *_: False)
     engine = tuner.compile_model(dense(400, 520), "llvm -threads=1")
     assert len(program_of(engine).kernels) == 1
-    assert held_bytes(engine) < 1.3 * normal(400, 520).nbytes
+    assert engine.weight_bytes < 1.3 * normal(400, 520).nbytes
     x = normal(1, 400)
     assert_close(engine.run([x])[0], np.maximum(x @ normal(400, 520), 0), 1e-5)
 

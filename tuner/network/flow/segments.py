@@ -153,12 +153,8 @@ class _Cutter:
     def _segment(self, nodes: list[Node], inputs: list[Tensor], outputs: list[Tensor]) -> Step:
         new = {x: placeholder(x.shape, x.dtype, x.name) for x in inputs}
         for node in nodes:
-            if new.keys().isdisjoint(node.inputs):
-                continue
-            results = node.applied_to([new.get(x, x) for x in node.inputs])
-            for old, result in zip(node.outputs, results, strict=True):
-                if old not in inputs:
-                    result.name, new[old] = old.name, result
+            if not new.keys().isdisjoint(node.inputs):
+                new |= {old: x for old, x in node.redeclared(new).items() if old not in inputs}
         parameters = [new[x] for x in inputs]
         used = [
             *size_variables(x.op for x in parameters),

@@ -60,6 +60,13 @@ class Node:
             new.update(zip(op.outputs, rewired(op, new).outputs, strict=True))
         return [new[tensor] for tensor in self.outputs]
 
+    def redeclared(self, new: Mapping[Tensor, Tensor]) -> dict[Tensor, Tensor]:
+        """For each output, one of the same name that reads the `new` tensors instead."""
+        results = self.applied_to([new.get(x, x) for x in self.inputs])
+        for old, result in zip(self.outputs, results, strict=True):
+            result.name = old.name
+        return dict(zip(self.outputs, results, strict=True))
+
 
 class ModelGraph:
     def __init__(self, outputs: Iterable[Tensor]) -> None:

@@ -48,12 +48,8 @@ class Context(NamedTuple):
     interface: Interface
     around: Surroundings
 
-    def is_at_most(self, a: Any, b: Any) -> bool:
-        """Whether that is so of two extents at all the sizes that the model will be run at."""
-        return self.relations.holds(as_extent(b, "an extent") - as_extent(a, "an extent"))
-
     def assume_at_most(self, a: Any, b: Any) -> None:
-        """Inputs for which it is not are refused."""
+        """Inputs at which the first extent is the greater are refused."""
         self.relations.assume(as_extent(b, "an extent") - as_extent(a, "an extent"))
 
     def decide(self, condition: Any) -> bool:

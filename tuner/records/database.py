@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import hashlib
 import json
 import os
 import sqlite3
@@ -18,6 +19,7 @@ from urllib.parse import quote
 import platformdirs
 
 from targets import host
+from targets.device import Device
 from targets.llvm.jit import LLVM_VERSION
 from targets.output import SQLITE_SUFFIXES, Sources
 from te.version import __version__
@@ -214,6 +216,19 @@ class Database:
 
     def variant(self, record: Record, variant_id: str) -> StoredVariant:
         return self.variants(record)[variant_id]
+
+    def fingerprint(self, device: Device) -> str:
+        """A digest of the device's trials, which changes when one is added, re-timed or removed.
+
+        It is "" if there are none.
+        """
+        query = """SELECT task, variant, trace, status, seconds, retimed FROM trials WHERE task IN
+                   (SELECT id FROM tasks WHERE device = ? AND threads = ?) ORDER BY rowid"""
+        with self._explained():
+            rows = list(
+                map(tuple, self._connection.execute(query, [device.identity, device.threads]))
+            )
+        return hashlib.sha256(repr(rows).encode()).hexdigest() if rows else ""
 
     def _open(self, connection: sqlite3.Connection) -> None:
         self._connection = connection

@@ -9,7 +9,7 @@ which yields its calls to `unwind`, a trampoline:
 120
 """
 
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any, TypeVar
 
 Node = TypeVar("Node")
@@ -23,20 +23,22 @@ def postorder(roots: Iterable[Node], children: Callable[[Node], Iterable[Node]])
     """Every reachable node once, each after its children, the first child first."""
     order: list[Node] = []
     seen: set[int] = set()
-    path: list[Node] = []
-    pending = [iter(roots)]
-    while pending:
-        for node in pending[-1]:
-            if id(node) not in seen:
-                seen.add(id(node))
-                path.append(node)
-                pending.append(iter(children(node)))
-                break
+    path: list[tuple[Node, Iterator[Node]]] = []  # each node, and its siblings that are left
+    siblings = iter(roots)
+    while True:
+        for node in siblings:
+            if (key := id(node)) not in seen:
+                seen.add(key)
+                if below := children(node):
+                    path.append((node, siblings))
+                    siblings = iter(below)
+                    break
+                order.append(node)
         else:
-            pending.pop()
-            if path:
-                order.append(path.pop())
-    return order
+            if not path:
+                return order
+            node, siblings = path.pop()
+            order.append(node)
 
 
 def unwind(call: Recursion[Result]) -> Result:

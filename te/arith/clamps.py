@@ -38,6 +38,8 @@ def unclamped(index: Index, moving: Set[Var]) -> tuple[Index, list[Index]]:
     The two are equal wherever none of the indices in the list is negative.
     """
     slacks: list[Index] = []
+    if all(isinstance(atom, Var) for atom in index.terms):
+        return index, slacks
 
     def of_index(x: Index) -> Index:
         if all(isinstance(atom, Var) for atom in x.terms):

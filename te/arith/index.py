@@ -51,6 +51,10 @@ class Atom:
     def at(self, values: Mapping[Var, int]) -> int:
         raise NotImplementedError
 
+    def substitute(self, values: Mapping[Var, Index], memo: Memo | None) -> Index:
+        """As `Index.substitute`, for `values` that replace some variable of its."""
+        raise NotImplementedError
+
     def end(self, upper: bool) -> Index | None:
         """Its least or its greatest value in terms of other variables, where that is plain."""
         match self:
@@ -85,6 +89,9 @@ class Var(Atom):
     def at(self, values: Mapping[Var, int]) -> int:
         return values[self]
 
+    def substitute(self, values: Mapping[Var, Index], memo: Memo | None) -> Index:
+        return values[self]
+
     def __repr__(self) -> str:
         return self.name
 
@@ -95,14 +102,18 @@ class Compound(Atom):
     __match_args__ = ("operands",)
     apply: ClassVar[Callable[..., Index]]
     of_numbers: ClassVar[Callable[..., int]]
+    commutes: ClassVar[bool] = True
 
     def __init__(self, *operands: Index) -> None:
         self.operands = operands
-        self.variables = reduce(_union, [x.variables for x in operands])
-        self.nodes = 1 + sum(operand.nodes for operand in operands)
+        self.variables, self.nodes = _NO_VARIABLES, 1
+        for operand in operands:
+            self.variables = _union(self.variables, operand.variables)
+            self.nodes += operand.nodes
         self.low, self.high = self._range(*operands)
-        ordered = isinstance(self, Div | Mod)
-        self._key: Hashable = operands if ordered else frozenset(Counter(operands).items())
+        self._key: Hashable = operands
+        if self.commutes:
+            self._key = frozenset([(x, operands.count(x)) for x in operands])
         self._hash = hash((type(self), self._key))
 
     def _range(self, *operands: Index) -> tuple[float, float]:
@@ -129,6 +140,7 @@ class Compound(Atom):
 class Div(Compound):
     apply = staticmethod(operator.floordiv)
     of_numbers = staticmethod(lambda x, d: x // d if d else 0)
+    commutes = False
 
     def _range(self, *operands: Index) -> tuple[float, float]:
         x, d = operands
@@ -140,6 +152,7 @@ class Div(Compound):
 class Mod(Compound):
     apply = staticmethod(operator.mod)
     of_numbers = staticmethod(lambda x, d: x % d if d else 0)
+    commutes = False
 
     def _range(self, *operands: Index) -> tuple[float, float]:
         x, d = operands
@@ -189,19 +202,23 @@ class Index:
     __slots__ = ("_hash", "constant", "high", "low", "nodes", "terms", "variables")
 
     def __init__(self, terms: Mapping[Atom, int], constant: int = 0) -> None:
-        self.terms = terms
-        self.constant = constant
-        self.low: float = constant
-        self.high: float = constant
-        self.nodes = 1
-        self._hash: int | None = None
-        variables = _NO_VARIABLES
+        low: float = constant
+        high: float = constant
+        nodes, variables = 1, _NO_VARIABLES
         for atom, coefficient in terms.items():
-            self.low += coefficient * (atom.low if coefficient > 0 else atom.high)
-            self.high += coefficient * (atom.high if coefficient > 0 else atom.low)
-            self.nodes += atom.nodes
-            variables = _union(variables, atom.variables)
-        self.variables = variables
+            if coefficient > 0:
+                low += coefficient * atom.low
+                high += coefficient * atom.high
+            else:
+                low += coefficient * atom.high
+                high += coefficient * atom.low
+            nodes += atom.nodes
+            if not atom.variables <= variables:
+                variables = variables | atom.variables if variables else atom.variables
+        self.terms, self.constant = terms, constant
+        self.low, self.high = low, high
+        self.nodes, self.variables = nodes, variables
+        self._hash: int | None = None
 
     @staticmethod
     def of(value: Index | int) -> Index:
@@ -243,14 +260,28 @@ class Index:
         return self.format(lambda var: var.name)
 
     def __add__(self, other: Index | int) -> Index:
-        if not isinstance(other, int):
-            return _sum([(self, 1), (other, 1)])
-        if not self.terms:
-            return _constant(self.constant + other)
-        return Index(self.terms, self.constant + other) if other else self
+        if isinstance(other, int):
+            return self._shifted(other)
+        if not other.terms:
+            return self._shifted(other.constant)
+        return _sum([(self, 1), (other, 1)]) if self.terms else other._shifted(self.constant)
 
     def __sub__(self, other: Index | int) -> Index:
-        return self + -other if isinstance(other, int) else _sum([(self, 1), (other, -1)])
+        if isinstance(other, int):
+            return self._shifted(-other)
+        return _sum([(self, 1), (other, -1)]) if other.terms else self._shifted(-other.constant)
+
+    def _shifted(self, number: int) -> Index:
+        """`self + number`, which is most of all arithmetic, and need not look at the terms."""
+        if not number:
+            return self
+        if not self.terms:
+            return _constant(self.constant + number)
+        new = Index.__new__(Index)
+        new.terms, new.constant = self.terms, self.constant + number
+        new.low, new.high = self.low + number, self.high + number
+        new.nodes, new.variables, new._hash = self.nodes, self.variables, None
+        return new
 
     def __rsub__(self, other: int) -> Index:
         return -self + other
@@ -262,10 +293,13 @@ class Index:
         if isinstance(other, int):
             if other == 1:
                 return self
-            terms = {atom: k * other for atom, k in self.terms.items()} if other else {}
-            return Index(terms, self.constant * other)
+            if not (other and self.terms):
+                return _constant(self.constant * other)
+            return Index({a: k * other for a, k in self.terms.items()}, self.constant * other)
         if not other.terms:
             return self * other.constant
+        if not self.terms:
+            return other * self.constant
         parts = [(self, other.constant), (Index(other.terms), self.constant)]
         for a, j in self.terms.items():
             for b, k in other.terms.items():
@@ -294,21 +328,21 @@ class Index:
 
         Calls that share a `memo` simplify each atom only once for the same values of its variables.
         """
-        if values.keys().isdisjoint(self.variables):
+        replaced = values.keys()
+        if replaced.isdisjoint(self.variables):
             return self
         kept: dict[Atom, int] = {}
-        parts = []
+        parts, constant = [], self.constant
         for atom, coefficient in self.terms.items():
-            if values.keys().isdisjoint(atom.variables):
+            if replaced.isdisjoint(atom.variables):
                 kept[atom] = coefficient
-            elif isinstance(atom, Var):
-                parts.append((values[atom], coefficient))
+            elif (value := atom.substitute(values, memo)).terms:
+                parts.append((value, coefficient))
             else:
-                assert isinstance(atom, Compound)
-                parts.append((atom.substitute(values, memo), coefficient))
-        if not any(value.terms for value, _ in parts):  # as in unrolling: nothing to simplify
-            return Index(kept, self.constant + sum(value.constant * k for value, k in parts))
-        return _sum([(Index(kept), 1), *parts], self.constant)
+                constant += value.constant * coefficient
+        if not parts:  # as in unrolling: nothing to simplify
+            return Index(kept, constant) if kept else _constant(constant)
+        return _sum(parts, constant, kept)
 
     def at(self, values: Mapping[Var, int]) -> int:
         """The number that this index is, given all its variables."""
@@ -319,8 +353,9 @@ class Index:
 
     def stride(self, var: Var) -> int | None:
         """How much the index grows with each step of `var`, if that is a constant."""
-        if any(var in atom.variables for atom in self.terms if atom is not var):
-            return None
+        for atom in self.terms:
+            if var in atom.variables and atom is not var:
+                return None
         return self.terms.get(var, 0)
 
     def steps(self, var: Var, values: Iterable[int]) -> tuple[Index, list[int]] | None:
@@ -337,7 +372,9 @@ class Index:
         return Index(chosen), Index(others, self.constant)
 
     def without(self, atom: Atom) -> Index:
-        return self.partition(lambda other, _: other == atom)[1]
+        terms = dict(self.terms)
+        terms.pop(atom, None)
+        return Index(terms, self.constant)
 
     def format(self, name: Callable[[Var], str]) -> str:
         """The index as a Python expression."""
@@ -431,20 +468,23 @@ def _floor_divide(n: float, d: float) -> float:
     return n // d if math.isfinite(d) else -(n < 0)
 
 
-def _sum(parts: Iterable[tuple[Index, int]], constant: int = 0) -> Index:
-    """The sum of indices, each times its scale."""
-    terms: dict[Atom, int] = {}
+def _sum(
+    parts: Iterable[tuple[Index, int]], constant: int = 0, terms: dict[Atom, int] | None = None
+) -> Index:
+    """The sum of indices, each times its scale, added to `constant` and into `terms`."""
+    terms = terms or {}
     for index, scale in parts:
         constant += scale * index.constant
         for atom, coefficient in index.terms.items():
             terms[atom] = terms.get(atom, 0) + scale * coefficient
-    terms = {atom: k for atom, k in terms.items() if k}
+    if not all(terms.values()):
+        terms = {atom: k for atom, k in terms.items() if k}
     return _join_digits(Index(terms, constant)) if terms else _constant(constant)
 
 
 def _join_digits(x: Index) -> Index:
     """`f//n*n + f%n` is `f`, and `f//n%m*n + f%n` is `f%(n*m)`."""
-    if len(x.terms) < 2:
+    if len(x.terms) < 2 or Mod not in map(type, x.terms):
         return x
     remainders = [atom for atom in x.terms if isinstance(atom, Mod)]
     # Where `n` is a size, the upper digit is one factor of a product.
@@ -475,11 +515,12 @@ def _join_digits(x: Index) -> Index:
 
 def _split(x: Index, n: int) -> tuple[Index, Index]:
     """`(q, r)` with `x == q*n + r`, where `q` takes the multiples of `n`."""
-    multiples, rest = x.partition(lambda _, k: k % n == 0)
+    multiples = {atom: k // n for atom, k in x.terms.items() if k % n == 0}
+    rest = Index({a: k for a, k in x.terms.items() if k % n}, x.constant) if multiples else x
     carry = x.constant // n
     if math.isfinite(rest.low) and rest.high < (rest.low // n + 1) * n:
         carry = int(rest.low // n)
-    return Index({atom: k // n for atom, k in multiples.terms.items()}, carry), rest - carry * n
+    return Index(multiples, carry) if multiples else _constant(carry), rest - carry * n
 
 
 def _coarser_units(x: Index, n: int) -> Iterator[tuple[int, Index, Index]]:
@@ -494,6 +535,8 @@ def _div(x: Index, n: int) -> Index:
     """`x // n`. Multiples of `n` come out whole, and what is left may vanish by its range."""
     if n <= 0:
         return _div(-x, -n) if n else ZERO
+    if n == 1:
+        return x
     whole, x = _split(x, n)
     if x.low >= 0 and x.high < n:
         return whole

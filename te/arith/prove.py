@@ -91,4 +91,4 @@ class _Search:
 
 def _lowest_terms(claim: Index) -> Index:
     """`4*i - 1 >= 0` is `i - 1 >= 0`: rounding down loses nothing among integers."""
-    return claim // (math.gcd(*claim.terms.values()) or 1)
+    return claim // divisor if (divisor := math.gcd(*claim.terms.values())) > 1 else claim

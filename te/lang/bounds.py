@@ -63,10 +63,13 @@ class _Guard(NamedTuple):
 
 def with_proved_reads(name: str, axes: Sequence[Axis], body: Sequence[Expr]) -> list[Expr]:
     """`body`, with each read's safety marked. One that is surely wrong is refused."""
-    reductions = [node for node in nodes(body) if isinstance(node, Reduce)]
+    parts = nodes(body)
+    reductions = [node for node in parts if isinstance(node, Reduce)]
     all_axes = [*axes, *(axis for reduction in reductions for axis in reduction.axes)]
-    reads = [node for node in nodes(body) if isinstance(node, Read)]
+    reads = [node for node in parts if isinstance(node, Read)]
     doubtful = {read for read in reads if not _is_proved(read, [], all_axes)}
+    if not doubtful and all(x.safety is Safety.PROVED and not x.deferred for x in reads):
+        return list(body)
     unproved: set[Expr] = set()
     deferred: dict[Expr, set[int]] = {}
     for read, guard in _guarded_reads(body, doubtful, unproved):
@@ -261,6 +264,9 @@ def _limits(read: Read) -> list[Index]:
 
 
 def _is_proved(read: Read, guards: Sequence[_Guard], axes: Sequence[Axis]) -> bool:
+    pairs = zip(read.operands, read.tensor.extents, strict=True)
+    if all(_is_plainly_within(index, extent) for index, extent in pairs):
+        return True
     facts = [fact for guard in guards for fact in guard.facts]
     used = set(nodes(read.operands))
     running = [axis for axis in axes if not axis.is_reduction or axis in used]
@@ -268,6 +274,13 @@ def _is_proved(read: Read, guards: Sequence[_Guard], axes: Sequence[Axis]) -> bo
         return True  # It is never reached.
     facts += [_unless_empty(axis.extent) - 1 for axis in running if axis.extent.terms]
     return all(prove(limit, facts) for limit in _limits(read))
+
+
+def _is_plainly_within(index: Expr, extent: Index) -> bool:
+    """Whether it is an axis of just that extent, or its range shows it. Most need no proof."""
+    if isinstance(index, Axis) and index.start == ZERO and index.extent == extent:
+        return True
+    return as_index(index).low >= 0 and as_index(index).high < extent.low
 
 
 def _unless_empty(extent: Index) -> Index:

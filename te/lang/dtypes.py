@@ -32,6 +32,8 @@ def to_numpy(dtype: str) -> np.dtype[Any]:
 
 def canonical(dtype: npt.DTypeLike) -> str:
     """The name of a dtype given in any way that NumPy accepts, or as "fp16" or "bf16"."""
+    if type(dtype) is str and dtype in ALL and dtype != "bfloat16":  # NumPy is slow to name one
+        return dtype
     try:
         known = to_numpy(_SHORT.get(dtype.lower(), dtype)) if isinstance(dtype, str) else dtype
         name = None if known is None else np.dtype(known).name

@@ -15,7 +15,7 @@ import numbers
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextvars import ContextVar
-from functools import reduce
+from functools import cache, reduce
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -72,9 +72,11 @@ class Expr:
     def __init__(self, dtype: str, operands: Sequence[Expr] = ()) -> None:
         self.dtype = dtype
         self.operands = tuple(operands)
-        self.reads_data |= any(operand.reads_data for operand in operands)
         # Whether it holds a read that is only safe under the conditions around it.
-        self.needs_guard: bool = any(operand.needs_guard for operand in operands)
+        self.needs_guard = False
+        for operand in operands:
+            self.reads_data |= operand.reads_data
+            self.needs_guard |= operand.needs_guard
         self._index: Index | None = None  # `indexing` keeps the canonical form here
 
     def with_operands(self, operands: Sequence[Expr]) -> Expr:
@@ -255,9 +257,12 @@ class Const(Expr):
 
     def __init__(self, value: Any, dtype: str) -> None:
         super().__init__(dtype)
+        self.value: float = value
+        if type(value) is int and dtype == dtypes.INDEX and abs(value) < 2**63:  # as most are
+            return
         try:
             with np.errstate(over="ignore"):
-                self.value: float = dtypes.to_numpy(dtype).type(value).item()
+                self.value = dtypes.to_numpy(dtype).type(value).item()
         except (OverflowError, ValueError):
             raise DeclarationError(
                 f"{value} does not fit {dtype}; widen the other operand with .astype"
@@ -415,11 +420,12 @@ class Call(Expr):
 
 
 TRUE = Const(True, "bool")
+_operands_of = operator.attrgetter("operands")
 
 
 def nodes(roots: Iterable[Expr]) -> list[Expr]:
     """Every node once, operands first."""
-    return postorder(roots, lambda node: node.operands)
+    return postorder(roots, _operands_of)
 
 
 def rewrite(
@@ -430,11 +436,14 @@ def rewrite(
     for node in nodes(roots):
         operands = [new[operand] for operand in node.operands]
         replacement = replace(node, operands)
-        if replacement is None:
-            same = all(a is b for a, b in zip(operands, node.operands, strict=True))
-            replacement = node if same else node.with_operands(operands)
-        new[node] = replacement
+        new[node] = over(node, operands) if replacement is None else replacement
     return [new[root] for root in roots]
+
+
+def over(node: Expr, operands: Sequence[Expr]) -> Expr:
+    """A node with these operands: itself, if they are its own."""
+    same = all(map(operator.is_, operands, node.operands))
+    return node if same else node.with_operands(operands)
 
 
 def as_expr(value: Any) -> Expr:
@@ -446,8 +455,9 @@ def as_expr(value: Any) -> Expr:
     if isinstance(value, np.generic | np.ndarray) and value.ndim == 0:
         return Const(value, dtypes.canonical(value.dtype))
     if isinstance(value, int | float):
-        kind = next(kind for kind in (bool, int, float) if isinstance(value, kind))
-        return Const(value, dtypes.canonical(kind))
+        if isinstance(value, float):
+            return Const(value, "float64")
+        return Const(value, "bool" if isinstance(value, bool) else dtypes.INDEX)
     hint = "; give it all its indices" if hasattr(value, "op") else ""
     raise DeclarationError(f"expected an expression or a number, got {value!r}{hint}")
 
@@ -513,35 +523,43 @@ def power(base: ExprLike, exponent: ExprLike) -> Expr:
 
 
 def is_python_number(value: ExprLike) -> bool:
-    return isinstance(value, numbers.Real) and not isinstance(value, bool | np.generic)
+    return not isinstance(value, (Expr, bool, np.generic)) and isinstance(value, numbers.Real)
 
 
 def _promote(op: Op, operands: Sequence[ExprLike]) -> tuple[list[Expr], str]:
     """The operands cast as a NumPy function would cast them, and the dtype of its result."""
-    function = getattr(np, _PROMOTES_LIKE.get(op, op.value))
-    if all(map(is_python_number, operands)):
-        operands = [as_expr(operand) for operand in operands]
     typed = [None if is_python_number(x) else as_expr(x) for x in operands]
-    meets_float = any(x is not None and x.dtype in dtypes.FLOATS for x in typed)
-    kinds: list[Any] = []
+    given = [x.dtype for x in typed if x is not None]
+    if not given:
+        return _promote(op, [as_expr(operand) for operand in operands])
+    meets_float = any(dtype in dtypes.FLOATS for dtype in given)
+    kinds: list[str | type] = []
     for operand, expr in zip(operands, typed, strict=True):
         if expr is None:
             kinds.append(int if isinstance(operand, int) else float)
         else:
             # `total / n` keeps its dtype whether the extent `n` is a Python int or symbolic.
-            kinds.append(int if meets_float and _is_extent(expr) else dtypes.to_numpy(expr.dtype))
+            kinds.append(int if meets_float and _is_extent(expr) else expr.dtype)
+    *inputs, result = _resolved(op, *kinds)
+    cast = [
+        Const(operand, dtype) if expr is None else converted(expr, dtype)
+        for operand, expr, dtype in zip(operands, typed, inputs, strict=True)
+    ]
+    return cast, result
+
+
+@cache
+def _resolved(op: Op, *kinds: str | type) -> list[str]:
+    """The dtypes of the operands and of the result, given dtypes and the types of bare numbers."""
+    function = getattr(np, _PROMOTES_LIKE.get(op, op.value))
+    given = [dtypes.to_numpy(kind) if isinstance(kind, str) else kind for kind in kinds]
     try:
-        *inputs, result = function.resolve_dtypes((*kinds, None))
+        return [dtype.name for dtype in function.resolve_dtypes((*given, None))]
     except TypeError:
-        listed = " and ".join(getattr(kind, "__name__", None) or kind.name for kind in kinds)
+        listed = " and ".join(kind if isinstance(kind, str) else kind.__name__ for kind in kinds)
         raise DeclarationError(
             f"{op.value} is not defined for {listed}; convert with .astype"
         ) from None
-    cast = [
-        Const(operand, dtype.name) if expr is None else converted(expr, dtype.name)
-        for operand, expr, dtype in zip(operands, typed, inputs, strict=True)
-    ]
-    return cast, result.name
 
 
 def _is_extent(expr: Expr) -> bool:

@@ -49,17 +49,17 @@ class Unknown(Var):
 
 def as_index(expr: Expr) -> Index:
     """The canonical form of an integer expression."""
-
-    def pending(node: Expr) -> list[Expr]:
-        operands = node.operands if isinstance(node, Call) else ()
-        return [x for x in operands if x._index is None and x.dtype in dtypes.INTEGERS]
-
     if expr._index is None:
-        for node in postorder([expr], pending):
+        for node in postorder([expr], _unconverted):
             index = _convert(node)
             node._index = index if index and _fits(index, node.dtype) else Unknown(node).index
     assert expr._index is not None
     return expr._index
+
+
+def _unconverted(node: Expr) -> list[Expr]:
+    operands = node.operands if isinstance(node, Call) else ()
+    return [x for x in operands if x._index is None and x.dtype in dtypes.INTEGERS]
 
 
 def exact_index(expr: Expr) -> Index | None:
@@ -67,13 +67,13 @@ def exact_index(expr: Expr) -> Index | None:
     if expr.dtype not in dtypes.INTEGERS:
         return None
     index = as_index(expr)
-    return None if any(isinstance(var, Unknown) for var in index.variables) else index
+    return None if Unknown in map(type, index.variables) else index
 
 
 def unknowns(indices: Iterable[Index]) -> list[Unknown]:
     """The unknowns in some indices, from left to right."""
     atoms = postorder(
-        (atom for index in indices for atom in index.terms),
+        (x for index in indices if Unknown in map(type, index.variables) for x in index.terms),
         lambda atom: [x for operand in getattr(atom, "operands", ()) for x in operand.terms],
     )
     return [atom for atom in atoms if isinstance(atom, Unknown)]
@@ -198,7 +198,7 @@ def _fits(index: Index, dtype: str) -> bool:
         return False
     if math.isinf(index.high - index.low):
         # Sizes are lengths in memory, so that modest multiples of them stay within int64.
-        modest = all(abs(k) < 2**31 for k in (index.constant, *index.terms.values()))
+        modest = max(map(abs, (index.constant, *index.terms.values()))) < 2**31
         is_open = any(isinstance(var, Unknown) and var.high > 2**32 for var in index.variables)
         return dtype == dtypes.INDEX and modest and not is_open
     low, high = dtypes.integer_range(dtype)

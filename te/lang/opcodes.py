@@ -9,6 +9,8 @@ from typing import Any
 class Op(enum.Enum):
     """An elementwise operation. The value is the name of the NumPy function that defines it."""
 
+    __hash__ = object.__hash__  # an enum's own is slow, and passes look operations up all the time
+
     ADD = "add"
     SUB = "subtract"
     MUL = "multiply"

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
 
-from te.lang.expr import TRUE, Call, Const, Expr, rewrite
+from te.lang.expr import TRUE, Call, Const, Expr, over, rewrite
 from te.lang.tensor import Read
 
 
@@ -20,8 +20,7 @@ def merged(roots: Sequence[Expr]) -> list[Expr]:
 
     def shared(node: Expr, operands: list[Expr]) -> Expr:
         if (label := _label(node, operands)) not in first:
-            same = all(a is b for a, b in zip(operands, node.operands, strict=True))
-            first[label] = node if same else node.with_operands(operands)
+            first[label] = over(node, operands)
         return first[label]
 
     return rewrite(roots, shared)

@@ -134,18 +134,26 @@ def realize(outputs: Sequence[Tensor], decisions: Mapping[Application, Decision]
     return realized
 
 
+def _check_arity(formula: Callable[..., Any], inputs: Sequence[Tensor]) -> None:
+    try:
+        inspect.signature(formula).bind(*inputs)
+    except TypeError:
+        raise DeclarationError(
+            f"it was given {len(inputs)} inputs, expected {inspect.signature(formula)}"
+        ) from None
+
+
 def declared(
     operator: Definition, formula: Callable[..., Any], inputs: Sequence[Tensor]
 ) -> tuple[Tensor, ...]:
     """The outputs of one of an operator's formulas. Each is a tensor of its own."""
     with blamed(operator.name, "its formula"):
         try:
-            inspect.signature(formula).bind(*inputs)
+            returned = formula(*inputs)
         except TypeError:
-            raise DeclarationError(
-                f"it was given {len(inputs)} inputs, expected {inspect.signature(formula)}"
-            ) from None
-        results = listed_tensors(formula(*inputs), "the result of a formula")
+            _check_arity(formula, inputs)
+            raise
+        results = listed_tensors(returned, "the result of a formula")
         if not results:
             raise DeclarationError("it has 0 outputs, expected at least 1")
         if strays := input_placeholders(reached_without(results, inputs)):

@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from te import lang
+from te import arith, lang
 from te.arith.equations import quotient
 from te.lang import Expr, Tensor, dtypes
 from te.lang.indexing import as_extent, int_or_expr
@@ -68,7 +68,7 @@ def ceil_div(extent: Any, divisor: int) -> Any:
 
 
 def product(extents: Iterable[Any]) -> Any:
-    return simplified(math.prod(extents))
+    return int_or_expr(arith.product(as_extent(x, "an extent") for x in extents))
 
 
 def exact_quotient(subject: str, extent: Any, divisor: Any) -> Any:

@@ -38,7 +38,7 @@ def _is_narrow(elements: int, terms: int, cpu: Cpu) -> bool:
 
 
 def _lowers(schedule: Schedule, args: Sequence[Tensor], cpu: Cpu) -> bool:
-    cpu.pipeline.lower(schedule, args)
+    cpu.pipeline.lower(schedule, args, until="check_unrolling")  # no later pass refuses any
     return True
 
 

@@ -23,6 +23,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -99,17 +100,17 @@ class Access:
     def item_bytes(self) -> int:
         return dtypes.size_of(self.tensor.dtype)
 
-    @property
+    @cached_property
     def size_bytes(self) -> float:
         """Of the whole tensor."""
         return float(self.shape.prod() * self.item_bytes)
 
-    @property
+    @cached_property
     def depends(self) -> Array:
         """Per axis: whether it moves the access."""
         return np.asarray(self.slopes.any(axis=0))
 
-    @property
+    @cached_property
     def is_exact(self) -> Array:
         """Per axis: whether it is the whole index of a dimension."""
         return np.array([axis in self.exact for axis in range(len(self.strides))], bool)
@@ -123,9 +124,13 @@ class Access:
 
     def extents(self, boxes: Array) -> Array:
         """The elements covered in each dimension while the axes run through each box."""
-        # Unlike `@`, this leaves each dimension contiguous over the candidates.
-        moved = np.moveaxis(np.tensordot(self.slopes, boxes - 1, (1, -1)), 0, -1)
-        return np.asarray(np.minimum(np.ceil(moved) + (self.spread + 1), self.shape))
+        # Transposed, each axis and each dimension stays contiguous over the candidates.
+        others = boxes.T.shape[1:]
+        covered = self.slopes @ (boxes.T - 1.0).reshape(boxes.shape[-1], math.prod(others))
+        np.ceil(covered, out=covered)
+        covered += self.spread[:, None] + 1
+        np.minimum(covered, self.shape[:, None], out=covered)
+        return np.asarray(covered.reshape((len(self.shape), *others)).T)
 
 
 @dataclass(frozen=True, eq=False)
@@ -404,12 +409,13 @@ class _Analyser:
         groups: dict[tuple[ir.Buffer, tuple[Index, ...]], list[Sequence[Index]]] = defaultdict(list)
         origins: dict[tuple[ir.Buffer, tuple[Index, ...]], set[Read]] = defaultdict(set)
         chosen_by: dict[ir.Value, set[Var]] = {}
-        words = {x: first for x in ir.parts(roots) if (first := first_of_whole_word(x))}
+        parts = ir.parts(roots)
+        words = {x: first for x in parts if (first := first_of_whole_word(x))}
         fields = {first.buffer: len(word.operands) for word, first in words.items()}
-        dots = [x for x in ir.parts(roots) if isinstance(x, ir.Apply) and x.op in DOT_OPERATIONS]
+        dots = [x for x in parts if isinstance(x, ir.Apply) and x.op in DOT_OPERATIONS]
         making_words = set(ir.parts([word for dot in dots for word in dot.operands]))
         shared: dict[tuple[bool, ...], float] = defaultdict(float)
-        for value in ir.parts(roots):
+        for value in parts:
             own = (var for index in ir.own_indices(value) for var in index.variables)
             inherited = (chosen_by[operand] for operand in value.operands)
             chosen_by[value] = self.selectors.intersection(own).union(*inherited)
@@ -417,10 +423,11 @@ class _Analyser:
                 continue  # unrolling makes the choice
             if isinstance(value, ir.Load):
                 indices = [index.substitute(self.sizes) for index in value.indices]
-                for slack in unclamped(indices[-1], self.loops)[1] if indices else ():
+                plain = [unclamped(index, self.loops) for index in indices]
+                for slack in plain[-1][1] if indices else ():
                     tested |= slack.variables
-                plain = [unclamped(index, self.loops)[0] for index in indices]
-                groups[key := (value.buffer, tuple(x - x.constant for x in plain))].append(indices)
+                key = value.buffer, tuple(x - x.constant for x, _ in plain)
+                groups[key].append(indices)
                 origins[key] |= self.translator.origins[value]
             elif isinstance(value, ir.Predicate):
                 tested |= value.index.variables

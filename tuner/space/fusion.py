@@ -26,6 +26,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence, Set
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -80,11 +81,16 @@ class Producer:
         """Whether it widens narrow constants, its parts."""
         return self.summary is not None and self.summary.stage.unpacking_periods is not None
 
+    @cached_property
+    def indirect_reads(self) -> list[Access]:
+        """Its `sources`, against the anchor's axes."""
+        return [through(self, x) for x in self.sources]
+
     @property
     def constants(self) -> list[Access]:
         """What it is a copy of, or the parts that it unpacks, against the anchor's axes."""
         if self.unpacks:
-            return [through(self, x) for x in self.sources]
+            return self.indirect_reads
         return [self.use] if self.is_constant else []
 
     @property
@@ -104,7 +110,7 @@ class Producer:
         work: float = self.use.shape.prod() * self.terms
         return work >= _PRODUCER_WORTH_THREADS and not self.is_constant
 
-    @property
+    @cached_property
     def vector_axis(self) -> int:
         """The axis of its own along which it is vectorized, unless it is blocked."""
         if (summary := self.summary) and summary.interleaves:
@@ -123,7 +129,7 @@ class Producer:
 
 @dataclass(eq=False)
 class Group:
-    """The stages of one loop nest."""
+    """The stages of one loop nest. Nothing is derived from it until `form_groups` has finished."""
 
     graph: Graph
     constants: Set[StageState]  # the stages that run at build
@@ -144,7 +150,7 @@ class Group:
     def members(self) -> list[Summary]:
         return [self.epilogue, self.anchor, *(x.summary for x in self.producers if x.summary)]
 
-    @property
+    @cached_property
     def is_whole(self) -> Array:
         """Per axis of the anchor: whether each element of the epilogue reads all of it."""
         partners = self.partners + [0] * (len(self.anchor.axes) - len(self.partners))
@@ -156,7 +162,7 @@ class Group:
         sums = self.anchor.extents[: self.anchor.spatial].prod()
         return float(self.epilogue.extents.prod() / sums) if self.is_whole.any() else 1
 
-    @property
+    @cached_property
     def store(self) -> Access:
         """The epilogue's, against the anchor's axes."""
         return self.from_epilogue(self.epilogue.store)
@@ -167,7 +173,7 @@ class Group:
         of_epilogue = self.is_fused * self.epilogue.step.instructions * self.results_per_sum
         return self.anchor.finish.instructions + of_epilogue
 
-    @property
+    @cached_property
     def finishing_reads(self) -> list[Access]:
         """What those instructions read, against the anchor's axes."""
         reads = self.epilogue.step.accesses if self.is_fused else []

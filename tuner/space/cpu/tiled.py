@@ -35,7 +35,7 @@ from te.lang.expr import Axis
 from te.lang.tensor import ComputeOp, Tensor
 from tuner.space.analysis import NO_AXIS, Access
 from tuner.space.cpu.estimate import estimate
-from tuner.space.cpu.tiling import INLINE, ROOT, ROW, STREAMS, TILE, Tiling, TilingSketch
+from tuner.space.cpu.tiling import INLINE, ROOT, ROW, STREAMS, TILE, Tiling, TilingSketch, distinct
 from tuner.space.emitter import Emitter, in_order, mark, permute
 from tuner.space.fusion import PRODUCER_VECTORS, Producer
 from tuner.space.sketch import Choice, Choices, Features, population_of
@@ -51,7 +51,12 @@ class Tiled(TilingSketch):
     name = ""  # so that its knobs are called as they are in the oldest records
 
     def estimate(self, choices: Choices) -> tuple[Array, Features]:
-        return estimate(self, self.decode(choices))
+        """Half of a point's neighbours mean the same as another, and are estimated once."""
+        tilings, places = distinct(self.decode(choices))
+        seconds, features = estimate(self, tilings)
+        return seconds[places], features | {
+            name: x[places] for name, x in features.items() if isinstance(x, np.ndarray)
+        }
 
     def emit(self, e: Emitter, choice: Choice) -> None:
         tilings = self.decode(population_of(choice))

@@ -26,6 +26,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from functools import cached_property
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -35,7 +36,7 @@ from schedules.state import LoopKind
 from targets.llvm.cpu import Cpu
 from te.lang.dtypes import Array
 from tuner.space.analysis import NO_AXIS, Access
-from tuner.space.fusion import Group, Producer, through
+from tuner.space.fusion import Group, Producer
 from tuner.space.sketch import Choices, Options, Sketch
 
 # Where a producer is computed, from the outside in. An inlined copy is no copy.
@@ -76,6 +77,14 @@ class Tiling(NamedTuple, Generic[_T]):
     # For each producer:
     places: _T
     blocked: _T
+
+
+def distinct(tilings: Tiling[Array]) -> tuple[Tiling[Array], Array]:
+    """A population without its repeats, and the place in it of each original candidate."""
+    rows = np.ascontiguousarray(np.column_stack(tilings), np.int64)
+    as_bytes = rows.view(f"V{rows.shape[1] * rows.itemsize}").ravel()
+    _, firsts, places = np.unique(as_bytes, return_index=True, return_inverse=True)
+    return Tiling(*(x.T.take(firsts, axis=-1).T for x in tilings)), places
 
 
 class TilingSketch(Sketch[Cpu]):
@@ -141,8 +150,9 @@ class TilingSketch(Sketch[Cpu]):
         axes, (rows, vectors) = self.axes, choices["register tile"].T
         vector_axis, row_axis = choices["vector axis"], choices["row axis"]
         row_axis = np.where((row_axis == vector_axis) | (rows == 1), NO_AXIS, row_axis)
-        is_vector, is_row = axes == vector_axis[:, None], axes == row_axis[:, None]
-        register = np.select([is_vector, is_row], [vectors[:, None] * self.lanes, rows[:, None]], 1)
+        is_vector, is_row = self.is_axis(vector_axis), self.is_axis(row_axis)
+        register = np.where(is_row, rows[:, None], 1)
+        register = np.where(is_vector, vectors[:, None] * self.lanes, register)
         register = np.minimum(np.where(self.anchor.is_selector, np.inf, register), self.extents)
         # A tile that divides the block lies in step with the panels that are packed for it.
         for n in np.flatnonzero(self.anchor.is_cut).tolist():
@@ -152,7 +162,8 @@ class TilingSketch(Sketch[Cpu]):
 
         vector_reduces = (is_vector & ~self.is_spatial).any(axis=1)
         order = np.where(vector_reduces, 0, choices["reduction order"])
-        unrolled = self._unrolled(order, np.where(vector_reduces, 1, choices["unroll"]))
+        unrolled = self._unrolled[order, np.where(vector_reduces, 1, choices["unroll"])]
+        unrolled = np.asfortranarray(unrolled)
 
         # Tiles are counted rather than sized, so that they come out nearly equal.
         parts, unit = np.ones_like(register), register * unrolled
@@ -171,7 +182,7 @@ class TilingSketch(Sketch[Cpu]):
 
         # The sweep is the innermost loop that has more than one iteration.
         moves = (tile > register) & self.is_spatial
-        is_possible = (moves & (axes == choices["sweep axis"][:, None])).any(axis=1)
+        is_possible = (moves & self.is_axis(choices["sweep axis"])).any(axis=1)
         last_moving = np.where(moves, axes, NO_AXIS).max(axis=1, initial=NO_AXIS)
         tiling = Tiling(
             vector_axis=vector_axis,
@@ -192,6 +203,14 @@ class TilingSketch(Sketch[Cpu]):
         )
         return tiling._replace(is_matrix=self._fits_matrix(tiling)) if self.matrix else tiling
 
+    def is_axis(self, chosen: Array) -> Array:
+        """For each candidate and axis, whether it is the chosen one.
+
+        NumPy reduces over a few axes many times faster if each is contiguous over the candidates.
+        So is this, and whatever is computed from it.
+        """
+        return np.asarray(self.axes[:, None] == chosen).T
+
     def is_shared(self, producer: Producer) -> bool:
         """Whether kernels for other sizes read it too. Streams suit register tiles of any width."""
         return self.group.shares_constants and producer.is_constant
@@ -204,7 +223,7 @@ class TilingSketch(Sketch[Cpu]):
         """The rows' words must be neighbours along the depth, and the others along the lanes."""
         assert self.matrix
         depths = np.array([order[-1] for order in self.orders])[t.order]
-        sides = [self.axes == axis[:, None] for axis in (t.row_axis, t.vector_axis, depths)]
+        sides = [self.is_axis(axis) for axis in (t.row_axis, t.vector_axis, depths)]
         fits, (is_row, is_vector, is_depth) = ~t.slides.any(axis=1), sides
         for side, lengths in zip(sides, self.matrix.shapes, strict=True):
             length = (side * np.where(self.is_spatial, t.register, t.unrolled)).sum(axis=1)
@@ -245,8 +264,12 @@ class TilingSketch(Sketch[Cpu]):
                 blocked[:, n] = np.where(lines > 1, STREAMS, PANELS)
         return blocked
 
-    def _unrolled(self, order: Array, budget: Array) -> Array:
-        """Inner reduce axes are unrolled whole while the budget lasts, or the innermost in part."""
+    @cached_property
+    def _unrolled(self) -> Array:
+        """The terms that are unrolled along each axis, by order and by budget.
+
+        Inner reduce axes are unrolled whole while the budget lasts, or the innermost in part.
+        """
         table = np.ones((len(self.orders), max(_UNROLL_BUDGETS) + 1, len(self.extents)))
         for (n, axes), steps in itertools.product(enumerate(self.orders), _UNROLL_BUDGETS):
             left = steps
@@ -259,7 +282,7 @@ class TilingSketch(Sketch[Cpu]):
                 if extent > left:
                     break
                 left //= extent
-        return np.asarray(table[order, budget])
+        return table
 
     def _vector_axes(self) -> list[int]:
         """Axes along which something is contiguous, or can be packed to be."""
@@ -307,7 +330,7 @@ class TilingSketch(Sketch[Cpu]):
 
 def _streamed(group: Group, cpu: Cpu) -> list[Access]:
     """The group's uses of tensors that are stored whole, and too large to stay in L2."""
-    indirect = [through(producer, x) for producer in group.producers for x in producer.sources]
+    indirect = [x for producer in group.producers for x in producer.indirect_reads]
     inside = {producer.use.source for producer in group.producers if producer.summary}
     uses = [*group.anchor.step.accesses, *indirect, group.store]
     outside = [x for x in uses if x.source not in inside and not x.source.attachment]

@@ -153,7 +153,8 @@ def _conflicts(g: Geometry) -> Array:
     for access in g.group.anchor.step.accesses if g.group.anchor.reduces else ():
         producer = g.group.producer_of(access)
         is_in_place = g.place_of(producer) == INLINE if producer else True
-        excess = np.maximum(excess, is_in_place * g.lines_too_many(access, g.is_row))
+        too_many = g.lines_too_many(access, g.tiling.row_axis, g.height)
+        excess = np.maximum(excess, is_in_place * too_many)
     return excess
 
 

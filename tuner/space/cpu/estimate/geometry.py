@@ -7,7 +7,7 @@ import numpy as np
 from targets.llvm.shuffles import QUAD
 from te.lang.dtypes import Array
 from tuner.space.analysis import Access
-from tuner.space.cpu.tiling import Tiling, TilingSketch
+from tuner.space.cpu.tiling import ROOT, ROW, Tiling, TilingSketch
 from tuner.space.fusion import Producer
 from tuner.space.sketch import Features
 
@@ -25,7 +25,7 @@ class Geometry:
         self.tiling = tiling = Tiling[Array](*map(np.asfortranarray, tiling))
         self.group, self.cpu, self.figures = sketch.group, sketch.device, sketch.device.figures
         self.lanes, self.extents, self.is_spatial = sketch.lanes, sketch.extents, sketch.is_spatial
-        self.matrix = sketch.matrix
+        self.matrix, self.is_axis = sketch.matrix, sketch.is_axis
         self.features: Features = {}
         self.zeros = np.zeros(len(tiling.order))
         self.is_vector = self.is_axis(tiling.vector_axis)
@@ -33,7 +33,9 @@ class Geometry:
         self.vector_reduces = (self.is_vector & ~self.is_spatial).any(axis=1)
 
         # Registers along each axis of the register tile, and of the unrolled body.
-        self.vectors = np.ceil(self.product(tiling.register, self.is_vector) / self.lanes)
+        self.width = self.product(tiling.register, self.is_vector)
+        self.height = self.product(tiling.register, self.is_row)
+        self.vectors = np.ceil(self.width / self.lanes)
         self.registers = np.where(self.is_vector, self.vectors[:, None], tiling.register)
         self.body = self.registers * tiling.unrolled
 
@@ -47,9 +49,6 @@ class Geometry:
         self.register_tiles = self.product(self.counts, self.is_spatial)
         self.blocks = self.product(np.ceil(self.extents / self.tile), ~self.is_spatial)
         self.bodies = self.trips(tiling.register * tiling.unrolled)
-
-    def is_axis(self, axis: Array) -> Array:
-        return np.asarray(np.arange(len(self.extents))[:, None] == axis).T
 
     @staticmethod
     def product(values: Array, where: Array) -> Array:
@@ -67,7 +66,9 @@ class Geometry:
 
     def box_at(self, place: Array) -> Array:
         """What the axes run through for each time that a producer there is computed."""
-        return np.choose(place, [x.T for x in (self.whole, self.tile, self.row, self.micro)]).T
+        inner = np.where((place == ROW)[:, None], self.row, self.micro)
+        outer = np.where((place == ROOT)[:, None], self.whole, self.tile)
+        return np.where((place < ROW)[:, None], outer, inner)
 
     def distinct_loads(self, access: Access, body: Array) -> Array:
         """The different loads that an unrolled body makes: overlapping windows share some."""
@@ -87,31 +88,38 @@ class Geometry:
 
     def vector_cost(self, access: Access, joins_rows: bool = True) -> Array:
         """Rows that are neighbours in memory are transposed, but not within a reduction."""
-        rows = self.product(self.tiling.register, self.is_row & (access.strides == 1))
-        in_quads = access.in_quads | (joins_rows & (rows >= QUAD))
-        cost = self.strided_cost(np.where(self.is_vector, access.strides, 0).sum(axis=1), in_quads)
+        t, strides = self.tiling, _with_no_axis(access.strides)
+        in_quads: Array | bool = access.in_quads
+        if joins_rows and not in_quads:
+            in_quads = (strides == 1)[t.row_axis] & (self.height >= QUAD)
+        cost = self.strided_cost(strides[t.vector_axis], in_quads)
         # An epilogue that finishes apart stores one vector at a time.
-        is_apart = self.tiling.finish_apart & (access.source is self.group.epilogue.stage)
-        most = np.where(is_apart, self.lanes, np.inf)
-        misses = (self.lines_too_many(access, self.is_vector, most) > 0) * self.lanes
+        count = self.width
+        if access.source is self.group.epilogue.stage:
+            count = np.where(t.finish_apart, np.minimum(count, self.lanes), count)
+        misses = (self.lines_too_many(access, t.vector_axis, count) > 0) * self.lanes
         return cost + self.figures.miss_loads * misses / np.where(in_quads, QUAD, 1)
 
-    def lines_too_many(
-        self, access: Access, is_along: Array, most: Array | float = np.inf
-    ) -> Array:
-        """In a set of L1, for the register tile's elements along one axis, or `most` of them.
+    def lines_too_many(self, access: Access, axis: Array, count: Array) -> Array:
+        """In a set of L1, for so many elements along an axis.
 
         Those that are a multiple of a way apart evict each other before their lines are used up.
         """
-        way, count = self.figures.way_bytes, self.product(self.tiling.register, is_along)
-        stride = np.where(is_along & np.isfinite(access.strides), access.strides, 0).sum(axis=1)
-        sets = way / np.gcd((stride * access.item_bytes % way).astype(int), way)
-        excess = np.minimum(count, most) / sets - self.cpu.caches[0] / way + self.figures.spare_ways
-        return np.asarray((stride > 0) * np.maximum(excess, 0))
+        way, strides = self.figures.way_bytes, _with_no_axis(access.strides)
+        strides[np.isinf(strides)] = 0
+        sets = way / np.gcd((strides * access.item_bytes % way).astype(int), way)
+        excess = count / sets[axis] - self.cpu.caches[0] / way + self.figures.spare_ways
+        return np.asarray((strides > 0)[axis] * np.maximum(excess, 0))
 
     def strided_cost(self, stride: Array, in_quads: Array | bool = False) -> Array:
         """A vector access is plain, transposed, shuffled, made of scalars, or gathered."""
-        figures, lanes, is_regular = self.figures, self.lanes, np.isfinite(stride)
-        kinds = [stride <= 1, is_regular & in_quads & (stride >= QUAD), stride <= 4, is_regular]
-        shuffled, scalars = figures.shuffle_loads * stride, figures.scalar_loads * lanes
-        return np.select(kinds, [1, lanes / 2, shuffled, scalars], figures.gather_loads * lanes)
+        figures, lanes = self.figures, self.lanes
+        cost = np.where(stride <= 4, figures.shuffle_loads * stride, figures.scalar_loads * lanes)
+        cost = np.where(in_quads & (stride >= QUAD), lanes / 2, cost)
+        cost = np.where(np.isinf(stride), figures.gather_loads * lanes, cost)
+        return np.where(stride <= 1, 1, cost)
+
+
+def _with_no_axis(strides: Array) -> Array:
+    """Followed by a 0, which is what `NO_AXIS` then picks."""
+    return np.concatenate([strides, [0]])

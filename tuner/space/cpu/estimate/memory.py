@@ -27,20 +27,20 @@ from te.lang.dtypes import Array
 from tuner.space.analysis import Access
 from tuner.space.cpu.estimate.geometry import Geometry
 from tuner.space.cpu.tiling import INLINE, ROOT, STREAMS, TilingSketch
-from tuner.space.fusion import Producer, through
+from tuner.space.fusion import Producer
 
 _MICRO, _ROW, _TILE, _TASK = 0, 1, 3, 4  # among the nested boxes
 
 
 class _Use(NamedTuple):
-    """An access as the caches see it. It is made a `least` box at a time.
+    """An access as the caches see it. It is made a `least` box at a time, or else a register tile.
 
     Scratch holds no more than its `most` box, and takes up the same lines again for the next.
     """
 
     access: Access
     weight: Array
-    least: Array
+    least: Array | None = None
     most: Array | None = None
     is_packed: Array | bool = False
     is_staggered: Array | bool = False
@@ -48,23 +48,25 @@ class _Use(NamedTuple):
 
 def memory_cycles(g: Geometry) -> Array:
     """What a loop reuses between iterations stays in a cache if one iteration's data fits."""
-    boxes = np.moveaxis(np.stack([box.T for box in _nested_boxes(g)], axis=1), 0, -1)
-    figures, trips = g.figures, np.ceil(g.extents / boxes).prod(axis=-1)
+    boxes = np.stack([box.T for box in _nested_boxes(g)], axis=1).T  # candidate, box, axis
+    figures, trips = g.figures, np.ceil(g.extents / boxes).prod(axis=-1).T
     occupied, moved = np.zeros((2, *trips.shape))
     # The hardware prefetches for a single loop that goes straight through its tensors.
     is_straight = np.full(len(g.zeros), not (g.group.producers or g.group.anchor.reduces))
     for use in _uses(g):
-        is_inside = (boxes < use.least).any(axis=-1)
-        box = np.maximum(boxes, use.least)
-        is_reused = use.most is not None and (boxes > use.most).any(axis=-1)
-        box = box if use.most is None else np.minimum(box, use.most)
+        box, times, is_held = boxes, trips, use.weight > 0
+        if use.least is not None:
+            is_inside = (boxes < use.least[:, None]).any(axis=-1).T
+            box, is_held = np.maximum(box, use.least[:, None]), is_held & ~is_inside
+            times = np.where(is_inside, g.trips(use.least), times)
+        if use.most is not None:
+            box = np.minimum(box, use.most[:, None])
+            times = times * (boxes <= use.most[:, None]).all(axis=-1).T
         total, run, pitch = _lines(use.access, box, use.is_packed)
         is_straight &= pitch[_TASK] == 0
-        crowding = np.where(use.is_staggered, 1, _crowding(total, run, pitch, figures.way_bytes))
-        occupied += total * crowding * ((use.weight > 0) & ~is_inside)
-        times = np.where(is_inside, np.ceil(g.extents / use.least).prod(axis=-1), trips)
-        fetched = total * (1 + figures.cold_bytes / run)
-        moved += np.where(is_reused, 0, fetched * times * use.weight)
+        crowding = _crowding(total, run, pitch * ~np.asarray(use.is_staggered), figures.way_bytes)
+        occupied += total * crowding * is_held
+        moved += total * (1 + figures.cold_bytes / run) * times * use.weight
     saved = np.maximum(-np.diff(moved, axis=0, append=0), 0)
 
     # What is fetched a whole task ahead has to wait in the cache, and pushes the present task out.
@@ -137,33 +139,37 @@ def _lines(access: Access, box: Array, packed: Array | bool = False) -> tuple[Ar
     """The cache lines that an access touches within a box.
 
     Returns their bytes in all, their bytes in each contiguous run, and the distance between runs,
-    which is 0 if there is only one.
+    which is 0 if there is only one. Each has the candidates along its last axis.
     """
-    region = access.extents(box)
-    total = region.prod(axis=-1) * access.item_bytes
+    region = access.extents(box).T
+    total = region.prod(axis=0) * access.item_bytes
     run, pitch = np.full(total.shape, float(access.item_bytes)), np.zeros(total.shape, int)
-    contiguous, stride = np.ones(total.shape, bool), access.item_bytes
-    for dimension in np.flatnonzero(access.shape > 1)[::-1]:
-        extent, length = region[..., dimension], access.shape[dimension]
-        pitch[~contiguous & (pitch == 0) & (extent > 1)] = stride
-        run = np.where(contiguous, run * extent, run)
-        contiguous &= extent == length
-        stride *= int(length)
-    run, pitch = np.where(packed, total, run), np.where(packed, 0, pitch)
-    straddles = pitch % CACHE_LINE > 0
+    is_broken, stride = np.zeros(total.shape, bool), access.item_bytes
+    for extent, length in zip(region[::-1], access.shape[::-1].tolist(), strict=True):
+        if length > 1:
+            pitch += (is_broken & (extent > 1) & (pitch == 0)) * stride
+            run = np.where(is_broken, run, run * extent)
+            is_broken |= extent != length
+            stride *= int(length)
+    if packed is not False:
+        run, pitch = np.where(packed, total, run), pitch * ~np.asarray(packed)
+    straddles = pitch & (CACHE_LINE - 1) > 0
     rounded = (np.ceil(run / CACHE_LINE) + straddles) * CACHE_LINE
     return total / run * rounded, rounded, pitch
 
 
-def _crowding(total: Array, run: Array, pitch: Array, way: int) -> Array:
+def _crowding(total: Array, run: Array, pitch: Array, way: int) -> Array | float:
     """The room that runs take in a cache, for their size, when they share its sets.
 
     They do if they are a large power of two apart, or so nearly a way that they only creep on.
+    A way is a power of two itself, so masks can stand in for remainders, which are far slower.
     """
-    creep = np.minimum(pitch % way, -pitch % way)
-    creeping = (creep < run) * way / (run + (total / run - 1) * creep)
-    aligned = np.gcd(pitch, way) / run
-    return np.where(pitch > 0, np.maximum(np.maximum(aligned, creeping), 1), 1)
+    if not pitch.any():
+        return 1
+    creep = np.minimum(pitch & (way - 1), -pitch & (way - 1)).astype(float)
+    creeping = ((creep < run) & (pitch > 0)) * float(way) / (run + (total / run - 1) * creep)
+    aligned = np.minimum(pitch & -pitch, way) / run
+    return np.asarray(np.maximum(np.maximum(aligned, creeping), 1))
 
 
 def _nested_boxes(g: Geometry) -> list[Array]:
@@ -187,23 +193,23 @@ def _uses(g: Geometry) -> Iterator[_Use]:
     written = once * g.figures.store_weight
     yield _Use(group.store, written, np.where(is_apart[:, None], g.task, g.micro))
     if group.is_fused:
-        yield _Use(group.anchor.store, is_apart * written, g.micro, g.task, is_packed=True)
+        yield _Use(group.anchor.store, is_apart * written, most=g.task, is_packed=True)
     for access in (*group.anchor.step.accesses, *group.finishing_reads):
         if (producer := group.producer_of(access)) is None:
-            yield _Use(access, once, g.micro)
+            yield _Use(access, once)
             continue
         place, is_blocked = g.place_of(producer), g.is_blocked(producer)
         is_stored = place != INLINE
         is_packed = is_blocked | (is_stored & (place != ROOT))
         most = np.where(is_stored[:, None], g.box_at(place), g.whole)
         weight = once * (is_stored & ~_is_in_output(g, producer, access) if producer.summary else 1)
-        yield _Use(access, weight, g.micro, most, is_packed, is_stored & group.anchor.reduces)
+        yield _Use(access, weight, None, most, is_packed, is_stored & group.anchor.reduces)
     # What several stages read comes from memory once, if L2 holds it for the next.
     earlier = [(x, once > 0) for x in group.anchor.accesses if not group.producer_of(x)]
     for producer in (x for x in group.producers if not x.is_constant):
         place = _evaluated_at(g, producer)
         is_inside = (place != ROOT) & ((place != INLINE) | bool(producer.summary))
-        for source in [through(producer, x) for x in producer.sources] or [producer.use]:
+        for source in producer.indirect_reads or [producer.use]:
             if not (producer.summary and group.producer_of(source)):
                 elements = source.extents(box := g.box_at(place)).prod(axis=1)
                 stays = elements * source.item_bytes <= g.cpu.caches[1]

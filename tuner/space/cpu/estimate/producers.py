@@ -36,11 +36,12 @@ def producer_cycles(g: Geometry) -> tuple[Array, Array]:
             box = np.where(g.is_spatial, box, g.extents)
         region = np.where(producer.is_selector, producer.use.shape, producer.use.extents(box))
         vectors, stored = _as_a_stage(g, producer, region)
-        vectors, stored = vectors * g.trips(box), stored * g.trips(box)
+        trips = g.trips(box)
+        vectors, stored = vectors * trips, stored * trips
         reads, inlined = _inlined(g, producer, evaluations)
 
         evaluations[producer] = np.where(place == INLINE, reads, vectors)
-        inside += np.select([place == INLINE, place != ROOT], [inlined, stored])
+        inside += np.where(place == INLINE, inlined, stored * (place != ROOT))
         before += (place == ROOT) * _before_the_tasks(g, producer, stored)
         scratch += (place != INLINE) * region.prod(axis=1) * producer.use.item_bytes
     g.features["scratch"] = scratch
@@ -85,7 +86,7 @@ def _as_a_stage(g: Geometry, producer: Producer, region: Array) -> tuple[Array, 
     if (blocked := g.is_blocked(producer)).any():  # then the runs are the blocks
         by_vector = (g.is_vector & use.is_exact).any(axis=1)
         axis = np.where(by_vector, g.tiling.vector_axis, g.tiling.row_axis)
-        strides = (through(producer, producer.sources[0]) if producer.sources else use).strides
+        strides = (producer.indirect_reads[0] if producer.sources else use).strides
         run = np.where(blocked, g.tiling.register[np.arange(len(axis)), axis], run)
         loads = np.where(blocked, g.strided_cost(strides[axis]), loads)
 

@@ -83,7 +83,8 @@ def time_calls(
 
     while len(times) < samples or time.perf_counter() < stop:
         elapsed = clock(run_batch)
-        if elapsed < shortest and not times:
+        # A first batch that was interrupted seems long enough, and those after it show otherwise.
+        if elapsed < shortest / (2 if times else 1):
             batch *= 4
         else:
             times.append(elapsed / batch)

@@ -10,7 +10,6 @@ from __future__ import annotations
 import time
 import warnings
 from collections.abc import Sequence
-from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -22,6 +21,7 @@ from te.lang.tensor import Tensor
 from tuner.errors import TuningWarning
 from tuner.lookup import Lookup
 from tuner.measure.cluster import Cluster
+from tuner.measure.pool import Workers
 from tuner.options import Algorithms, Formats, Inputs, Options, Profiles
 from tuner.records.database import Database, Location
 from tuner.search import notebook
@@ -136,7 +136,8 @@ def tune_profiles(
     sizes, arrays = options.checked_inputs(workload, profiles)
     workload = workload.at(sizes) if sizes else workload
     results: list[tuple[Kernel, Outcome]] = []
-    with connect(options) as cluster:
+    with connect(options) as workers:
+        cluster = workers if isinstance(workers, Cluster) else None
         target = cluster.target if cluster else options.target
         device = cluster.device if cluster else parse_target(target)
         for n, profile in enumerate(profiles):
@@ -144,7 +145,7 @@ def tune_profiles(
             progress = Progress(budget.share(len(profiles) - n, *spent), name=options.name)
             task = Task(workload, options, device, profile)
             inputs = arrays if task.workload.sizes == sizes else None
-            outcome = run(task, progress, report, cluster, template, inputs)
+            outcome = run(task, progress, report, workers, template, inputs)
             kernel = outcome.variant.kernel(outcome.trace, args, target)
             kernel.origin = outcome.origin
             notebook.illustrate(kernel, outcome.trials)
@@ -153,12 +154,12 @@ def tune_profiles(
     return results
 
 
-def connect(options: Options) -> Cluster | nullcontext[None]:
-    """A context that gives the cluster that measures, or None if this machine does."""
+def connect(options: Options) -> Cluster | Workers:
+    """What compiles and measures, for any number of runs. It is a context manager."""
     if options.cluster is not None:
         return Cluster(options.cluster, options.target)
     parse_target(options.target).check_runs_here()
-    return nullcontext()
+    return Workers()
 
 
 def build(

@@ -18,11 +18,9 @@ import te
 import tuner
 from targets.llvm import jit
 from targets.target import parse_target
-from targets.timing import LoadedKernel, Timing
 from tests.tuner.common import TUNE, assert_multiplies, matmul, python, recorded, tune_command
-from tuner.measure import worker
 from tuner.measure.payload import Packer
-from tuner.measure.pool import LocalRunner
+from tuner.measure.pool import LocalRunner, OutOfTime, Workers
 from tuner.records.schema import Entry
 from tuner.workload import Workload
 
@@ -224,16 +222,6 @@ def test_the_users_own_tuner_py_and_targets_py_are_not_mistaken_for_ours(tmp_pat
     assert [trial.status for trial in recorded(db)] == ["ok", "ok"]
 
 
-def test_a_finalist_that_drops_out_does_not_win_when_the_machine_slows():
-    drift = iter([1, 1, 1, 1, 1, 1, 3, 3, 3, 3])
-
-    def costing(cost):
-        return LoadedKernel(None, lambda _: Timing(cost * next(drift), 0, 0, 1))
-
-    finalists = {0: costing(1.5), 1: costing(1.0)}
-    assert worker._in_turns(finalists, time.monotonic() + 1000) == {0: 4.5, 1: 3.0}
-
-
 def test_a_batch_is_not_compiled_past_the_time_to_measure_it():
     workload = Workload.of(matmul())
     entries = [Entry("", workload.boundary)] * 20
@@ -242,13 +230,48 @@ def test_a_batch_is_not_compiled_past_the_time_to_measure_it():
         assert len(runner.compile(entries[:8])) == 8
 
 
+def test_an_entry_is_asked_for_only_once_a_worker_is_free():
+    workload, sent = Workload.of(matmul()), []
+    with LocalRunner(Packer(workload, "llvm").pack(), None, math.inf) as runner:
+
+        def entries():
+            while True:
+                sent.append(sum(x.calls > 0 for x in runner._workers.processes))
+                yield Entry("", workload.boundary)
+
+        runner.compile(entries(), until=0)
+    assert sent == list(range(runner.size))
+
+
+def test_workers_serve_one_run_after_another():
+    with Workers() as workers:
+        processes = list(workers.processes)
+        for workload in (Workload.of(matmul()), Workload.of(matmul(5, 6, 7))):
+            with LocalRunner(Packer(workload, "llvm").pack(), None, math.inf, workers) as runner:
+                first, second = runner.compile([Entry("", workload.boundary)] * 2)
+                runner.calibrate(first)
+                assert runner.set_baseline(first) > 0 and runner.measure(second, 1) > 0
+        assert workers.processes == processes and all(x.is_alive for x in processes)
+
+
+def test_without_a_race_a_small_lead_does_not_displace_the_default(monkeypatch, db):
+    def too_late(*_):
+        raise OutOfTime
+
+    monkeypatch.setattr(LocalRunner, "measure", lambda *_: 0.98)
+    monkeypatch.setattr(LocalRunner, "remeasure", too_late)
+    with pytest.warns(tuner.TuningWarning, match="the default schedule.*could not be timed again"):
+        kernel = tuner.tune(matmul(), trials=2)
+    assert kernel.trace == recorded(db)[0].trace == tuner.build(matmul()).trace
+
+
 def test_a_worker_that_is_killed_while_idle_is_replaced(monkeypatch, db):
     measure = LocalRunner.measure
 
     def measure_and_kill_the_last_worker(runner, *arguments):
         ratio = measure(runner, *arguments)
-        runner._workers[runner.size - 1]._process.kill()
-        runner._workers[runner.size - 1]._process.wait()
+        runner._workers.processes[-1]._process.kill()
+        runner._workers.processes[-1]._process.wait()
         return ratio
 
     monkeypatch.setattr(LocalRunner, "measure", measure_and_kill_the_last_worker)

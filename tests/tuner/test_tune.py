@@ -31,7 +31,7 @@ def test_a_search_ends_at_the_machine_s_limit_unless_it_was_asked_for_trials(db,
     monkeypatch.setattr(peak, "AT_THE_LIMIT", 0)
     monkeypatch.setattr(Cpu, "least_peak", 0)
     assert tuner.tune(matmul(), seconds=600).origin.endswith("peak, so the search ended")
-    assert 1 < (first := len(recorded(db))) < 30
+    assert 1 < (first := len(recorded(db))) < 60
     assert "peak" not in tuner.tune(matmul(), trials=12).origin
     assert len(recorded(db)) == first + 12
 

@@ -6,7 +6,9 @@ has a `LocalRunner` in each `remote` worker.
     pool        hands out the work, and replaces workers that crash or hang
     process     one worker process, from the outside
     payload     what is sent to a worker
-    worker      what runs in it: compiling, and timing against the default schedule
+    worker      what runs in it: compiling, checking and timing
+    turns       timing against the default schedule, in spite of drift and of neighbours
+    limit       how near a kernel is to the machine's peak
     inputs      the values that candidates run on, and `buffers` for their arrays
     verify      whether a candidate's outputs are right
 """

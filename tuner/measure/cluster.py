@@ -27,7 +27,7 @@ import time
 import uuid
 import warnings
 from collections import Counter
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import Any
@@ -212,10 +212,10 @@ class ClusterRunner:
         self._setup.append(("add", (variant, payload)))
 
     def compile(
-        self, entries: Sequence[Entry], until: float = math.inf
+        self, entries: Iterable[Entry], until: float = math.inf
     ) -> list[CompiledCandidate | Failure]:
         """Each worker gets its share at once, so `until` cuts nothing short."""
-        self._workers = self._cluster.workers()
+        self._workers, entries = self._cluster.workers(), list(entries)
         step = max(math.ceil(len(entries) / max(len(self._workers), 1)), 1)
         parts = [entries[n : n + step] for n in range(0, len(entries), step)]
         futures = [self._threads.submit(self._call, "compile", part) for part in parts]

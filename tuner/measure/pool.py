@@ -12,15 +12,15 @@ and run in other processes. AutoTVM divides the work in the same way, between bu
 
 A worker that dies or is late costs its candidate a `Failure`, and is replaced. Nothing else is
 lost: the runner notes what each worker has been told, and tells a new one whatever it lacks before
-its first call.
+its first call. Starting a worker takes as long as several trials, so the runs of a model's layers
+share one set of `Workers`.
 """
 
 from __future__ import annotations
 
 import math
 import time
-from collections import deque
-from collections.abc import Callable, Generator, Hashable, Sequence
+from collections.abc import Callable, Generator, Hashable, Iterable, Sequence
 from multiprocessing.connection import wait
 from typing import Any
 
@@ -39,6 +39,8 @@ _DAY = 86400.0
 _HANG_SECONDS, _HANG_FACTOR = 3.0, 5
 # Before there is a default, only the declared formula tells how long an external kernel may take.
 _FIRST_HANG_FACTOR = 100
+# The weight of the latest trial in the expected time of the next.
+_SMOOTHING = 0.25
 
 
 class OutOfTime(Exception):
@@ -49,66 +51,96 @@ def worker_count() -> int:
     return min(usable_cores(), _MAX_WORKERS)
 
 
-class LocalRunner:
-    """`deadline` is a time of `time.monotonic` that no call outlasts."""
+class Workers:
+    """Processes that serve one run after another. They import while the caller prepares."""
 
-    def __init__(self, declared: Payload, inputs: Sequence[Array] | None, deadline: float) -> None:
+    def __init__(self) -> None:
+        self.processes = [WorkerProcess() for _ in range(worker_count())]
+
+    def __enter__(self) -> Workers:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for worker in self.processes:
+            worker.kill()
+
+    def ready(self, slot: int) -> WorkerProcess:
+        """One that has died or grown old is replaced."""
+        if not (worker := self.processes[slot]).is_alive or worker.calls > _CALLS_PER_WORKER:
+            worker.kill()
+            self.processes[slot] = WorkerProcess()
+        return self.processes[slot]
+
+
+class LocalRunner:
+    """`deadline` is a time of `time.monotonic` that no call outlasts.
+
+    It has workers of its own, unless it is given `shared` ones.
+    """
+
+    def __init__(
+        self,
+        declared: Payload,
+        inputs: Sequence[Array] | None,
+        deadline: float,
+        shared: Workers | None = None,
+    ) -> None:
         self.deadline = deadline
         self.size = worker_count()
         self._inputs = inputs
         self._variants = {"": declared}
-        self._workers: dict[int, WorkerProcess] = {}
+        self._shared = shared
+        self._run = object()  # a worker that does not know this has served another run
         self._reference: CompiledCandidate | None = None
         self._default: CompiledCandidate | None = None
         self._patience = math.inf
         self._calibration_seconds = self._measuring_seconds = 0.0
 
     def __enter__(self) -> LocalRunner:
-        # They import while the caller does its own preparations.
-        self._workers = {n: WorkerProcess() for n in range(self.size)}
+        self._workers = self._shared or Workers()
         return self
 
     def __exit__(self, *_: object) -> None:
-        for worker in self._workers.values():
-            worker.kill()
+        if not self._shared:
+            self._workers.__exit__()
 
     def add(self, variant: str, payload: Payload) -> None:
         """Make a variant's workload known."""
         self._variants[variant] = payload
 
     def compile(
-        self, entries: Sequence[Entry], until: float = math.inf
+        self, entries: Iterable[Entry], until: float = math.inf
     ) -> list[CompiledCandidate | Failure]:
-        """The last entries are left out once those before need the time `until` to be measured."""
+        """An entry is taken only once a worker is free, so it can be made while others compile.
+
+        The last ones are left out once those before need the time `until` to be measured.
+        """
         results: dict[int, CompiledCandidate | Failure] = {}
-        waiting = deque(enumerate(entries))
+        waiting, processes = enumerate(entries), self._workers.processes
         busy: dict[int, tuple[int, float]] = {}  # for each worker: its job, and when that is due
         patience = _COMPILE_SECONDS if self._default else _DAY
         try:
-            while waiting or busy:
+            while True:
                 begun = len(results) + len(busy)
-                if begun and time.monotonic() + begun * self._measuring_seconds >= until:
-                    waiting.clear()
-                    if not busy:
-                        break
-                for slot in range(self.size):
-                    if waiting and slot not in busy:
-                        job, entry = waiting.popleft()
+                if not begun or time.monotonic() + begun * self._measuring_seconds < until:
+                    free = [slot for slot in range(self.size) if slot not in busy]
+                    for slot, (job, entry) in zip(free, waiting, strict=False):
                         self._worker(slot, entry.variant).send("compile", entry)
                         busy[slot] = job, min(time.monotonic() + patience, self.deadline)
+                if not busy:
+                    return [results[job] for job in range(len(results))]
                 soonest = min(due for _, due in busy.values()) - time.monotonic()
-                ready = wait([self._workers[slot].connection for slot in busy], soonest)
+                ready = wait([processes[slot].connection for slot in busy], soonest)
                 for slot, (job, due) in list(busy.items()):
-                    if self._workers[slot].connection in ready or time.monotonic() >= due:
+                    if processes[slot].connection in ready or time.monotonic() >= due:
                         del busy[slot]
                         try:
-                            results[job] = self._receive(self._workers[slot], 0)
+                            results[job] = self._receive(processes[slot], 0)
                         except Failure as failure:
                             results[job] = failure
         finally:
             for slot in busy:  # their answers would be taken for those of later calls
-                self._workers[slot].kill()
-        return [results[job] for job in range(len(results))]
+                processes[slot].kill()
 
     def calibrate(self, reference: CompiledCandidate) -> None:
         """Check the kernel whose outputs the others' will be compared with."""
@@ -122,7 +154,7 @@ class LocalRunner:
         patience = _HANG_SECONDS + _FIRST_HANG_FACTOR * self._calibration_seconds
         seconds: float = self._call(self._timer(default), patience, "set_baseline", default)
         self._default = default
-        self._workers[0].knows.add("baseline")
+        self._workers.processes[0].knows.add("baseline")
         self._measuring_seconds = time.monotonic() - start
         took = self._measuring_seconds + self._calibration_seconds
         self._patience = _HANG_SECONDS + _HANG_FACTOR * took
@@ -130,7 +162,10 @@ class LocalRunner:
 
     def measure(self, candidate: CompiledCandidate, best: float) -> float:
         """A candidate's time as a multiple of the default's, like `best`."""
-        return float(self._call(self._timer(candidate), self._patience, "measure", candidate, best))
+        timer, start = self._timer(candidate), time.monotonic()
+        ratio: float = self._call(timer, self._patience, "measure", candidate, best)
+        self._measuring_seconds += _SMOOTHING * (time.monotonic() - start - self._measuring_seconds)
+        return ratio
 
     def measure_all(
         self, candidates: Sequence[CompiledCandidate], best: Callable[[], float]
@@ -149,17 +184,17 @@ class LocalRunner:
     def remeasure(
         self, candidates: Sequence[CompiledCandidate], seconds: float
     ) -> list[float | str]:
-        patience = seconds + self._patience * len(candidates)
+        patience = 2 * seconds + self._patience * len(candidates)
         return list(
             self._call(self._timer(*candidates), patience, "remeasure", candidates, seconds)
         )
 
     def _worker(self, slot: int, *variants: str) -> WorkerProcess:
-        """A worker that knows these variants. One that has died or grown old is replaced."""
-        if not self._workers[slot].is_alive or self._workers[slot].calls > _CALLS_PER_WORKER:
-            self._workers[slot].kill()
-            self._workers[slot] = WorkerProcess()
-        worker = self._workers[slot]
+        """A worker that knows these variants."""
+        worker = self._workers.ready(slot)
+        if self._run not in worker.knows:
+            worker.knows.clear()
+            self._once(worker, self._run, "reset")
         for variant in variants:
             self._once(worker, ("add", variant), "add", variant, self._variants[variant].packed)
         return worker

@@ -1,29 +1,15 @@
-"""What runs in a worker process: it compiles candidates, and one worker checks and times them.
-
-A machine's speed drifts by more than good candidates differ, as clocks change and neighbours come
-and go. So no candidate is timed alone. It takes turns of 2 ms with the default schedule, and its
-result is the median of the ratios, from which the drift cancels:
-
-    candidate    0.80    0.81    1.21    1.20     ms; the machine slows down half way
-    default      1.00    1.00    1.50    1.50
-    ratio        0.80    0.81    0.81    0.80
-
-The least of many noisy ratios is likely to be a lucky one. So at the end the finalists are measured
-again, in turns, and those that fall behind drop out and leave their time to the rest. That is
-racing, in the sense of Maron and Moore ("Hoeffding races", 1993), with a fixed margin.
-"""
+"""What runs in a worker process: it compiles candidates, and one worker checks and times them."""
 
 from __future__ import annotations
 
 import gc
 import math
 import os
-import statistics
 import sys
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from functools import cache, partial
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
@@ -38,27 +24,26 @@ from te.lang.profiles import Profile
 from te.lang.tensor import Tensor
 from tuner.measure.buffers import Arrays, Buffers
 from tuner.measure.inputs import has_long_sum, random_inputs
+from tuner.measure.limit import Limit
 from tuner.measure.payload import OPERATOR_RAISED, PackedWorkload, pack_error, unpack_functions
+from tuner.measure.turns import OUT_OF_REACH, Baseline, Race
 from tuner.measure.updates import passed_over, updated_inputs
 from tuner.measure.verify import Verifier, WrongAnswer
 from tuner.records.schema import Entry
 from tuner.workload import Workload
 
-_TRIAL_SECONDS, _TURN_SECONDS = 0.04, 0.002
-# A candidate whose first call is this many times the best, and some more to wake up, is not timed.
-_FAR_BEHIND, _WAKING_SECONDS = 2.0, 1e-3
 _HALVINGS = (0, 1, 2, 4, 8, 64)  # of the range of random indices, until they are valid
 _SCALES = (1, 2**-3, 2**-6, 2**-9, 2**-12)  # of random floats, until nothing overflows
-_ROUNDS = 7
 _OBJECTS_BETWEEN_COLLECTIONS = 50_000
-# After a few rounds of re-measurement, a finalist this far behind leaves its time to the others.
-_ROUNDS_FOR_ALL, _OUT_OF_REACH = 3, 1.1
+
+_limit_of = cache(Limit)  # what is known of a device's peak outlasts a run
 
 
 class CompiledCandidate(NamedTuple):
     """A compiled schedule, on its way from the worker that compiled it to the one that runs it.
 
     `bound` is for the workload's own sizes, and `most_workspace` for the whole profile.
+    Compiling it took `compile_seconds`.
     """
 
     entry: Entry
@@ -66,6 +51,7 @@ class CompiledCandidate(NamedTuple):
     bound: Any
     most_workspace: int
     spill_bytes: int
+    compile_seconds: float
 
 
 class _Loaded(NamedTuple):
@@ -80,9 +66,17 @@ class Worker:
     """The methods that the tuner calls from its own process. The variant "" is the declared one."""
 
     def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        """Forget a run, and free its arrays, to serve another."""
+        vars(self).clear()
         self._packed: dict[str, PackedWorkload] = {}
         self._workloads: dict[str, Workload] = {}
-        self._peak = 0.0
+        self._baseline: Baseline | None = None
+        # Each candidate's ratio in its trial, and the default's seconds at that moment.
+        self._trials: dict[Entry, tuple[float, float]] = {}
+        gc.collect()
 
     def add(self, variant: str, packed: PackedWorkload) -> None:
         self._packed[variant] = packed
@@ -99,14 +93,14 @@ class Worker:
 
     def compile(self, entry: Entry) -> CompiledCandidate:
         packed, workload = self._packed[entry.variant], self._workloads[entry.variant]
+        start = time.monotonic()
         code = self._device.compile(workload.replay(entry.trace), workload.args)
         most = code.workspace.at(workload.sizes)
         if packed.ranges:
             profile = Profile(zip(workload.size_variables, packed.ranges, strict=True))
             most = profile.range_of(code.workspace).max
-        return CompiledCandidate(
-            entry, code.binary, code.bind(workload.sizes), most, code.spill_bytes
-        )
+        bound, seconds = code.bind(workload.sizes), time.monotonic() - start
+        return CompiledCandidate(entry, code.binary, bound, most, code.spill_bytes, seconds)
 
     def calibrate(self, reference: CompiledCandidate, inputs: Sequence[Array] | None) -> None:
         """Make the arrays, and check the kernel whose outputs the others' are compared with."""
@@ -121,42 +115,30 @@ class Worker:
     def set_baseline(self, default: CompiledCandidate) -> float:
         """Check and time the kernel that the others are timed against."""
         _check(loaded := self._load(default))
-        self._default = loaded.kernel
-        self._default_seconds = loaded.kernel.time(2 * _TRIAL_SECONDS).median
-        return self._default_seconds
+        self._baseline = Baseline(loaded.kernel)
+        self._trials[default.entry] = 1, 0
+        return self._baseline.seconds
 
     def measure(self, candidate: CompiledCandidate, best: float) -> float:
         """A candidate's time over the default's, if it is right. `best` is the least so far."""
+        assert self._baseline
         loaded = self._load(candidate)
-        first, run = _check(loaded), loaded.kernel
-        if first > _FAR_BEHIND * best * self._default_seconds + _WAKING_SECONDS:
-            return first / self._default_seconds
-        ratios: list[float] = []
-        stop = time.monotonic() + _TRIAL_SECONDS
-        while not ratios or time.monotonic() < stop:
-            ours, baseline = (x.time(_TURN_SECONDS).best for x in (run, self._default))
-            ratios.append(ours / baseline)
-            if len(ratios) == 2 and min(ratios) > _OUT_OF_REACH**2 * best:
-                break
-        return statistics.median(ratios)
+        ratio = self._baseline.ratio(loaded.kernel, _check(loaded), best)
+        self._trials[candidate.entry] = ratio, self._baseline.latest_seconds
+        return ratio
 
     def share_of_peak(self, candidate: CompiledCandidate, flops: int) -> float:
-        """The peak is the highest ever seen, so a busy machine does not pass for a slow one."""
-        kernel, seconds = self._load(candidate).kernel, math.inf
-        for _ in range(_ROUNDS):
-            self._peak = max(self._peak, self._device.peak_flops(_TURN_SECONDS))
-            seconds = min(seconds, kernel.time(2 * _TURN_SECONDS).median)
-        return flops / seconds / self._peak
+        return _limit_of(self._device).share(self._load(candidate).kernel, flops)
 
     def remeasure(
         self, candidates: Sequence[CompiledCandidate], seconds: float
     ) -> list[float | str]:
-        """Time finalists in turns, so all meet the same drift.
+        """Check the finalists again, and time them in turns. The first is the default.
 
-        A wrong one gives its fault, and one that `updates` passes over an infinite time. The first
-        is the default, which keeps its own.
+        The least time is the winner's. So one that is ahead of it, but is passed over, gives an
+        infinite time; and a wrong one gives its fault.
         """
-        results: dict[int, float | str] = {}
+        faults: dict[int, float | str] = {}
         running: dict[int, LoadedKernel] = {}
         stop = time.monotonic() + seconds
         for n, candidate in enumerate(candidates):
@@ -164,15 +146,32 @@ class Worker:
                 _check(loaded := self._load(candidate))
                 running[n] = loaded.kernel
             except WrongAnswer as fault:
-                results[n] = str(fault)
+                faults[n] = str(fault)
+        # Checking large outputs must leave some time for the race.
+        seconds = max(stop - time.monotonic(), seconds / 2)
+        results = faults | (self._raced(candidates, running, seconds) if running else {})
+        return [results[n] for n in range(len(candidates))]
+
+    def _raced(
+        self,
+        candidates: Sequence[CompiledCandidate],
+        running: Mapping[int, LoadedKernel],
+        seconds: float,
+    ) -> dict[int, float]:
         in_place = {n: kernel for n in running if (kernel := self._load_in_place(candidates[n]))}
-        if len(in_place) == len(running) > 1:
-            times = _in_turns(running, (time.monotonic() + stop) / 2)
-            losers = passed_over(times, _in_turns(in_place, stop))
-            times |= dict.fromkeys(losers - {0}, math.inf)
-        else:
-            times = _in_turns(running, stop) if running else {}
-        return [results.get(n) or times[n] for n in range(len(candidates))]
+        may_update = len(in_place) == len(running) > 1
+        busy_seconds = self._baseline.busy_seconds if self._baseline and 0 in running else math.inf
+        race = Race(running, seconds / (1 + may_update), busy_seconds)
+        times, first = race.seconds, next(iter(running))
+        barred = {n for n in running if not race.beats_the_first(n)}
+        if may_update:
+            barred |= passed_over(times, Race(in_place, seconds / 2).seconds)
+        if race.was_busy:  # which favours other schedules, such as those that use fewer cores
+            trials = {n: self._trials.get(candidates[n].entry, (1, math.inf)) for n in running}
+            quiet = {n: ratio for n, (ratio, unit) in trials.items() if unit <= busy_seconds}
+            barred |= {n for n in quiet if quiet[n] > OUT_OF_REACH * min(quiet.values())}
+        least = min(times[n] for n in running if n == first or n not in barred)
+        return {n: math.inf if x < least else x for n, x in times.items()}
 
     def _use_random_inputs(self, reference: CompiledCandidate) -> _Loaded:
         """The first kind of inputs that leaves the outputs something to show."""
@@ -241,7 +240,7 @@ class Worker:
     def _load_on(
         self, candidate: CompiledCandidate, arrays: Mapping[Parameter, Array]
     ) -> LoadedKernel:
-        (variant, trace), binary, bound, _, _ = candidate
+        (variant, trace), binary, bound, *_ = candidate
         return self._device.load(self._workloads[variant].replay(trace), binary, bound, arrays)
 
 
@@ -252,26 +251,6 @@ def _check(loaded: _Loaded) -> float:
     seconds = loaded.kernel.once()
     verifier.check(outputs, is_other_algorithm=not loaded.is_as_declared)
     return seconds
-
-
-def _in_turns(kernels: Mapping[int, LoadedKernel], stop: float) -> dict[int, float]:
-    """Seconds per call. Each kernel is compared with the leader in the rounds that it ran."""
-    times: dict[int, list[float]] = {n: [] for n in kernels}
-    running = list(kernels)
-
-    def behind(n: int, leader: int) -> float:
-        return statistics.median(a / b for a, b in zip(times[n], times[leader], strict=False))
-
-    for turn in range(_ROUNDS):
-        share = (stop - time.monotonic()) / (_ROUNDS - turn) / len(running)
-        if turn >= _ROUNDS_FOR_ALL and share <= 0:
-            break
-        for n in running:
-            times[n].append(kernels[n].time(share).median)
-        leader = min(running, key=lambda n: behind(n, running[0]))
-        if turn + 1 >= _ROUNDS_FOR_ALL:
-            running = [n for n in running if behind(n, leader) <= _OUT_OF_REACH]
-    return {n: behind(n, leader) * statistics.median(times[leader]) for n in kernels}
 
 
 def serve(descriptor: int) -> None:

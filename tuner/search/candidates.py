@@ -9,6 +9,7 @@ after 35 trials, whose bound is 6.7 ms.
 from __future__ import annotations
 
 import math
+from collections import deque
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -19,7 +20,7 @@ from te.lang.dtypes import Array
 from tuner.records.database import Database
 from tuner.records.schema import Record, Trial, ranked
 from tuner.search.cost_model import CostModel
-from tuner.search.evolution import Evolution
+from tuner.search.evolution import Evolution, Proposal
 from tuner.space import DerivedSpace
 from tuner.space.base import Estimate, Space
 from tuner.variants import Variant
@@ -53,10 +54,15 @@ class CandidateSpace:
         self.best = math.inf
         self.trials = 0
         self.is_exhausted = False
+        self.proposed: deque[Proposal] = deque()  # and not yet tried
 
     @property
     def optimistic_bound(self) -> float:
         return self.best / (1 + _OPTIMISM / math.sqrt(1 + self.trials))
+
+    def propose(self, count: int, progress: float) -> None:
+        self.proposed += self.evolution.propose(count, progress)
+        self.is_exhausted = not self.proposed
 
     def note(self, trial: Trial) -> None:
         """Learn from a trial of this run or of an earlier one."""

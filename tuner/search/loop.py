@@ -10,16 +10,24 @@ The loop is AutoTVM's (Chen et al., NeurIPS 2018). A run has four phases:
 4. Measure the finalists again, in turns. The least of many noisy times is mostly luck: of 200
    candidates that all take 1 ms, give or take 3%, one will seem to take 0.92 ms.
 
+Timing needs the machine to itself, but all else overlaps. A few proposals are held over from each
+batch, for the workers to compile while the next is proposed:
+
+    tuner       propose                                   propose
+    worker 1    compile  compile  compile  time them all  compile  compile ...
+    worker 2             compile  compile                          compile ...
+
 Each trial is stored as it ends, so an interrupted run loses nothing.
 """
 
 from __future__ import annotations
 
+import itertools
 import json
 import math
 import time
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, replace
@@ -33,8 +41,9 @@ from te.lang.intrinsic import FUNCTIONS
 from tuner.errors import FailedCheck, TuningError
 from tuner.measure.cluster import Cluster, ClusterRunner, NoWorkers
 from tuner.measure.payload import Packer
-from tuner.measure.pool import LocalRunner, OutOfTime
+from tuner.measure.pool import LocalRunner, OutOfTime, Workers
 from tuner.measure.process import Failure
+from tuner.measure.turns import OUT_OF_REACH
 from tuner.measure.worker import CompiledCandidate
 from tuner.records.database import Database
 from tuner.records.schema import (
@@ -62,12 +71,16 @@ _BATCH_PER_WORKER, _EARLY_TRIALS = 4, 48
 _SURE_FINALISTS, _FINALISTS, _CLOSE = 3, 8, 1.25
 _CALLS_PER_FINALIST = 4
 # The share of the budget for measuring the finalists again, and its limits in seconds.
-_FINAL_SHARE, _LONGEST_FINAL, _SHORTEST_FINAL = 0.08, 4.0, 0.1
+_FINAL_SHARE, _LONGEST_FINAL, _SHORTEST_FINAL = 0.06, 2.0, 0.1
 # How far past the budget that may run before its results are done without.
 _GRACE_SECONDS = 2.5
 _FAILURES_IN_A_ROW = 12
 # Timing each variant's default takes up to this share of the budget, or this many trials.
 _SCREENING_SHARE, _SCREENING_TRIALS = 0.5, 8
+# One reading of the peak may have met a slow moment, so ending a search takes several in a row.
+_READINGS_AT_THE_LIMIT = 2
+
+Source = tuple[CandidateSpace, Proposal]
 
 
 class Outcome(NamedTuple):
@@ -100,17 +113,18 @@ def run(
     task: Task,
     progress: Progress,
     report: Report = lambda progress: None,
-    cluster: Cluster | None = None,
+    workers: Cluster | Workers | None = None,
     template: Space | None = None,
     inputs: Sequence[Array] | None = None,
     searches: bool = True,
 ) -> Outcome:
-    """Tune a task within the budget of `progress`, on a cluster or else on this machine.
+    """Tune a task within the budget of `progress`, on these workers or else on new ones.
 
     A `template` replaces the derived space, and `inputs` the random arrays. Without `searches`,
     only each variant's default is timed.
     """
     options, workload, device = task.options, task.workload, task.device
+    cluster = workers if isinstance(workers, Cluster) else None
     progress.operations = workload.operation_count
     name = one_line(progress.name or workload.outputs[-1].name)
     target = device.spelled_out(cluster.target if cluster else options.target)
@@ -125,7 +139,11 @@ def run(
         asked = cluster.asked_target if cluster else target
         packer = Packer(workload, asked, intrinsics, task.profile or None)
         job = packer.pack(), inputs, progress.started + progress.budget.seconds
-        with ClusterRunner(cluster, *job) if cluster else LocalRunner(*job) as runner:
+        with (
+            ClusterRunner(workers, *job)
+            if isinstance(workers, Cluster)
+            else LocalRunner(*job, workers)
+        ) as runner:
             tuning = _Run(
                 task, record, database, runner, packer, progress, report, template, searches
             )
@@ -153,7 +171,8 @@ class _Run:
         self.spaces: dict[str, CandidateSpace] = {}  # by variant id
         self.trials = {trial.entry: trial for trial in self.database.trials(self.record)}
         self.compiled: dict[Entry, CompiledCandidate] = {}  # of this run's best few
-        self.unit = self.compile_seconds = math.inf
+        self.unit = math.inf
+        self.readings_at_the_limit = 0
         self.failures_in_a_row: list[str] = []
         # The default is what the others are timed against. The last winner always takes part.
         self.default = self._enter(self.waiting.pop(0)).default
@@ -180,13 +199,14 @@ class _Run:
         # It leaves time for the finalists, and for the caller to compile the winner once more.
         final_seconds = self._final_seconds()
         try:
-            self._search(until=deadline - final_seconds - self.compile_seconds)
+            self._search(until=deadline - final_seconds - self._compile_seconds)
         except OutOfTime:
             pass
         except Failure as failure:
             progress.stopped_because = f"a new worker could not start: {failure}"
         except NoWorkers as error:
             progress.stopped_because = str(error)
+            self._do_without_finalists()
             return self._best()
         self.runner.deadline = deadline + _GRACE_SECONDS
         try:
@@ -197,8 +217,13 @@ class _Run:
             progress.stopped_because = (
                 f"the finalists could not be timed again: {str(error) or 'time ran out'}"
             )
+            self._do_without_finalists()
         self.report(progress)
         return self._best()
+
+    @property
+    def _compile_seconds(self) -> float:
+        return self.compiled[self.default].compile_seconds
 
     @cached_property
     def _transfer_data(self) -> TransferData:
@@ -222,20 +247,13 @@ class _Run:
 
     def _calibrate(self) -> None:
         """Check the declared formulas' kernel, then time the first default that is right."""
-        start, reference = time.monotonic(), self._reference()
+        reference = self._reference()
         try:
             with ThreadPoolExecutor(1) as meanwhile:  # while only one worker is busy
-                loading = meanwhile.submit(load_xgboost) if self.searches else None
+                preparing = meanwhile.submit(self._prepare_search)
                 compiled = self.runner.compile(list(dict.fromkeys([reference, self.default])))
-                self.compile_seconds = time.monotonic() - start
-            if loading:
-                loading.result()
-            try:
-                self.runner.calibrate(_unless_failed(compiled[0]))
-            except Failure as failure:
-                if failure.status in FAILED_CHECKS and reference.variant in self.spaces:
-                    self._store_default(reference, failure)
-                raise
+                self._check_reference(reference, compiled[0])
+            preparing.result()
             seconds = self._set_baseline(compiled[-1])
         except Failure as failure:
             hint = "; pass valid arrays as inputs=" if "out of bounds" in str(failure) else ""
@@ -247,6 +265,21 @@ class _Run:
         # Other times are in proportion to the default's first, in whichever run that was taken.
         self.unit = self.progress.default = self.trials[self.default].seconds or seconds
         self.progress.best = min([self.unit, *(x.seconds or math.inf for x in self._eligible())])
+
+    def _prepare_search(self) -> None:
+        """Load the cost model, and propose a first batch. A template is for the caller's thread."""
+        if self.searches:
+            load_xgboost()
+        if self.searches and not self.template and (left := self.progress.budget.trials - 1):
+            self.spaces[self.default.variant].propose(int(min(self._batch_size, left)), 0)
+
+    def _check_reference(self, reference: Entry, compiled: CompiledCandidate | Failure) -> None:
+        try:
+            self.runner.calibrate(_unless_failed(compiled))
+        except Failure as failure:
+            if failure.status in FAILED_CHECKS and reference.variant in self.spaces:
+                self._store_default(reference, failure)
+            raise
 
     def _reference(self) -> Entry:
         """A kernel of the formulas as they were declared, which every tactic must agree with."""
@@ -286,7 +319,7 @@ class _Run:
         self.database.record_remeasurement(self.record, results, beaten)
         self.trials = {trial.entry: trial for trial in self.database.trials(self.record)}
 
-    def _default_of(self, entry: Entry) -> tuple[CandidateSpace, Proposal]:
+    def _default_of(self, entry: Entry) -> Source:
         space = self.spaces[entry.variant]
         return space, Proposal(space.default_point, entry.trace, None)
 
@@ -296,24 +329,29 @@ class _Run:
         untried = [x for x in self.first if Entry(self.default.variant, x) not in self.trials]
         by_hand = [(own, Proposal(None, trace, None)) for trace in untried]
         while progress.trials < progress.budget.trials and (now := time.monotonic()) < until:
-            # Trials a second. The first guess is that one takes a quarter of the first compilation.
-            pace = (progress.trials - before + 1) / (now - started + self.compile_seconds / 4)
+            # Trials a second. The first guess is that each worker's takes one compilation.
+            done, seconds = progress.trials - before, now - started
+            pace = (done + self.runner.size) / (seconds + self._compile_seconds)
             limits = progress.budget.trials - progress.trials, (until - now) * pace + 1
-            # The more the model has seen, the less one batch changes it.
-            each = _BATCH_PER_WORKER * (2 if progress.trials >= _EARLY_TRIALS else 1)
-            count = int(min(each * max(self.runner.size, 2), *limits))
-            batch, by_hand = by_hand or self._next_batch(count), []
-            entries = [Entry(x.default.variant, proposal.trace) for x, proposal in batch]
-            for source, trial in zip(batch, self._tried(entries, until), strict=False):
+            batch = by_hand or self._next_batch(int(min(self._batch_size, *limits)))
+            by_hand, stored = [], len(self.trials)
+            for source, trial in self._tried(batch, until):
                 self._store(trial, source)
-                if progress.stopped_because or time.monotonic() >= until:
+                # What has been compiled is worth a little of the finalists' time.
+                if progress.stopped_because or time.monotonic() >= until + self._compile_seconds:
                     return
-            if not batch:
+            if len(self.trials) == stored:
                 return
             keep = self._finalists()
             self.compiled = {entry: x for entry, x in self.compiled.items() if entry in keep}
             if self._is_at_the_limit():
                 return
+
+    @property
+    def _batch_size(self) -> int:
+        """The more the model has seen, the less one batch changes it."""
+        each = _BATCH_PER_WORKER * (2 if self.progress.trials >= _EARLY_TRIALS else 1)
+        return each * max(self.runner.size, 2)
 
     def _is_at_the_limit(self) -> bool:
         """Whether no variant could be notably faster than the best kernel. Trials are never cut."""
@@ -323,41 +361,59 @@ class _Run:
         flops = min(peak.product_flops(x.variant.workload) for x in self.spaces.values())
         if best.entry in self.compiled and flops / best.time >= device.least_peak:
             share = self.runner.share_of_peak(self.compiled[best.entry], flops)
-            progress.share_of_peak = share if share >= peak.AT_THE_LIMIT else None
+            is_at_it = share >= peak.AT_THE_LIMIT
+            self.readings_at_the_limit = self.readings_at_the_limit + 1 if is_at_it else 0
+            if self.readings_at_the_limit == _READINGS_AT_THE_LIMIT:
+                progress.share_of_peak = share
         return progress.share_of_peak is not None
 
-    def _next_batch(self, count: int) -> list[tuple[CandidateSpace, Proposal]]:
+    def _next_batch(self, count: int) -> Iterator[Source]:
         """Variants' defaults while their share lasts, then schedules of the most promising one."""
         progress, budget = self.progress, self.progress.budget
         trials = max(_SCREENING_SHARE * budget.trials, _SCREENING_TRIALS) - progress.trials
-        is_early = trials >= 1 and progress.elapsed < _SCREENING_SHARE * budget.seconds
-        if is_early and (batch := self._defaults(int(min(count, trials)))):
-            return batch
+        screening = self._defaults(int(min(count, trials)), _SCREENING_SHARE * budget.seconds)
         promising = [x for x in self.spaces.values() if not x.is_exhausted and x.best < math.inf]
-        for space in sorted(promising, key=lambda x: x.optimistic_bound) if self.searches else ():
-            if proposals := space.evolution.propose(count, progress.fraction):
-                return [(space, proposal) for proposal in proposals]
-            space.is_exhausted = True
-        return self._defaults(count)
+        ranking = sorted(promising, key=lambda x: x.optimistic_bound) if self.searches else ()
+        searching = (self._proposals(space, count) for space in ranking)
+        for batch in (screening, *searching, self._defaults(count, math.inf)):
+            if first := next(batch, None):
+                yield first
+                yield from batch
+                return
 
-    def _defaults(self, count: int) -> list[tuple[CandidateSpace, Proposal]]:
-        """Of the next variants; and when each has had its turn, of the best tactics together."""
-        entries: dict[Entry, None] = {}
-        while self.waiting and len(entries) < min(count, self.runner.size):
-            entry = self._enter(self.waiting.pop(0)).default
-            entries |= {} if entry in self.trials else {entry: None}
-        if not entries:
+    def _proposals(self, space: CandidateSpace, count: int) -> Iterator[Source]:
+        """Those that were held over come first. All workers but one are to get one next time."""
+        progress = self.progress
+        spare = min(self.runner.size - 1, progress.budget.trials - progress.trials - count)
+        for taken in range(count):
+            if not space.proposed:
+                space.propose(count - taken + int(spare), progress.fraction)
+            if not space.proposed:
+                return
+            yield space, space.proposed.popleft()
+
+    def _defaults(self, count: int, seconds: float) -> Iterator[Source]:
+        """Of the next variants; and when each has had its turn, of the best tactics together.
+
+        None is begun after so many `seconds` of the run.
+        """
+        entries = set(self.trials)
+
+        def has_room() -> bool:
+            return len(entries) - len(self.trials) < count and self.progress.elapsed < seconds
+
+        while self.waiting and has_room():
+            if (entry := self._enter(self.waiting.pop(0)).default) not in entries:
+                entries.add(entry)
+                yield self._default_of(entry)
+        if len(entries) == len(self.trials) and has_room():
             timed = {
-                x.variant: self.trials[x.default]
+                x.variant: self.trials[x.default].seconds or math.inf
                 for x in self.spaces.values()
                 if x.default in self.trials
             }
-            merged = self.task.merged(
-                {variant: x.seconds or math.inf for variant, x in timed.items()}
-            )
-            entry = self._enter(merged).default
-            entries |= {} if entry in self.trials else {entry: None}
-        return list(map(self._default_of, entries))
+            if (entry := self._enter(self.task.merged(timed)).default) not in entries:
+                yield self._default_of(entry)
 
     def _within_limits(self, compiled: CompiledCandidate | Failure) -> CompiledCandidate | Failure:
         most, default = self.task.options.max_workspace, self.compiled.get(self.default)
@@ -371,22 +427,26 @@ class _Run:
             return Failure("error", f"it spills {compiled.spill_bytes} bytes of registers")
         return compiled
 
-    def _tried(self, entries: Sequence[Entry], until: float) -> Iterator[Trial]:
+    def _tried(self, batch: Iterable[Source], until: float) -> Iterator[tuple[Source, Trial]]:
+        sources, again = itertools.tee(batch)
+        entries = (Entry(space.default.variant, proposal.trace) for space, proposal in again)
         compiled = list(map(self._within_limits, self.runner.compile(entries, until)))
         ratios = self.runner.measure_all(
             [x for x in compiled if isinstance(x, CompiledCandidate)],
             lambda: (self.progress.best or self.unit) / self.unit,
         )
         with closing(ratios):
-            for entry, candidate in zip(entries, compiled, strict=False):
+            for candidate, source in zip(compiled, sources, strict=False):
                 ratio = candidate if isinstance(candidate, Failure) else next(ratios)
+                trace = source[1].trace
                 if isinstance(ratio, Failure):
-                    yield Trial(entry.trace, ratio.status, error=str(ratio))
+                    yield source, Trial(trace, ratio.status, error=str(ratio))
                 else:
-                    self.compiled[entry] = _unless_failed(candidate)
-                    yield Trial(entry.trace, "ok", ratio * self.unit)
+                    candidate = _unless_failed(candidate)
+                    self.compiled[candidate.entry] = candidate
+                    yield source, Trial(trace, "ok", ratio * self.unit)
 
-    def _store(self, trial: Trial, source: tuple[CandidateSpace, Proposal]) -> None:
+    def _store(self, trial: Trial, source: Source) -> None:
         progress, (space, (point, _, predicted)) = self.progress, source
         choices = None if point is None else space.evolution.space.choices(point)
         trial = replace(trial, variant=space.default.variant, choices=choices, predicted=predicted)
@@ -422,7 +482,7 @@ class _Run:
         close = [
             x.entry
             for n, x in enumerate(fastest)
-            if n < _SURE_FINALISTS or x.time <= _CLOSE * fastest[0].time
+            if n < _SURE_FINALISTS or (x.seconds or math.inf) <= _CLOSE * (fastest[0].seconds or 0)
         ]
         always = [x.entry for x in eligible if x is eligible[0] or x.trace in self.first]
         return list(dict.fromkeys([self.default, *always, *close]))
@@ -462,6 +522,14 @@ class _Run:
         times = {entry: result for entry, result in results.items() if not isinstance(result, str)}
         self.progress.best = min(times.values(), default=None)
         self.progress.default = times.get(self.default)
+
+    def _do_without_finalists(self) -> None:
+        """A single trial beats the default only by more than luck would."""
+        best, default = next(iter(self._eligible()), None), self.trials[self.default]
+        is_unproven = best and not best.retimed and best.time * OUT_OF_REACH > self.unit
+        if is_unproven and default.status == "ok":
+            self._overrule({self.default: self.unit})
+            self.progress.best = self.unit
 
     def _crashing(self, finalists: Sequence[Entry]) -> dict[Entry, str]:
         """A crash does not say whose it was, so each runs once more, alone."""

@@ -191,12 +191,13 @@ def _nested_boxes(g: Geometry) -> list[Array]:
 def _uses(g: Geometry) -> Iterator[_Use]:
     group, once, is_apart = g.group, g.zeros + 1, g.tiling.finish_apart
     written = once * g.figures.store_weight
-    yield _Use(group.store, written, np.where(is_apart[:, None], g.task, g.micro))
+    finishing = np.where(is_apart[:, None], g.task, g.micro)
+    yield _Use(group.store, written, finishing)
     if group.is_fused:
         yield _Use(group.anchor.store, is_apart * written, most=g.task, is_packed=True)
     for access in (*group.anchor.step.accesses, *group.finishing_reads):
         if (producer := group.producer_of(access)) is None:
-            yield _Use(access, once)
+            yield _Use(access, once, None if access in group.anchor.accesses else finishing)
             continue
         place, is_blocked = g.place_of(producer), g.is_blocked(producer)
         is_stored = place != INLINE

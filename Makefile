@@ -34,7 +34,7 @@ docs: $(VENV)/.docs
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/mkdocs build
 
 fuzz: $(VENV)/.test
-	$(BIN)/python -m tests.fuzz $(ARGS)
+	TUNE_CACHE=off $(BIN)/python -m tests.fuzz $(ARGS)
 
 # ARGS=--inplace saves their outputs. With -j2 they end sooner, but the times in them mean less.
 NOTEBOOKS := $(basename $(wildcard tutorials/*.ipynb))
@@ -42,14 +42,14 @@ NOTEBOOKS := $(basename $(wildcard tutorials/*.ipynb))
 tutorials: $(NOTEBOOKS)
 
 $(NOTEBOOKS): $(VENV)/.tutorials
-	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/jupyter-execute --timeout=180 $(ARGS) $@.ipynb
+	TUNE_CACHE=off PATH="$(abspath $(BIN)):$$PATH" $(BIN)/jupyter-execute --timeout=180 $(ARGS) $@.ipynb
 
 bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks $(ARGS)
 
 # pycuda is compiled when it is installed, so it is asked for only where there is a card.
 gpu-check: $(VENV)/.test $(if $(shell nvidia-smi -L 2>/dev/null),$(VENV)/.card)
-	$(BIN)/python -m benchmarks.gpu $(ARGS)
+	TUNE_CACHE=off $(BIN)/python -m benchmarks.gpu $(ARGS)
 
 # Needs qemu-user, gcc-aarch64-linux-gnu and micromamba. ARGS replaces its choice of tests.
 arm-check: | $(BIN)/python

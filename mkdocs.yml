@@ -49,6 +49,7 @@ nav:
       - tuning.md
       - clusters.md
       - networks.md
+      - cache.md
       - sizes.md
       - state.md
       - control-flow.md

@@ -3,6 +3,7 @@
 import argparse
 import importlib
 import math
+import os
 from pathlib import Path
 
 from benchmarks import kernels, method, suite
@@ -21,6 +22,7 @@ _PARTS = {
     "models": "exported models, untuned, each with one engine for all its sizes (10 min)",
     "decoding": "a language model's tokens and memory, in floats and in 4 bits (5 min)",
     "search": "the cost model against random sampling and analysis (15 min)",
+    "compiles": "four models, with an empty compile cache and with a warm one (2 min)",
     "threads": "scaling, the start of a parallel loop, and idling (1 min)",
     "overheads": "calls, imports, lowering and trials a second (3 min)",
 }
@@ -59,6 +61,7 @@ def main() -> None:
     if not 0 <= (args.seconds or 0) < math.inf:
         parser.error(f"--seconds must be 0 or more, and finite, not {args.seconds:g}")
     method.keep_freed_pages()
+    os.environ["TUNE_CACHE"] = "off"  # Times of compiles are among the results.
     names = args.names or list(_PARTS)
     networks = [x for x in names if x in (*suite.NETWORKS, *suite.MORE_NETWORKS)]
     models = [x for x in suite.MODELS if x in names or "models" in names]
@@ -108,7 +111,7 @@ def main() -> None:
     if "decoding" in names:
         table = importlib.import_module("benchmarks.decoding").table
         print(table(suite.DECODERS, output("decoding")), end="\n\n", flush=True)
-    for part in (x for x in ("search", "threads", "overheads") if x in names):
+    for part in (x for x in ("search", "compiles", "threads", "overheads") if x in names):
         print(importlib.import_module(f"benchmarks.{part}").table(), end="\n\n", flush=True)
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from dataclasses import dataclass
 from typing import Any
 
@@ -50,6 +50,8 @@ class Compilation:
     """The registers that did not fit, where the device's compiler reports them."""
     assembled: Program | None = None
     """The loops before any pass, to compile for other arrays. The schedule may change later."""
+    packed_constants: Set[int] = frozenset()
+    """What is known of `constants_for_prepare_alone` without those loops."""
 
     @property
     def workspace_bytes(self) -> Any:
@@ -62,6 +64,6 @@ class Compilation:
     def constants_for_prepare_alone(self) -> set[int]:
         """The positions of those that no call reads, since they are packed or folded beforehand."""
         if self.assembled is None:
-            return set()
+            return set(self.packed_constants)
         read = {load.buffer for load in ir.loads(self.assembled.body)}
         return {n for n, (buffer, _) in enumerate(self.assembled.constants) if buffer not in read}

@@ -16,7 +16,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 from schedules import Schedule
 from schedules.lower.pipeline import Pipeline
@@ -32,6 +32,14 @@ from targets.timing import LoadedKernel
 from te.lang.dtypes import Array
 from te.lang.opcodes import Op
 from te.lang.tensor import Tensor
+
+
+class Rates(NamedTuple):
+    """What a whole device does in a second, and the time that it takes to start on anything."""
+
+    operations: float  # of float32
+    bytes: float  # from its last cache
+    launch_seconds: float
 
 
 class Device(ABC):
@@ -66,6 +74,11 @@ class Device(ABC):
     @abstractmethod
     def pipeline(self) -> Pipeline:
         """The passes that lower a schedule for its code generator."""
+
+    @property
+    @abstractmethod
+    def nominal_rates(self) -> Rates:
+        """By its table of figures, with nothing measured."""
 
     @property
     def instructions(self) -> Sequence[Instruction]:

@@ -47,7 +47,8 @@ AARCH64_HWCAPS = {
     26: {"sve2": 1, "i8mm": 13},
 }
 
-_PACKAGES = "te", "schedules", "targets", "tuner"
+PACKAGES = "te", "schedules", "targets", "tuner"
+_NAP_SECONDS = 0.02
 _fork_locks: list[Lock] = []
 _forking = threading.local()
 
@@ -169,6 +170,15 @@ def return_free_memory() -> None:
         trim(0)
 
 
+def has_busy_threads() -> bool:
+    """Whether a thread of Python's may be at work. OpenBLAS would hang if that met a `fork`."""
+    if threading.active_count() == 1:
+        return False
+    before = time.process_time()
+    time.sleep(_NAP_SECONDS)
+    return time.process_time() - before > _NAP_SECONDS / 10
+
+
 def in_forked_child(function: Callable[[], None]) -> None:
     os.register_at_fork(after_in_child=function)
 
@@ -197,7 +207,7 @@ def _after_fork() -> None:
 
 def _unlock_cached_properties() -> None:
     """Python 3.11 has a lock in each `cached_property`, which another thread may have held."""
-    modules = [x for name, x in sys.modules.items() if name.partition(".")[0] in _PACKAGES]
+    modules = [x for name, x in sys.modules.items() if name.partition(".")[0] in PACKAGES]
     for owner in {x for module in modules for x in vars(module).values() if isinstance(x, type)}:
         for member in vars(owner).values():
             if isinstance(member, functools.cached_property):

@@ -1,6 +1,7 @@
 import importlib.util
 import os
 import re
+import shutil
 
 import pytest
 
@@ -16,6 +17,8 @@ MISSING = {name for name in OPTIONAL if not importlib.util.find_spec(name)}
 def pytest_configure(config):
     """What is an error here is one in the interpreters that tests start, workers included."""
     os.environ["PYTHONWARNINGS"] = ",".join(config.getini("filterwarnings"))
+    os.environ["TUNE_CACHE"] = "off"  # but within a test
+    os.environ.pop("TUNE_CACHE_SIZE", None)
 
 
 def pytest_addoption(parser):
@@ -63,6 +66,14 @@ def db(tmp_path, monkeypatch):
     path = tmp_path / "tuning.db"
     monkeypatch.setenv("TUNE_DB", str(path))
     return path
+
+
+@pytest.fixture(autouse=True)
+def cache_folder(tmp_path_factory, monkeypatch):
+    """An empty compile cache, which is never the user's own."""
+    monkeypatch.setenv("TUNE_CACHE", str(path := tmp_path_factory.mktemp("cache")))
+    yield path
+    shutil.rmtree(path, ignore_errors=True)
 
 
 @pytest.fixture

@@ -37,6 +37,7 @@ from tuner.workload import Workload
 _MAX_FORMAT_CHOICES, _MAX_VARIANTS = 100, 1000
 # Analysis takes time too. Variants beyond this many stay in the order in which they were offered.
 _ESTIMATED_VARIANTS = 9
+_NEAREST_TO_ROOFLINE = 1.2  # that the estimate of a default comes
 
 ArgumentFormats = Mapping[Tensor, str]  # a format for each argument
 Menu = dict[Hashable, Decision]  # what one operator might do, under the names that `picks` uses
@@ -89,9 +90,10 @@ class Task:
         # Nothing is known of an external kernel, but that its operator offered it in this order.
         if len(leaders) == 1 or any(variant.is_external for variant in leaders):
             return self.offered
-        seconds = {variant: variant.rough_seconds for variant in leaders}
-        ranked = sorted(leaders, key=seconds.__getitem__)
-        return list(dict.fromkeys([self.merged(seconds), *ranked, *self.offered]))
+        hopeful = sorted(leaders, key=lambda x: x.least_seconds)
+        seconds = {x: x.rough_seconds for x in leaders if not self._is_hopeless(x, hopeful[0])}
+        ranked = sorted(seconds, key=seconds.__getitem__)
+        return list(dict.fromkeys([self.merged(seconds), *ranked, *hopeful, *self.offered]))
 
     def defaults(self, failed: Mapping[Entry, str]) -> Iterator[tuple[Variant, str]]:
         """Each variant with its default trace, but for those that have `failed` their checks."""
@@ -150,6 +152,13 @@ class Task:
         """Whether it has a tactic that does not suit these constants, though it may suit others."""
         pairs = zip(self._withheld.values(), stored.choices, strict=False)
         return any(choice.tactic in withheld for withheld, choice in pairs)
+
+    def _is_hopeless(self, variant: Variant, rival: Variant) -> bool:
+        """By its roofline, if the rival's own has held, and only one operator has a choice."""
+        if variant is rival or len({kind for x in self.offered for kind in x.picks}) > 1:
+            return False
+        bound = _NEAREST_TO_ROOFLINE * variant.least_seconds
+        return rival.least_seconds <= rival.rough_seconds < bound
 
     def _unsuitable(self, node: Application, offers: list[Offer]) -> set[int]:
         """The tactics that were not asked for by name, and are not all that the operator has."""

@@ -10,14 +10,16 @@ schedule. A plain formula has exactly one variant.
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import TypeVar
 
 import schedules
 import targets
 from schedules.layout import format_of
 from schedules.schedule import graph_of, schedule_source
+from targets import cache
 from targets.device import Device
 from targets.kernel import restrict
 from te.lang.dtypes import Array
@@ -32,7 +34,10 @@ from te.text import serialize
 from tuner.errors import TuningError
 from tuner.records.schema import Entry, StoredVariant
 from tuner.space import DerivedSpace
+from tuner.space.roofline import least_seconds
 from tuner.workload import Workload
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, eq=False)
@@ -122,14 +127,24 @@ class Variant:
         return space if fits else DerivedSpace(*problem, may_pack=False)
 
     @cached_property
+    def least_seconds(self) -> float:
+        """An optimistic bound, for which no space is needed."""
+        return least_seconds(self.workload, self.device)
+
+    @cached_property
     def rough_seconds(self) -> float:
         """About what its default takes, by a quick analysis."""
-        return self.space.rough_seconds()
+        return self._remembered("rough", lambda: self.space.rough_seconds())
+
+    @property
+    def default_seconds(self) -> float:
+        """The estimate of the most promising point of its space."""
+        return self._analysed[2]
 
     @cached_property
     def default(self) -> tuple[Array | None, Entry]:
         """The schedule to use without measuring anything: its point in the space, and its trace."""
-        point, trace = self.space.default(self.workload.args)
+        point, trace, _ = self._analysed
         return point, Entry(self.id, trace)
 
     @cached_property
@@ -171,6 +186,21 @@ class Variant:
         call = f"te.with_tactics({outputs}, {tactics}{f', {ranges}' if ranges else ''})"
         notes = "".join(f"  # {x}" for x in caveats(x.tactic_name for x in choices))
         return f"{outputs} = {call}{notes}\n{schedule_source(schedule, names)}"
+
+    @cached_property
+    def _analysed(self) -> tuple[Array | None, str, float]:
+        def analyse() -> tuple[Array | None, str, float]:
+            return *self.space.default(self.workload.args), self.space.default_seconds()
+
+        return self._remembered("default", analyse)
+
+    def _remembered(self, what: str, compute: Callable[[], T]) -> T:
+        """From the compile cache. The key has all that its space is made from."""
+        workload = self.workload
+        ranges = [self.profile[var] for var in workload.size_variables if self.profile]
+        settings = self.device, self.max_workspace, self.shares_constants, ranges
+        key = what, workload.key, workload.size_values, self.prefix, settings
+        return cache.remembered("defaults", key, compute)
 
     @cached_property
     def _realized(self) -> Realized:

@@ -8,12 +8,13 @@ from functools import cached_property
 from typing import Self
 
 from schedules.lower import gpu
+from schedules.lower.gpu.bindings import WARP
 from schedules.lower.pipeline import Pipeline
 from targets.cuda import nvrtc
 from targets.cuda.driver import bus_address, describe_gpu
 from targets.cuda.figures import GpuFigures
 from targets.cuda.instructions import LANE_TABLE, TILE_TABLE
-from targets.device import Device
+from targets.device import Device, Rates
 from targets.errors import TargetError
 from targets.instruction import Instruction
 from te.lang.opcodes import Op
@@ -80,6 +81,13 @@ class GpuDescription(Device):
     def multiprocessors(self) -> int:
         """Of a typical GPU, so that a default schedule depends on the architecture alone."""
         return _ARCHITECTURES[self.arch][1]
+
+    @property
+    def nominal_rates(self) -> Rates:
+        figures, cycles = self.figures, self.multiprocessors * self.figures.hertz
+        operations = 2 * figures.instructions_per_cycle * WARP
+        launch = figures.launch_cycles / figures.hertz
+        return Rates(cycles * operations, cycles * figures.l2_bytes_per_cycle, launch)
 
     @property
     def instructions(self) -> Sequence[Instruction]:

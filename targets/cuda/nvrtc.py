@@ -6,7 +6,7 @@ import functools
 import re
 from typing import Any, NamedTuple
 
-from targets import host
+from targets import cache, host
 from targets.errors import TargetError
 from targets.sources import read_source
 
@@ -32,7 +32,8 @@ class Output(NamedTuple):
 @functools.lru_cache(maxsize=8)
 def compile_source(source: str, arch: str) -> Output:
     with _in_nvrtc:
-        return _compiled(source, arch)
+        key = [source, arch, library().nvrtcVersion()[1:]]
+        return cache.remembered("code", key, lambda: _compiled(source, arch))
 
 
 def _compiled(source: str, arch: str) -> Output:

@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from schedules.lower import cpu
 from schedules.lower.pipeline import Pipeline
-from targets.device import Device
+from targets.device import Device, Rates
 from targets.errors import TargetError
 from targets.host import cache_sizes, cpu_model, usable_cores
 from targets.llvm.figures import CpuFigures
@@ -149,6 +149,13 @@ class CpuDescription(Device):
         return cpu.pipeline(
             self.vector_bytes, {op: x.shapes for op, x in self.tile_instructions.items()}
         )
+
+    @property
+    def nominal_rates(self) -> Rates:
+        figures, cycles = self.figures, self.threads * self.figures.hertz
+        operations = 2 * figures.arithmetic_per_cycle * self.vector_bytes / 4
+        launch = figures.launch_cycles / figures.hertz
+        return Rates(cycles * operations, cycles * figures.l3_bytes_per_cycle, launch)
 
     @property
     def least_peak(self) -> float:

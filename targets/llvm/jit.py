@@ -12,7 +12,7 @@ from typing import Any
 from llvmlite import binding as llvm
 from llvmlite.binding.newpassmanagers import NewPassManager
 
-from targets import host
+from targets import cache, host
 
 LLVM_VERSION = ".".join(map(str, llvm.llvm_version_info))
 
@@ -52,8 +52,11 @@ def assembly(ir: str, machine: Machine) -> str:
 
 
 def object_code(ir: str, machine: Machine) -> bytes:
-    with _optimized(ir, machine) as module:
-        return bytes(_target_machine(machine).emit_object(module))
+    def compiled() -> bytes:
+        with _optimized(ir, machine) as module:
+            return bytes(_target_machine(machine).emit_object(module))
+
+    return cache.remembered("code", [ir, machine, LLVM_VERSION], compiled)
 
 
 class Library:

@@ -7,7 +7,7 @@ import sys
 import typer
 
 from te.errors import TilewrightError
-from tuner.cli import db, export, formats, loading, models, records, report, run
+from tuner.cli import cache, db, export, formats, loading, models, records, report, run
 
 app = typer.Typer(
     help="Tune tensor expressions for this machine, and manage what tuning has found.",
@@ -25,6 +25,7 @@ app.command("explain")(models.explain)
 app.command("report")(report.report)
 app.command("export")(export.export)
 app.add_typer(db.app, name="db")
+app.add_typer(cache.app, name="cache")
 
 
 def main() -> None:

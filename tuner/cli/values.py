@@ -4,40 +4,32 @@ from __future__ import annotations
 
 import ast
 import re
-from collections.abc import Mapping
-from fractions import Fraction
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import typer
 
-_SECONDS = {"": 1, "ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
-# A bare letter is a power of two, as for Docker and trtexec.
-_BYTES = {"": 1, "b": 1} | {
-    letter + suffix: base**power
-    for power, letter in enumerate("kmgt", 1)
-    for suffix, base in {"": 1024, "ib": 1024, "b": 1000}.items()
-}
+from targets import amounts
+
+T = TypeVar("T")
+
 _WORDS = {"true": True, "false": False, "none": None}
 TIMES = "[xX×]"
 
 
 def seconds(text: str) -> float:
-    return float(_amount(text, _SECONDS, "a time such as 30, 30s, 500ms, 2m or 1h"))
+    return _parsed(amounts.seconds, text)
 
 
 def byte_count(text: str) -> int:
-    return int(_amount(text, _BYTES, "bytes, such as 4096, 64KiB, 500MB or 1.5GB"))
+    return _parsed(amounts.byte_count, text)
 
 
-def _amount(text: str, units: Mapping[str, float], wanted: str) -> Fraction | float:
-    pattern = r"([-+]?[\d_.]{1,40}(?:e[-+]?\d{1,2})?) *([a-z]*)"
-    match = re.fullmatch(pattern, text.strip().lower())
+def _parsed(parse: Callable[[str], T], text: str) -> T:
     try:
-        if match and match[2] in units:
-            return Fraction(match[1]) * units[match[2]]
-    except ValueError:
-        pass
-    raise typer.BadParameter(f"expected {wanted}, got {text!r}")
+        return parse(text)
+    except ValueError as error:
+        raise typer.BadParameter(str(error)) from None
 
 
 def literal(text: str) -> Any:

@@ -51,7 +51,8 @@ class WorkerProcess:
                 stdin=subprocess.PIPE,
                 stdout=self._log,
                 stderr=self._log,
-                env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
+                # Candidates are compiled once, and would only crowd the cache.
+                env=os.environ | {"OPENBLAS_NUM_THREADS": "1", "TUNE_CACHE": "off"},
                 # Ctrl-C is for the tuner, which then ends its workers itself.
                 process_group=0,
             )

@@ -1,6 +1,7 @@
 """The model compiler, from top to bottom.
 
-1. Read the model as a graph of library operators (`model`, `onnx`).
+1. Read the model as a graph of library operators (`model`, `onnx`), unless its engine is in the
+   compile cache (`reuse`).
 2. Rewrite the graph, and divide it into layers (`graph`).
 3. Choose each tensor's format (`planner`). Each layer is then a task of the tuner (`layers`).
 4. If there is time, tune the layers (`tune`), and choose the formats again.
@@ -17,7 +18,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from targets import host
+from targets import cache, host
 from targets.target import parse_target
 from te.lang.profiles import Profile
 from te.lang.tensor import ExternOp, Tensor
@@ -30,6 +31,7 @@ from tuner.network.graph.graph import ModelGraph
 from tuner.network.graph.rewrites import Rewrite, rewrite
 from tuner.network.model import Defaults, Model, NamedFormats, read_model
 from tuner.network.planner import Plan, Planner
+from tuner.network.reuse import Reuse
 from tuner.network.segmenting import compile_segments
 from tuner.network.state import Carried
 from tuner.network.storage import Contents
@@ -61,7 +63,8 @@ def compile_model(
 ) -> Engine:
     """Compile a whole network into an engine.
 
-    Each layer takes its best schedule on record, or else its default.
+    Each layer takes its best schedule on record, or else its default. An ONNX model that has been
+    compiled in the same way before comes from the compile cache.
 
     Args:
         model: An ONNX model, as a path, bytes or a message; or a list of input and output tensors.
@@ -102,9 +105,15 @@ def compile_model(
         target, db, algorithms=algorithms, seconds=seconds, seed=seed, cluster=cluster
     )
     parse_target(target).check_runs_here()
+    # A search is meant to find something new, and a user's operator may have changed.
+    is_repeatable = not seconds and operators is None and cluster is None
+    reuse = Reuse(model if is_repeatable else None, [shapes, formats, profiles, state], options)
+    if engine := reuse.engine():
+        return engine
     with notebook.live_progress() as report:
         read = read_model(model, shapes, formats, profiles, operators, state=state)
         engine = build_engine(read, options, report)
+    reuse.keep(read, engine)
     # Tensors refer to each other in circles, so the original weights are not freed by themselves.
     del read
     if engine.weight_bytes >= _WORTH_COLLECTING:
@@ -119,7 +128,8 @@ def build_engine(model: Model, options: Options, report: Report = lambda progres
     weights = Weights(parse_target(options.target))
 
     def compile_one(part: Model, seconds: float) -> Contents:
-        return _compiled(part, replace(options, seconds=seconds), weights, report)
+        with cache.in_memory():  # for what the other cores work out
+            return _compiled(part, replace(options, seconds=seconds), weights, report)
 
     if model.steps:
         contents = compile_segments(model, options.target, options.seconds or 0, compile_one)

@@ -294,6 +294,10 @@ def _linked(
     return parse_target(target).link(program.routine(interface), target)
 
 
+def contents_of(engine: Engine) -> storage.Contents:
+    return engine._contents
+
+
 def stopwatch(engine: Engine) -> Callable[[], list[float]]:
     """Gives each layer's time in one more run, on made-up inputs."""
     return functools.partial(engine._sequences[0].step_seconds, engine._given_or_made_up(None), 1)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import copy
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -64,6 +65,7 @@ class Model(NamedTuple):
     declared: Sequence[Tensor] = ()
     steps: Sequence[Step] = ()
     state: State = NO_STATE
+    is_random: bool = False  # whether reading it again would give other constants
 
     def interface(self, formats: Sequence[str], function: Callable[..., Any]) -> ExternOp:
         """What its engine's caller sees."""
@@ -95,7 +97,7 @@ def read_model(
         raise TuningError(
             f"profiles= must be a list such as [{{'n': (1, 8, 64)}}], not {profiles!r}"
         )
-    defaults, sources, flow = None, {}, None
+    defaults, sources, flow, is_random = None, dict[Path, str](), None, False
     if isinstance(source, Tensor | list | tuple):
         if shapes or operators:
             raise TuningError("shapes= and operators= are for ONNX models; tensors have their own")
@@ -109,13 +111,10 @@ def read_model(
 
         loaded = load(source)
         if loaded.path:
-            sources = dict.fromkeys(
-                external_files(loaded.model, loaded.path), "the model's weights"
-            )
-            sources[loaded.path] = "the model"
-        inputs, outputs, names, specialized, built_in, declared, relations, flow = import_model(
-            loaded, shapes or {}, listed, operators, examples, bool(state)
-        )
+            sources = sources_of(loaded.path, external_files(loaded.model, loaded.path))
+        imported = import_model(loaded, shapes or {}, listed, operators, examples, bool(state))
+        inputs, outputs, names, specialized, built_in, declared, relations, flow, _ = imported
+        is_random = imported.is_random
         completed = relations.profiles
         if built_in and examples is None:
             # The caller may go on to change what it has passed.
@@ -140,7 +139,11 @@ def read_model(
     model = Model(
         inputs, outputs, names, allowed, ranges, specialized, sources, defaults, declared, steps
     )
-    return _with_state(model, state or {})
+    return _with_state(model._replace(is_random=is_random), state or {})
+
+
+def sources_of(model: Path, weights: Iterable[Path]) -> dict[Path, str]:
+    return {**dict.fromkeys(weights, "the model's weights"), model: "the model"}
 
 
 def _with_state(model: Model, named: Mapping[Any, Any]) -> Model:

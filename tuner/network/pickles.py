@@ -12,7 +12,8 @@ import pickle
 from types import ModuleType
 from typing import Any
 
-_PACKAGES = ("te", "schedules", "targets", "tuner")
+from targets.host import PACKAGES
+
 _MOVED_TO_LANG = (
     *("bounds", "declare", "dlpack", "dtypes", "foreign", "formats", "indexing", "intrinsic"),
     *("printer", "profiles", "recurrence", "shapes", "threads"),
@@ -63,7 +64,7 @@ class _Unpickler(pickle.Unpickler):
 def _homes(module: str) -> list[str]:
     """Where to look for what `module` held. Its package has the public names for good."""
     package = module.partition(".")[0]
-    return [*_MOVED.get(module, ()), package] if package in _PACKAGES else []
+    return [*_MOVED.get(module, ()), package] if package in PACKAGES else []
 
 
 def _import(module: str) -> ModuleType:

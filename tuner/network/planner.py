@@ -1,14 +1,15 @@
 """From layers to a program: formats are planned, reformats inserted, and buffers numbered.
 
 `formats` finds the plan with the least total time. This module puts the problem to it: the time of
-each layer in each choice of formats, and of each reformat. The caller's inputs and outputs count as
-layers that take no time, and that accept only the formats that the caller has allowed.
+each layer in each choice of formats (`prices`), and of each reformat. The caller's inputs and
+outputs count as layers that take no time, and that accept only the formats that the caller has
+allowed.
 """
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import NamedTuple, cast
 
 from schedules.schedule import graph_of
@@ -23,20 +24,21 @@ from te.lang.shapes import Sizes
 from te.lang.tensor import Tensor
 from te.operator.graph import copy_of
 from te.operator.report import Reformat
-from tuner.network.formats import Conversion, Demand, Formats, plan_formats
+from tuner.network.ahead import work_ahead
+from tuner.network.formats import Assignment, Demand, Formats, plan_formats
 from tuner.network.graph import fusion
 from tuner.network.graph.graph import Node
+from tuner.network.guesses import CHANNELS_LAST
 from tuner.network.joins import Starts, joins_among, starts_in
-from tuner.network.layers import DeclaredLayer, LayerTask, TaskCache
+from tuner.network.layers import DeclaredLayer, LayerTask
+from tuner.network.prices import LayerPrices
 from tuner.network.program import EngineProgram, Layer, LayerCall, LayerKernel, Part
 from tuner.options import Options
 from tuner.records.database import Database
-
-_CHANNELS_LAST = {4: "HWC", 5: "DHWC"}
-# How often the layers beside reformats are estimated closely, and the plan is made again.
-_SECOND_LOOKS = 2
+from tuner.space.roofline import copy_seconds
 
 Stored = tuple[Tensor, str]
+Assigned = list[tuple[DeclaredLayer | Tensor, Assignment]]
 
 
 class PlannedLayer(NamedTuple):
@@ -88,35 +90,37 @@ class Planner:
         caches: Collection[Tensor] = (),
     ) -> None:
         self._profile = profile
-        self._cache = TaskCache(options)
-        self._layers = [self._cache.declare(layer, profile) for layer in layers]
+        self._options, self._device = options, parse_target(options.target)
+        self._prices: dict[Hashable, LayerPrices] = {}
+        self._layers = list(map(self._declared, layers))
         self._callers = dict(arguments)
         self._caches = set(caches)
         self._joins = set(joins_among(layers, self._callers.keys() - self._caches))
-        self._alignment = parse_target(options.target).alignment
-        self._reformat = functools.cache(lambda x: self._cache.declare(_copying(x), profile))
+        self._reformat = functools.cache(lambda x: self._declared(_copying(x)))
 
     def plan(self, database: Database) -> Plan:
-        """A first estimate can be off by more than a reformat costs, so each gets a second look."""
-        plan, seen = self._plan(database), set[Hashable]()
-        for _ in range(_SECOND_LOOKS):
-            copied = {x for step in plan.steps if step.is_reformat for x, _ in step.buffers}
-            beside = {
-                step.declared.key: step.declared
-                for step in plan.steps
-                if not (step.is_reformat or copied.isdisjoint(step.declared.tensors))
-                if step.declared.key not in seen
-            }
-            if not beside:
-                break
-            seen.update(beside)
-            for declared in beside.values():
-                for task in self._cache.tasks(declared).values():
-                    task.estimate_closely()
-            plan = self._plan(database)
-        return plan
+        """Plan, and estimate what the plan has taken on presumption, until there is no more."""
+        while True:
+            assigned = self._assigned(database)
+            taken = ((x, y.formats) for x, y in assigned if isinstance(x, DeclaredLayer))
+            running = ((self._prices[x.key], y) for x, y in taken if y not in self._in_place(x))
+            presumed = [(x, y) for x, y in dict.fromkeys(running) if x.is_presumed(y)]
+            if not presumed:
+                return self._plan(assigned, database)
+            tasks = [task for x, y in presumed if (task := x.task(y, database))]
+            _ahead(tasks, lambda task: task.estimate)
+            for prices, formats in presumed:
+                prices.estimate(formats, database)
 
-    def _plan(self, database: Database) -> Plan:
+    def _declared(self, layer: fusion.FusedLayer) -> DeclaredLayer:
+        declared = DeclaredLayer(layer, self._profile)
+        if declared.key in self._prices:
+            declared.forget_formulas()
+        else:
+            self._prices[declared.key] = LayerPrices(declared, self._options)
+        return declared
+
+    def _assigned(self, database: Database) -> Assigned:
         """The caller is like a layer with no time, just before each input and after each output."""
         owners: list[DeclaredLayer | Tensor] = []
         demands: list[Demand] = []
@@ -128,31 +132,35 @@ class Planner:
                 owners.append(tensor)
                 demands.append(Demand([tensor][are_inputs:], [tensor][:are_inputs], options))
 
+        @functools.cache
+        def seconds(key: Hashable, *allowed: Sequence[str]) -> Mapping[Formats, float]:
+            return self._prices[key].seconds(allowed, database)
+
         for declared in self._layers:
             meet_caller(declared.inputs, are_inputs=True)
             owners.append(declared)
             options = dict.fromkeys(self._in_place(declared), 0.0)
             if not (options and self._caches.intersection(declared.inputs)):
-                allowed = list(map(self._allowed, declared.tensors))
-                options = {**self._seconds(declared, allowed, database), **options}
+                options = {
+                    **seconds(declared.key, *map(self._allowed, declared.tensors)),
+                    **options,
+                }
             demands.append(Demand(declared.inputs, declared.layer.outputs, options))
             meet_caller(declared.layer.outputs, are_inputs=False)
         meet_caller(list(waiting), are_inputs=True)  # which nothing reads
 
-        @functools.cache
-        def copy_seconds(copy: Conversion) -> float:
-            allowed = [[copy.source], [copy.target]]
-            return self._seconds(self._reformat(copy.tensor), allowed, database)[copy[1:]]
+        sizes = self._profile.opt
+        copying = functools.cache(lambda tensor: copy_seconds(tensor, sizes, self._device))
+        return list(zip(owners, plan_formats(demands, lambda x: copying(x.tensor)), strict=True))
 
+    def _plan(self, assigned: Assigned, database: Database) -> Plan:
         def step(declared: DeclaredLayer, formats: Formats, own: Sequence[Tensor]) -> PlannedLayer:
-            tasks = self._cache.by_size(declared, formats, database)
+            tasks = self._prices[declared.key].by_size(formats, database)
             buffers = list(zip(own, formats, strict=True))
             return PlannedLayer(declared, tasks, buffers, own is not declared.tensors)
 
         steps, chosen, parts = [], {}, dict[Stored, tuple[Stored, Index]]()
-        for owner, (copies, formats) in zip(
-            owners, plan_formats(demands, copy_seconds), strict=True
-        ):
+        for owner, (copies, formats) in assigned:
             for tensor, *ends in copies:
                 steps.append(step(self._reformat(tensor), tuple(ends), [cast(Tensor, tensor)] * 2))
             if isinstance(owner, Tensor):
@@ -165,6 +173,8 @@ class Planner:
         return Plan(steps, [(tensor, chosen[tensor]) for tensor in self._callers], parts)
 
     def program(self, plan: Plan) -> EngineProgram:
+        tasks = dict.fromkeys(task for step in plan.steps for task in step.tasks)
+        _ahead(list(tasks), lambda task: task.lookup.best_or_default())
         numbers = {stored: n for n, stored in enumerate(plan.arguments)}
 
         def kernel(step: PlannedLayer, task: LayerTask) -> LayerKernel:
@@ -190,26 +200,28 @@ class Planner:
             return {}
         allowed = list(map(self._allowed, declared.tensors))
         common = (name for name in allowed[0] if all(name in own for own in allowed))
-        found = {name: starts_in(declared.layer, name, self._alignment) for name in common}
+        found = {name: starts_in(declared.layer, name, self._device.alignment) for name in common}
         if self._caches.intersection(declared.inputs):
             found = {LINEAR: found[LINEAR]}
         return {(name,) * len(allowed): starts for name, starts in found.items() if starts}
 
-    def _allowed(self, tensor: Tensor) -> list[str]:
+    def _allowed(self, tensor: Tensor) -> tuple[str, ...]:
         """Channels last, where that is another order at all; and whatever the caller has."""
-        extents, last = tensor.extents, _CHANNELS_LAST.get(tensor.ndim)
+        extents, last = tensor.extents, CHANNELS_LAST.get(tensor.ndim)
         differs = last and extents[1] != ONE and product(extents[2:]) != ONE
         own = [LINEAR, last] if last and differs else [LINEAR]
-        return list(dict.fromkeys([*self._callers.get(tensor, ()), *own]))
-
-    def _seconds(
-        self, declared: DeclaredLayer, allowed: Sequence[Sequence[str]], database: Database
-    ) -> Mapping[Formats, float]:
-        return self._cache.seconds(declared, self._cache.offer(declared, allowed, database))
+        return tuple(dict.fromkeys([*self._callers.get(tensor, ()), *own]))
 
     def _bytes(self, tensor: Tensor, name: str) -> Index:
         extents = (as_extent(x, "an extent") for x in stored_shape(tensor.shape, name))
         return product(extents) * dtypes.size_of(tensor.dtype)
+
+
+def _ahead(tasks: Sequence[LayerTask], job: Callable[[LayerTask], object]) -> None:
+    """An operator with rules of its own may do anything, and is not run in another process."""
+    plain = (task for task in tasks if task.options.direct_io)
+    ordered = sorted(plain, key=lambda x: len(x.workload.operations) * len(x.offered), reverse=True)
+    work_ahead([functools.partial(job, task) for task in ordered])
 
 
 def _copying(tensor: Tensor) -> fusion.FusedLayer:

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from targets.compilation import Compilation
+from schedules import Schedule
+from targets.compilation import Binary, Compilation
 from targets.device import Device
 from targets.steps import KernelCall, Place, Routine
-from te.arith import ZERO, Index, Var
+from te.arith import ZERO, Index, Var, as_data, from_data
 from te.errors import ModelError
 from te.lang.dtypes import Array
 from te.lang.profiles import Profile
@@ -35,6 +36,30 @@ class Layer(NamedTuple):
     is_tuned: bool
     reformats: tuple[Reformat, ...]
     schedule: str
+
+
+class PortableCode(NamedTuple):
+    """A compilation as plain data, which suits any declaration of the same workload."""
+
+    binary: Binary
+    sizes: list[int]
+    workspace: Any
+    packed_constants: Set[int] = frozenset()
+
+    @staticmethod
+    def of(code: Compilation, workload: Workload) -> PortableCode:
+        variables = workload.size_variables
+        sizes, workspace = (
+            list(map(variables.index, code.sizes)),
+            as_data(code.workspace, variables),
+        )
+        return PortableCode(code.binary, sizes, workspace, code.constants_for_prepare_alone())
+
+    def compilation(self, schedule: Schedule, workload: Workload) -> Compilation:
+        variables = workload.size_variables
+        sizes, workspace = [variables[n] for n in self.sizes], from_data(self.workspace, variables)
+        common = schedule, workload.args, sizes, workspace, self.binary
+        return Compilation(*common, packed_constants=self.packed_constants)
 
 
 class LayerKernel(NamedTuple):

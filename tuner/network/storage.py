@@ -45,7 +45,15 @@ from tuner.measure.payload import pickled
 from tuner.network import pickles
 from tuner.network.flow.steps import Block
 from tuner.network.graph.rewrites import Rewrite
-from tuner.network.program import EngineProgram, Layer, LayerCall, LayerKernel, Part, workload_of
+from tuner.network.program import (
+    EngineProgram,
+    Layer,
+    LayerCall,
+    LayerKernel,
+    Part,
+    PortableCode,
+    workload_of,
+)
 from tuner.network.segmented import SegmentedProgram
 from tuner.network.state import NO_STATE, Carried, State
 from tuner.workload import Workload
@@ -71,10 +79,12 @@ class Contents(NamedTuple):
 
 
 def write(contents: Contents, path: str | os.PathLike[str], sources: output.Sources) -> None:
-    with (
-        output.replacing([Path(path)], ModelError, sources) as [draft],
-        zipfile.ZipFile(draft, "w") as archive,
-    ):
+    with output.replacing([Path(path)], ModelError, sources) as [draft]:
+        write_in_place(contents, draft)
+
+
+def write_in_place(contents: Contents, file: Path) -> None:
+    with zipfile.ZipFile(file, "w") as archive:
         archive.writestr(_MANIFEST, json.dumps(_Writer(archive, contents).manifest()))
 
 
@@ -194,7 +204,6 @@ class _Writer:
         }
 
     def _kernel(self, code: Compilation, workload: Workload) -> Json:
-        binary = code.binary
         entry = {
             "computation": workload.description["computation"],
             "trace": code.schedule.to_json(),
@@ -207,13 +216,14 @@ class _Writer:
             ]
             entry["functions"] = self._blob(pickled(plain, "saved"))
         if self._maker:
+            binary, sizes, workspace, _ = PortableCode.of(code, workload)
             entry["cache"] = {
                 "code": self._blob(binary.code),
-                "workspace": as_data(code.workspace, workload.size_variables),
+                "workspace": workspace,
                 "prepare_workspace": binary.prepare,
                 "precomputed": binary.precomputed,
                 "failures": binary.failures,
-                "sizes": list(map(workload.size_variables.index, code.sizes)),
+                "sizes": sizes,
             }
         return entry
 
@@ -326,9 +336,8 @@ class _Reader:
             cache["prepare_workspace"],
             tuple(cache["failures"]),
         )
-        sizes = [workload.size_variables[n] for n in cache["sizes"]]
-        workspace = from_data(cache["workspace"], workload.size_variables)
-        return Compilation(schedule, workload.args, sizes, workspace, binary)
+        code = PortableCode(binary, cache["sizes"], cache["workspace"])
+        return code.compilation(schedule, workload)
 
     def _array(self, entry: Json) -> Array:
         values = self._mapped(entry["data"]).view(dtypes.to_numpy(entry["dtype"]))

@@ -22,7 +22,7 @@ from te.arith import Var
 from te.lang.dtypes import Array
 from te.lang.tensor import ExternOp
 from te.text import serialize
-from tuner.network.program import EngineProgram, LayerCall, LayerKernel, workload_of
+from tuner.network.program import EngineProgram, LayerCall, LayerKernel, PortableCode, workload_of
 from tuner.workload import Workload
 
 # Stands for a constant that no call reads.
@@ -95,6 +95,5 @@ def _without_values(code: Compilation) -> tuple[Compilation, dict[Var, Var]]:
     functions = [op.function for op in old.operations if isinstance(op, ExternOp)]
     new = Workload(serialize.load(old.description["computation"], None, functions))
     renamed = dict(zip(old.size_variables, new.size_variables, strict=True))
-    workspace = code.workspace.substitute({var: x.index for var, x in renamed.items()})
-    schedule, sizes = new.replay(code.schedule.to_json()), [renamed[var] for var in code.sizes]
-    return Compilation(schedule, new.args, sizes, workspace, code.binary), renamed
+    schedule = new.replay(code.schedule.to_json())
+    return PortableCode.of(code, old).compilation(schedule, new), renamed

@@ -8,10 +8,12 @@ import pytest
 
 import te
 import tuner
-from tuner.network import planner, tune
+from tuner.network import tune
 from tuner.network.formats import Demand, plan_formats
+from tuner.network.guesses import along_channels
 from tuner.network.layers import LayerTask
 from tuner.network.memory import assign_slots
+from tuner.workload import Workload
 
 
 def total(demands, choices, copy_seconds):
@@ -71,16 +73,61 @@ def test_the_budget_goes_where_most_time_can_be_won():
     assert tune.shares(gains, 2) == {"slow, and far from its floor": 2}
 
 
-def test_a_reformat_that_only_a_first_estimate_favours_is_not_made(monkeypatch):
-    first_look = LayerTask.__init__
+def weights(*shape):
+    return np.random.default_rng(0).standard_normal(shape, "float32")
 
-    def misjudged(task, declared, formats, *others):
-        first_look(task, declared, formats, *others)
-        task.estimate *= 100 if set(formats) == {"HWC"} else 1
 
-    monkeypatch.setattr(LayerTask, "__init__", misjudged)
-    x = te.placeholder((1, 64, 14, 14), name="x")
-    y = te.ops.conv(x, np.ones((64, 64, 1, 1), "float32"))
-    assert not tuner.compile_model([x, y], formats={x: "HWC", y: "HWC"}).reformats
-    monkeypatch.setattr(planner, "_SECOND_LOOKS", 0)
-    assert tuner.compile_model([x, y], formats={x: "HWC", y: "HWC"}).reformats
+def guessed(*args):
+    return along_channels(Workload.of(list(args)))
+
+
+def test_the_channels_are_followed_through_a_layer_to_its_arguments():
+    x, nhwc = te.placeholder((1, 8, 6, 7), name="x"), te.placeholder((1, 6, 7, 8), name="nhwc")
+    assert guessed(x, te.ops.conv(x, weights(4, 8, 1, 1))) == (("HWC", "HWC"), True)
+    pooled = te.ops.max_pool(te.ops.transpose(nhwc, (0, 3, 1, 2)), 2)
+    assert guessed(nhwc, pooled) == (("LINEAR", "HWC"), True)
+    assert guessed(x, te.ops.relu(x)) == (("HWC", "HWC"), False)
+    scores = te.ops.matmul(x, te.ops.transpose(x, (0, 1, 3, 2)))
+    assert not guessed(x, scores)[1] and not guessed(x, te.ops.softmax(x))[1]
+
+
+@pytest.fixture
+def estimated(monkeypatch):
+    """Give it a function from formats to seconds. Its list has those that were asked for."""
+
+    def replace_estimates(seconds):
+        def estimate(task):
+            asked.add(formats := tuple(task.options.formats_of(x)[0] for x in task._args))
+            return seconds(formats)
+
+        asked = set()
+        monkeypatch.setattr(LayerTask, "estimate", property(estimate))
+        monkeypatch.setattr("targets.host.usable_cores", lambda: 1)
+        return asked
+
+    return replace_estimates
+
+
+def three_convolutions():
+    x = y = te.placeholder((1, 64, 14, 14), name="x")
+    for _ in range(3):
+        y = te.ops.conv(y, weights(64, 64, 1, 1))
+    return x, y
+
+
+def test_formats_that_no_plan_takes_are_never_estimated(estimated):
+    asked, (x, y) = estimated(lambda formats: 1e-6), three_convolutions()
+    engine = tuner.compile_model([x, y], formats={x: "HWC", y: "HWC"})
+    assert asked == {("HWC", "HWC")} and not engine.reformats
+
+
+def test_a_layer_that_disappoints_in_the_formats_that_it_prefers_gets_others(estimated):
+    estimated(lambda formats: 1e-3 if "HWC" in formats else 1e-4)
+    x, y = three_convolutions()
+    engine = tuner.compile_model([x, y], formats={x: "HWC", y: "HWC"})
+    assert [copy.target for copy in engine.reformats] == ["LINEAR", "HWC"]
+
+
+def test_a_reformat_goes_into_a_layer_that_does_it_for_less(estimated):
+    estimated(lambda formats: 2e-6 if set(formats) == {"LINEAR"} else 1e-6)
+    assert not tuner.compile_model(list(three_convolutions())).reformats

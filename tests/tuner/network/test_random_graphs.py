@@ -1,6 +1,7 @@
 """No rewrite, fusion or format plan changes an answer. `--sweep N` draws N times as many graphs."""
 
 import contextlib
+import functools
 import random
 from collections import Counter
 
@@ -14,7 +15,7 @@ from tests.te.ops.common import assert_close
 from tests.tuner.network.graph.common import arrays_for, declared_again
 from tuner.network.graph.graph import ModelGraph
 from tuner.network.graph.rewrites import PHASES, rewrite
-from tuner.network.layers import TaskCache
+from tuner.network.prices import LayerPrices
 
 SWAP = (1, 0, 2, 3)
 QUANTIZATIONS = ops.Quantization(0.25, 100), ops.Quantization(0.5, 128)
@@ -150,8 +151,9 @@ def test_rewrites_never_change_an_answer(request):
 def test_engines_agree_with_the_evaluator_whatever_formats_are_planned(request, monkeypatch):
     """With random times, the plan takes formats and reformats that no estimate would favour."""
     rng, reformats, formats = random.Random(0), 0, Counter()
+    seconds, drawn = LayerPrices.seconds, functools.cache(lambda *_: rng.random() ** 3 / 1e5)
     monkeypatch.setattr(
-        TaskCache, "seconds", lambda _, __, offered: {x: rng.random() ** 3 for x in offered}
+        LayerPrices, "seconds", lambda own, *rest: {x: drawn(own, x) for x in seconds(own, *rest)}
     )
     for seed in range(1000, 1000 + 14 * request.config.getoption("--sweep")):
         (outputs, tolerance), _ = draw(seed), rng.seed(seed)

@@ -38,7 +38,15 @@ from tuner.network.onnx.few_bits import FewBits
 from tuner.network.onnx.fitting import fitted, with_plain_extents
 from tuner.network.onnx.inputs import input_shapes
 from tuner.network.onnx.precision import Precision, Tensors
-from tuner.network.onnx.registry import CONVERTERS, FROM_DATA, Context, Converter, Dtype, Interface
+from tuner.network.onnx.registry import (
+    CONVERTERS,
+    FROM_DATA,
+    Context,
+    Converter,
+    Dtype,
+    Interface,
+    Seed,
+)
 from tuner.network.onnx.relations import Learned, Relations
 from tuner.network.onnx.static import fixed_extents, static_value
 from tuner.network.onnx.surroundings import Surroundings
@@ -66,6 +74,7 @@ class Imported(NamedTuple):
     declared: list[Tensor]
     relations: Relations
     flow: Flow
+    is_random: bool
 
 
 def import_model(
@@ -119,6 +128,7 @@ def import_model(
         declared,
         importer.relations,
         importer.flow,
+        importer.is_random,
     )
 
 
@@ -170,6 +180,7 @@ class _Importer:
         examples: Mapping[str, Array],
     ) -> None:
         self.specialized: set[str] = set()
+        self.is_random = False
         self.relations = Relations()
         self.interface = Interface({})
         self.few_bits = FewBits()
@@ -362,6 +373,8 @@ class _Importer:
         given = {x.name: x for x in (*schemas.defaults(schema), *node.attribute)}
         for name in (k for k, x in schema.attributes.items() if x.required and k not in given):
             raise ModelError(f"{place} lacks its attribute '{name}'")
+        if converter and converter.parameters.get("seed") == Seed and "seed" not in given:
+            self.is_random = True
         values: dict[str, Any] = {}
         for name, attribute in given.items():
             with self.noting(place):

@@ -6,6 +6,7 @@ attribute in old opsets and is an input in new ones. Annotations have a meaning:
     Static          an input whose value decides shapes; it arrives as numbers, or a tuple of them
     Literal[...]    an attribute, of which only these values are supported
     Dtype           an attribute that is an ONNX element type; it arrives as the name of a dtype
+    Seed            an attribute without which each import draws other numbers
     Context         filled in by the importer
 
 The onnx package has no schemas for ONNX Runtime's own operators, so there the signature is the
@@ -28,6 +29,7 @@ from tuner.network.onnx.surroundings import Surroundings
 
 Static = Annotated[Any, "static"]
 Dtype = Annotated[Any, "dtype"]
+Seed = Annotated[float | None, "seed"]
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 

@@ -21,7 +21,7 @@ from te.ops.base import Operand, built_in
 from te.ops.checks import either, expect, expect_dtype, expect_rank
 from te.ops.formulas import flat, tabulate
 from tuner.network.graph.constants import holding
-from tuner.network.onnx.registry import Dtype, converts
+from tuner.network.onnx.registry import Dtype, Seed, converts
 
 
 def _key(seed: float | None) -> Tensor:
@@ -66,43 +66,41 @@ def normal(key: Operand, shape: Sequence[Any], dtype: str, mean: float, scale: f
 
 @converts("RandomUniform")
 def _random_uniform(
-    *, shape: tuple[int, ...], dtype: Dtype, low: float, high: float, seed: float | None = None
+    *, shape: tuple[int, ...], dtype: Dtype, low: float, high: float, seed: Seed = None
 ) -> Tensor:
     return uniform(_key(seed), shape, dtype, low, high)
 
 
 @converts("RandomUniformLike")
 def _random_uniform_like(
-    x: Tensor, *, dtype: Dtype = None, low: float, high: float, seed: float | None = None
+    x: Tensor, *, dtype: Dtype = None, low: float, high: float, seed: Seed = None
 ) -> Tensor:
     return uniform(_key(seed), x.shape, dtype or x.dtype, low, high)
 
 
 @converts("RandomNormal")
 def _random_normal(
-    *, shape: tuple[int, ...], dtype: Dtype, mean: float, scale: float, seed: float | None = None
+    *, shape: tuple[int, ...], dtype: Dtype, mean: float, scale: float, seed: Seed = None
 ) -> Tensor:
     return normal(_key(seed), shape, dtype, mean, scale)
 
 
 @converts("RandomNormalLike")
 def _random_normal_like(
-    x: Tensor, *, dtype: Dtype = None, mean: float, scale: float, seed: float | None = None
+    x: Tensor, *, dtype: Dtype = None, mean: float, scale: float, seed: Seed = None
 ) -> Tensor:
     return normal(_key(seed), x.shape, dtype or x.dtype, mean, scale)
 
 
 @converts("Bernoulli")
-def _bernoulli(x: Tensor, *, dtype: Dtype = None, seed: float | None = None) -> Tensor:
+def _bernoulli(x: Tensor, *, dtype: Dtype = None, seed: Seed = None) -> Tensor:
     expect_dtype("input", x)
     draws = uniform(_key(seed), x.shape, _working(x.dtype), 0.0, 1.0)
     return ops.cast(ops.less(draws, ops.cast(x, draws.dtype)), dtype or x.dtype)
 
 
 @converts("Multinomial")
-def _multinomial(
-    logits: Tensor, *, dtype: Dtype, sample_size: int, seed: float | None = None
-) -> Tensor:
+def _multinomial(logits: Tensor, *, dtype: Dtype, sample_size: int, seed: Seed = None) -> Tensor:
     """The class whose logit is largest once Gumbel's noise is added."""
     expect_rank("input", logits, 2, 2)
     expect(sample_size >= 1, "sample_size", sample_size, "1 or more")

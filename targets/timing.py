@@ -58,6 +58,8 @@ class LoadedKernel(NamedTuple):
     """Poisons the scratch memory, runs, fills the host's outputs, and gives the run's seconds."""
     time: Callable[[float], Timing]
     """Times it for about so many seconds."""
+    call: Callable[[], None] | None = None
+    """Just runs it, on a device where the caller's clock can time a single call."""
 
 
 def wall_clock(work: Callable[[], object]) -> float:

@@ -66,7 +66,7 @@ class Cpu(CpuDescription):
             runtime.poison_workspace()
             return wall_clock(run)
 
-        return LoadedKernel(once, lambda seconds: time_calls(run, seconds, samples=1))
+        return LoadedKernel(once, lambda seconds: time_calls(run, seconds, samples=1), run)
 
     def export(self, interface: Interface) -> list[Path]:
         return library.write(interface, self)

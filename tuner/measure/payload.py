@@ -33,6 +33,7 @@ class PackedWorkload(NamedTuple):
     inputs: list[int]
     ranges: list[Range] | None
     is_as_declared: bool
+    other_bytes: int
 
 
 class Payload(NamedTuple):
@@ -43,12 +44,16 @@ class Payload(NamedTuple):
 
 
 class Packer(NamedTuple):
-    """`intrinsics` names those of the user's that a candidate may call."""
+    """`intrinsics` names those of the user's that a candidate may call.
+
+    If the workload is a layer, the rest of its network uses `other_bytes` between its calls.
+    """
 
     declared: Workload
     target: str
     intrinsics: Sequence[str] = ()
     profile: Profile | None = None
+    other_bytes: int = 0
 
     def pack(self, workload: Workload | None = None, is_as_declared: bool = True) -> Payload:
         """The declared workload, or a variant's, whose inputs are among the declared ones."""
@@ -60,6 +65,7 @@ class Packer(NamedTuple):
             list(map(self.declared.inputs.index, workload.inputs)),
             [profile[var] for var in workload.size_variables] if profile else None,
             is_as_declared,
+            self.other_bytes,
         )
         return Payload(packed, workload.constant_values)
 

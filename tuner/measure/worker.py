@@ -23,6 +23,7 @@ from te.lang.dtypes import Array
 from te.lang.profiles import Profile
 from te.lang.tensor import Tensor
 from tuner.measure.buffers import Arrays, Buffers
+from tuner.measure.caches import in_network
 from tuner.measure.inputs import has_long_sum, random_inputs
 from tuner.measure.limit import Limit
 from tuner.measure.payload import OPERATOR_RAISED, PackedWorkload, pack_error, unpack_functions
@@ -213,14 +214,16 @@ class Worker:
 
     def _load(self, candidate: CompiledCandidate) -> _Loaded:
         arrays, everything = self._arrays(candidate)
-        is_as_declared = self._packed[candidate.entry.variant].is_as_declared
-        return _Loaded(self._load_on(candidate, everything), arrays, is_as_declared)
+        packed, kernel = self._packed[candidate.entry.variant], self._load_on(candidate, everything)
+        kernel = in_network(kernel, self._device, arrays.inputs, packed.other_bytes)
+        return _Loaded(kernel, arrays, packed.is_as_declared)
 
     def _load_in_place(self, candidate: CompiledCandidate) -> LoadedKernel | None:
         """With outputs that stand for inputs too, if it may be an update. It is only for timing."""
         _, arrays = self._arrays(candidate)
         pairs = updated_inputs(self._workloads[candidate.entry.variant], arrays)
-        if not (pairs and self._device.updates_in_place):
+        is_layer = self._packed[""].other_bytes > 0  # whose outputs have buffers of their own
+        if is_layer or not (pairs and self._device.updates_in_place):
             return None
         kernel = self._load_on(candidate, arrays | {x: arrays[y] for y, x in pairs.items()})
 

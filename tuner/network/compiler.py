@@ -31,11 +31,12 @@ from tuner.network.graph.graph import ModelGraph
 from tuner.network.graph.rewrites import Rewrite, rewrite
 from tuner.network.model import Defaults, Model, NamedFormats, read_model
 from tuner.network.planner import Plan, Planner
+from tuner.network.retiming import is_faster
 from tuner.network.reuse import Reuse
 from tuner.network.segmenting import compile_segments
 from tuner.network.state import Carried
 from tuner.network.storage import Contents
-from tuner.network.tune import shares_of_sizes, tune_layers
+from tuner.network.tune import final_seconds, shares_of_sizes, tune_layers
 from tuner.network.weights import Weights
 from tuner.options import Algorithms, Options, Profiles
 from tuner.records.database import Database, Location, database_files
@@ -160,7 +161,12 @@ def _compiled(model: Model, options: Options, weights: Weights, report: Report) 
                 link = functools.partial(_draft, model, planner, plan, tuned, options.target)
                 tune_layers(tasks, link, options, share, report)
             with Database(options.db) as database:
-                plan = planner.plan(database)
+                second = planner.plan(database)
+            if [x.tasks for x in second.steps] != [x.tasks for x in plan.steps]:
+                new, old = (
+                    _draft(model, planner, x, profile, options.target) for x in (second, plan)
+                )
+                plan = second if is_faster(new, old, final_seconds(seconds) / 2) else plan
         programs.append(weights.packed(planner.program(plan)))
         # One engine has one format for each argument, so the first profile decides for the rest.
         allowed = [(name,) for _, name in plan.arguments]

@@ -117,11 +117,13 @@ def run(
     template: Space | None = None,
     inputs: Sequence[Array] | None = None,
     searches: bool = True,
+    other_bytes: int = 0,
 ) -> Outcome:
     """Tune a task within the budget of `progress`, on these workers or else on new ones.
 
     A `template` replaces the derived space, and `inputs` the random arrays. Without `searches`,
-    only each variant's default is timed.
+    only each variant's default is timed. A layer is timed as if the rest of its network had just
+    used `other_bytes` of memory.
     """
     options, workload, device = task.options, task.workload, task.device
     cluster = workers if isinstance(workers, Cluster) else None
@@ -137,7 +139,7 @@ def run(
         text = "".join([*by_hand, *(trial.trace for trial in database.trials(record))])
         intrinsics = [name for name in FUNCTIONS if template or json.dumps(name) in text]
         asked = cluster.asked_target if cluster else target
-        packer = Packer(workload, asked, intrinsics, task.profile or None)
+        packer = Packer(workload, asked, intrinsics, task.profile or None, other_bytes)
         job = packer.pack(), inputs, progress.started + progress.budget.seconds
         with (
             ClusterRunner(workers, *job)

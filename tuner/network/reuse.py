@@ -4,8 +4,10 @@ An engine follows from the model's bytes, those of its external weights, the cal
 device and its records. Which files hold the weights is known only from reading the model, so there
 are two entries, as in ccache's direct mode:
 
-    the model's hash, and the options    ->    ["weights.bin"]
-    those, and the hash of weights.bin   ->    the engine, as `Engine.save` writes it
+    the options, and the model's size                  ->    ["weights.bin"]
+    the options, and the hashes of it and weights.bin  ->    the engine, as `Engine.save` writes it
+
+Without the first there is no engine either, so a new model is hashed while it is being compiled.
 """
 
 from __future__ import annotations
@@ -14,6 +16,7 @@ import hashlib
 import os
 import time
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from importlib.metadata import version
@@ -32,7 +35,7 @@ from tuner.records.database import Database, database_files
 
 # A file system's clock may be this coarse, so a newer file could change and keep its dates.
 _SETTLED_SECONDS = 2
-_LARGEST_MESSAGE = 1 << 31  # that protobuf can write
+_CHUNK_BYTES = 1 << 24  # The thread has to wait for the GIL after each.
 
 
 class Reuse:
@@ -42,12 +45,14 @@ class Reuse:
         self._options, self._started = options, time.time()
         self._path = Path(source).absolute() if isinstance(source, str | os.PathLike) else None
         self._key: list[Any] | None = None
-        if cache.folder() and (digest := self._digest(source)):
+        if cache.folder() and (model := self._path or _serialized(source)):
             device = parse_target(options.target)
             with Database.for_build(options.db) as database:
                 records = database.fingerprint(device)
             asked = repr(arguments), options.algorithms, options.target
-            self._key = [digest, asked, device, device.code_key, records, version("onnx")]
+            self._key = [_size(model), asked, device, device.code_key, records, version("onnx")]
+            self._digest = (thread := ThreadPoolExecutor(1)).submit(_digest, model)
+            thread.shutdown(wait=False)
 
     def engine(self) -> Engine | None:
         """The one that was kept, if there is one and it is sound."""
@@ -60,7 +65,7 @@ class Reuse:
 
     def keep(self, model: Model, engine: Engine) -> None:
         """Unless it needs more than its file, or another compile would give another."""
-        if not self._key or model.defaults or model.is_random:
+        if not (self._key and self._digest.result()) or model.defaults or model.is_random:
             return
         files = [x for x in model.sources if x != self._path]
         locations = [os.path.relpath(x, self._path.parent) for x in files] if self._path else []
@@ -71,16 +76,9 @@ class Reuse:
                 cache.keep_file("engines", key, engine.weight_bytes, write)
                 cache.keep("engines", self._key, locations)
 
-    def _digest(self, source: Any) -> str | None:
-        """None for what is not an ONNX model, or cannot be read."""
-        if self._path:
-            return _file_digest(self._path)
-        if hasattr(source, "SerializeToString") and source.ByteSize() < _LARGEST_MESSAGE:
-            source = source.SerializeToString()
-        return hashlib.sha256(source).hexdigest() if isinstance(source, bytes) else None
-
     def _with_weights(self, locations: Sequence[str]) -> list[Any]:
-        return [self._key, [_file_digest(x) for x in self._files(locations)]]
+        digests = list(map(_digest, self._files(locations)))
+        return [self._key, self._digest.result(), locations, digests]
 
     def _files(self, locations: Sequence[str]) -> list[Path]:
         return [self._path.parent / x for x in locations] if self._path else []
@@ -90,18 +88,39 @@ class Reuse:
         return {**own, **database_files(self._options.db)}
 
 
-def _file_digest(path: Path) -> str | None:
+def _serialized(source: Any) -> bytes | None:
+    """None for what is not an ONNX model, or is larger than the 2 GiB that protobuf writes."""
+    if hasattr(source, "SerializeToString"):
+        from google.protobuf.message import EncodeError
+
+        with suppress(EncodeError, ValueError):
+            source = source.SerializeToString()
+    return source if isinstance(source, bytes) else None
+
+
+def _size(model: Path | bytes) -> int:
+    if isinstance(model, bytes):
+        return len(model)
+    return model.stat().st_size if os.path.isfile(model) else 0
+
+
+def _digest(source: Path | bytes) -> str | None:
     """As in Git's index, a file with its size and dates of before is not read again."""
+    if isinstance(source, bytes):
+        return hashlib.sha256(source).hexdigest()
 
-    def digest() -> str:
-        with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
+    def hashed() -> str:
+        digest = hashlib.sha256()
+        with source.open("rb") as file:
+            while chunk := file.read(_CHUNK_BYTES):
+                digest.update(chunk)
+        return digest.hexdigest()
 
-    with suppress(OSError, ValueError):
-        if path.is_file():
-            x = path.stat()
+    with suppress(OSError):
+        if os.path.isfile(source):
+            x = source.stat()
             if x.st_ctime > time.time() - _SETTLED_SECONDS:
-                return digest()
-            key = str(path), x.st_dev, x.st_ino, x.st_size, x.st_mtime_ns, x.st_ctime_ns
-            return cache.remembered("engines", key, digest)
+                return hashed()
+            key = str(source), x.st_dev, x.st_ino, x.st_size, x.st_mtime_ns, x.st_ctime_ns
+            return cache.remembered("engines", key, hashed)
     return None

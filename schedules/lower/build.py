@@ -27,6 +27,8 @@ from te.lang.expr import Op
 
 Replace = Callable[[Value], Value]
 
+_FOLDED = frozenset({Op.SELECT, Op.NOT, Op.AND, Op.OR, Op.LE, Op.EQ})
+
 
 def holds(index: Index) -> Value:
     """The condition `index >= 0`."""
@@ -47,6 +49,8 @@ def is_zero(index: Index) -> Value:
 
 def apply(op: Op, dtype: str, *operands: Value, fuses: bool = False) -> Value:
     """Only conditions fold here: `x * 0` is not 0, and the rest is the code generator's job."""
+    if op not in _FOLDED:
+        return ir.Apply(op, dtype, *operands, fuses=fuses)
     match op, operands:
         case Op.SELECT, (ir.Literal(number=taken), if_true, if_false):
             return if_true if taken else if_false
@@ -118,10 +122,9 @@ def rewrite_values(
     for node in ir.parts(roots):
         if node in new:
             continue
-        operands = tuple([new[operand] for operand in node.operands])
-        if not operands:
+        if not node.operands:
             new[node] = replace_leaf(node)
-        elif operands == node.operands:
+        elif (operands := tuple(map(new.__getitem__, node.operands))) == node.operands:
             new[node] = node
         elif isinstance(node, ir.Apply):
             new[node] = apply(node.op, node.dtype, *operands, fuses=node.fuses)
@@ -177,13 +180,17 @@ def assuming(stmt: Stmt, guards: Sequence[Index]) -> Stmt:
 def map_children(stmt: Stmt, function: Callable[[Stmt], Stmt]) -> Stmt:
     """A statement with a function applied to those directly inside it. Passes recurse so."""
     match stmt:
-        case ir.For() | ir.Bind() | ir.Launch() | ir.CooperativeFetch():
-            body = function(stmt.body)
-            return ir.NOTHING if body is ir.NOTHING else replace(stmt, body=body)
+        case ir.For():
+            if (body := function(stmt.body)) is ir.NOTHING:
+                return body
+            return stmt if body is stmt.body else stmt.over(stmt.start, stmt.stop, body)
         case ir.If():
             return when(stmt.condition, function(stmt.then), function(stmt.otherwise))
         case ir.Block():
             return block(map(function, stmt.body), stmt.buffers)
+        case ir.Bind() | ir.Launch() | ir.CooperativeFetch():
+            body = function(stmt.body)
+            return ir.NOTHING if body is ir.NOTHING else replace(stmt, body=body)
     return stmt
 
 
@@ -205,5 +212,5 @@ def substitution(values: Mapping[Var, Index], memo: Memo | None = None) -> Repla
 
 def substitute(stmt: Stmt, values: Mapping[Var, Index]) -> Stmt:
     if isinstance(stmt, ir.For):
-        stmt = replace(stmt, start=stmt.start.substitute(values), stop=stmt.stop.substitute(values))
+        stmt = stmt.over(stmt.start.substitute(values), stmt.stop.substitute(values), stmt.body)
     return rewrite(stmt, substitution(values), lambda child: substitute(child, values))

@@ -17,9 +17,9 @@ branch, or the index that it tests. A GPU's programs also have
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import NamedTuple, TypeGuard
 
 from schedules.state import LoopKind
@@ -86,7 +86,10 @@ class Value:
     def __init__(self, dtype: str, *operands: Value) -> None:
         self.dtype = dtype
         self.operands = operands
-        self.speculatable: bool = all(operand.speculatable for operand in operands)
+        self.speculatable: bool = all(map(_is_speculatable, operands))
+
+
+_is_speculatable, _operands_of = attrgetter("speculatable"), attrgetter("operands")
 
 
 class Literal(Value):
@@ -116,10 +119,9 @@ class Load(Value):
         super().__init__(buffer.dtype)
         self.buffer = buffer
         self.indices = tuple(indices)
-        pairs = zip(indices, buffer.shape, strict=True)
-        self.speculatable = all(
-            index.low >= 0 and index.high < extent.low for index, extent in pairs
-        )
+        for index, extent in zip(indices, buffer.shape, strict=True):
+            if not (index.low >= 0 and index.high < extent.low):
+                self.speculatable = False
 
     @property
     def offset(self) -> Index:
@@ -198,9 +200,13 @@ class For:
     body: Stmt
     reduces: bool = False
 
-    @functools.cached_property
+    @property
     def count(self) -> int | None:
         return (self.stop - self.start).value
+
+    def over(self, start: Index, stop: Index, body: Stmt) -> For:
+        """The same loop with other bounds and another body."""
+        return For(self.var, start, stop, self.kind, body, self.reduces)
 
     @property
     def is_rolled(self) -> bool:
@@ -358,6 +364,8 @@ def is_guard(stmt: Stmt) -> TypeGuard[If]:
 
 def children(stmt: Stmt) -> Sequence[Stmt]:
     match stmt:
+        case Assign():
+            return ()
         case For() | Bind() | Launch() | CooperativeFetch():
             return [stmt.body]
         case If():
@@ -382,12 +390,14 @@ def loops(root: Stmt) -> list[For]:
 
 def own_values(stmt: Stmt) -> Sequence[Value]:
     match stmt:
+        case Assign():
+            return [*stmt.values, *stmt.targets]
+        case For():
+            return ()
         case If():
             return [stmt.condition]
         case Bind():
             return [stmt.value]
-        case Assign():
-            return [*stmt.values, *stmt.targets]
         case Prefetch():
             return [stmt.element]
         case Invoke() | Fragment():
@@ -417,7 +427,7 @@ def loads(root: Stmt) -> list[Load]:
 
 
 def parts(roots: Sequence[Value]) -> list[Value]:
-    return postorder(roots, lambda value: value.operands)
+    return postorder(roots, _operands_of)
 
 
 def own_indices(node: Stmt | Value) -> Sequence[Index]:

@@ -62,7 +62,7 @@ def narrowed(loop: ir.For) -> Stmt:
             start, stop = maximum(start, first or start), minimum(stop, end or stop)
     if (stop - start).high <= 0:
         return ir.NOTHING
-    return replace(loop, start=start, stop=stop, body=when(all_of(kept), loop.body.then))
+    return loop.over(start, stop, when(all_of(kept), loop.body.then))
 
 
 def _only_iteration(loop: ir.For, conditions: Sequence[Value]) -> Index | None:
@@ -188,9 +188,9 @@ def _unrolled(stmt: Stmt, values: Mapping[Var, Index], memo: Memo) -> Stmt:
         if not values:
             return map_children(stmt, inside)
         return rewrite(stmt, substitution(values, memo), inside)
-    loop = replace(stmt, start=stmt.start.substitute(values), stop=stmt.stop.substitute(values))
-    if loop.count is not None and (loop.count <= 1 or loop.kind is LoopKind.UNROLLED):
-        steps = [{**values, loop.var: loop.start + n} for n in range(loop.count)]
+    loop = stmt.over(stmt.start.substitute(values), stmt.stop.substitute(values), stmt.body)
+    if (count := loop.count) is not None and (count <= 1 or loop.kind is LoopKind.UNROLLED):
+        steps = [{**values, loop.var: loop.start + n} for n in range(count)]
         return block(_unrolled(loop.body, step, memo) for step in steps)
     result = map_children(loop, inside)
     result = narrowed(result) if isinstance(result, ir.For) else result

@@ -40,7 +40,7 @@ class Type(NamedTuple):
     lanes: int = 1
 
     def __str__(self) -> str:
-        return self.element if self.lanes == 1 else f"<{self.lanes} x {self.element}>"
+        return _spelled(self)
 
     @property
     def is_float(self) -> bool:
@@ -62,6 +62,11 @@ class Type(NamedTuple):
         return Type(element, self.lanes)
 
 
+@functools.lru_cache(maxsize=1 << 10)
+def _spelled(type: Type) -> str:
+    return type.element if type.lanes == 1 else f"<{type.lanes} x {type.element}>"
+
+
 VOID, I1, I32, I64, PTR = map(Type, ("void", "i1", "i32", "i64", "ptr"))
 
 
@@ -71,7 +76,7 @@ def _operator(
     return lambda a, b: method(a, if_float if a.type.is_float else if_integer, b)
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(slots=True, eq=False)
 class SSAValue:
     """A register or a constant. Integer comparisons and `>>` are signed."""
 
@@ -80,7 +85,7 @@ class SSAValue:
     name: str
 
     def __str__(self) -> str:
-        return f"{self.type} {self.name}"
+        return f"{_spelled(self.type)} {self.name}"
 
     def like(self, other: Operand) -> SSAValue:
         """`other`, as a constant of this value's type if it is a Python number."""
@@ -130,6 +135,8 @@ class SSAValue:
         if self.type.lanes == lanes:
             return self
         f, wide = self.function, Type(self.type.element, lanes)
+        if not self.name.startswith(("%", "@")):
+            return SSAValue(f, wide, f"splat ({self})")
         if (key := (self.name, wide)) not in f.in_this_block:
             first = f.emit(wide, f"insertelement {wide} poison, {self}, i32 0")
             mask = f"{wide.of('i32')} zeroinitializer"
@@ -169,11 +176,11 @@ def _integer(element: str, number: int) -> str:
     return str((number + half_range) % (2 * half_range) - half_range)
 
 
-def _literal(element: Type, number: float) -> str:
-    if not element.is_float:
-        return _integer(element.element, int(number))
+def _literal(element: str, number: float) -> str:
+    if element not in _FLOAT_BITS:
+        return _integer(element, int(number))
     # LLVM spells every float as the bits of the double that equals it.
-    if element.element == "float":
+    if element == "float":
         (number,) = struct.unpack("f", struct.pack("f", number))
     return "0x" + struct.pack(">d", number).hex()
 
@@ -200,12 +207,12 @@ class Function:
         return "\n".join([f"{self._header} {{", "entry:", *self._allocations, *self._lines, "}"])
 
     def constant(self, type: Type, number: float) -> SSAValue:
-        text = _literal(type, number)
+        text = _literal(type.element, number)
         return SSAValue(self, type, text if type.lanes == 1 else f"splat ({type.element} {text})")
 
     def vector(self, element: str, numbers: Sequence[float]) -> SSAValue:
         """A constant with its own number in each lane."""
-        lanes = ", ".join(f"{element} {_literal(Type(element), number)}" for number in numbers)
+        lanes = ", ".join([f"{element} {_literal(element, number)}" for number in numbers])
         return SSAValue(self, Type(element, len(numbers)), f"<{lanes}>")
 
     def pack(self, scalars: Sequence[SSAValue]) -> SSAValue:
@@ -247,7 +254,8 @@ class Function:
     def offset(self, pointer: SSAValue, element: str, count: SSAValue | int) -> SSAValue:
         """The address `count` elements on; a vector of counts gives a vector of addresses."""
         count = count if isinstance(count, SSAValue) else self.constant(I64, count)
-        return self.emit(count.type.of("ptr"), f"getelementptr {element}, {pointer}, {count}")
+        result = PTR if count.type.lanes == 1 else count.type.of("ptr")
+        return self.emit(result, f"getelementptr {element}, {pointer}, {count}")
 
     def load(self, type: Type, address: SSAValue, aligned: int | None = None) -> SSAValue:
         return self.emit(type, f"load {type}, {address}, align {aligned or alignment(type)}")
@@ -330,6 +338,7 @@ class Function:
         self.emit(VOID, f"br {condition}, label %{if_true}, label %{if_false}")
 
 
+@functools.lru_cache(maxsize=1 << 10)
 def alignment(type: Type) -> int:
     """What may be assumed of an address: users' arrays are aligned to one element, no more."""
     return 8 if type.element == "ptr" else type.bits // 8

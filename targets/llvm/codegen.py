@@ -31,6 +31,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 
 from schedules.lower import ir
 from schedules.lower.program import Program
@@ -387,22 +388,26 @@ class _Uses:
     """What a statement needs from around it."""
 
     def __init__(self, stmt: ir.Stmt) -> None:
-        statements, values = ir.statements(stmt), ir.values(stmt)
-        loops = [x for x in statements if isinstance(x, ir.For)]
-        holders: list[ir.Stmt | ir.Value] = [*loops, *values]
-        indices = [index for node in holders for index in ir.own_indices(node)]
+        statements = ir.statements(stmt)
+        values = ir.parts([value for x in statements for value in ir.own_values(x)])
+        self._loops = loops = [x for x in statements if isinstance(x, ir.For)]
+        holders: list[ir.Stmt | ir.Value] = [*loops, *(x for x in values if not x.operands)]
+        self._indices = [index for node in holders for index in ir.own_indices(node)]
         defined: set[Hashable] = {loop.var for loop in loops}
         defined.update(*(x.buffers for x in statements if isinstance(x, ir.Block)))
-        variables = sorted({var for x in indices for var in x.variables}, key=lambda var: var.name)
+        variables = set[Var]().union(*[x.variables for x in self._indices])
         used: list[ir.Buffer | Var] = [x.buffer.memory for x in values if isinstance(x, ir.Load)]
-        used += [var for var in variables if not isinstance(var, ir.DataVar)]
+        used += sorted((x for x in variables if not isinstance(x, ir.DataVar)), key=str)
         self.has_dots = any(isinstance(x, ir.Apply) and x.op in DOT_OPERATIONS for x in values)
         self.names = [name for name in dict.fromkeys(used) if name not in defined]
 
-        # For each loop variable, the parts of indices that have it and are equal in all lanes.
-        lanes = {loop.var for loop in loops if loop.kind is LoopKind.VECTORIZED}
-        self.scalar_parts: dict[Var, list[Index]] = defaultdict(list)
-        for index in dict.fromkeys(Index(index.terms) for index in indices):
-            part, _ = index.partition(lambda atom, _: atom.variables.isdisjoint(lanes))
+    @cached_property
+    def scalar_parts(self) -> dict[Var, list[Index]]:
+        """For each loop variable, the parts of indices that have it and are equal in all lanes."""
+        lanes = {loop.var for loop in self._loops if loop.kind is LoopKind.VECTORIZED}
+        parts: dict[Var, list[Index]] = defaultdict(list)
+        for terms in dict.fromkeys([tuple(index.terms.items()) for index in self._indices]):
+            part = Index({atom: k for atom, k in terms if atom.variables.isdisjoint(lanes)})
             for var in part.variables:
-                self.scalar_parts[var].append(part)
+                parts[var].append(part)
+        return parts

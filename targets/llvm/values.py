@@ -140,8 +140,8 @@ class ValueWriter:
 
     def address(self, element: ir.Load, offset: Index | None = None) -> SSAValue:
         """With the constant added last, so that the accesses of an unrolled loop share the rest."""
-        offset, element_type = offset or element.indices[0], memory_type(element.dtype)
-        if (key := (element.buffer, offset)) not in self.known:
+        offset = offset or element.indices[0]
+        if (address := self.known.get(key := (element.buffer, offset))) is None:
             if offset.constant:
                 base = self.address(element, offset - offset.constant)
                 step = self.function.constant(base.type.of("i64"), offset.constant)
@@ -149,12 +149,12 @@ class ValueWriter:
                 base, step = self.known[element.buffer.memory], self.index(offset)
             else:
                 return self.known[element.buffer.memory]
-            self.known[key] = self.function.offset(base, element_type, step)
-        return self.known[key]
+            address = self.known[key] = self.function.offset(base, memory_type(element.dtype), step)
+        return address
 
     def varies(self, element: ir.Load) -> bool:
         """Whether the lanes access different elements."""
-        return any(self.known[var].type.lanes > 1 for var in element.indices[0].variables)
+        return bool(self._vectors_in(element.indices[0]))
 
     def store(self, targets: Sequence[ir.Load], values: Sequence[SSAValue]) -> None:
         bits = {
@@ -204,19 +204,20 @@ class ValueWriter:
             return self.operations.loaded(self._load(element), element.dtype)
         stores = self._stores[element.buffer.memory]
         key = element.buffer, element.indices, stores, self.function.block
-        if key not in self.known:
-            self.known[key] = self.operations.loaded(self._load(element), element.dtype)
-        return self.known[key]
+        if (value := self.known.get(key)) is None:
+            value = self.known[key] = self.operations.loaded(self._load(element), element.dtype)
+        return value
 
     def _load(self, element: ir.Load) -> SSAValue:
         f, scalar = self.function, Type(memory_type(element.dtype))
         if self.lanes is None or not self.varies(element):
             return self._fetch(element, 1, self.address(element))
         vector = Type(scalar.element, self.lanes.width)
-        mask, zeros = None if element.speculatable else self.mask, f.constant(vector, 0)
+        mask = None if element.speculatable else self.mask
         stride, first = self._ramp(element.indices[0])
         if stride == 1 and mask is None:
             return self._load_run(element, first, self.lanes)
+        zeros = f.constant(vector, 0)
         if stride == 1 and mask is not None:
             address = self.address(element, first)
             return f.call(vector, f"llvm.masked.load.{vector.suffix}.p0", address, mask, zeros)
@@ -321,42 +322,46 @@ class ValueWriter:
         """If the lanes lie at constant offsets from one scalar index: that, and those."""
         assert self.lanes is not None
         lane, index = self.lanes.var, element.indices[0]
-        if self._has_other_vectors(index, lane):
+        if self._vectors_in(index) - {lane}:
             return None
         return index.steps(lane, self.lanes.iterations)
 
-    def _has_other_vectors(self, index: Index, lane: Var) -> bool:
-        return any(self.known[var].type.lanes > 1 for var in index.variables - {lane})
+    def _vectors_in(self, index: Index) -> set[Var]:
+        return {var for var in index.variables if self.known[var].type.lanes > 1}
 
     def _ramp(self, index: Index) -> tuple[int | None, Index]:
         """The step between lanes, if it is a constant, and then the index in the first lane."""
         assert self.lanes is not None
         lane = self.lanes.var
-        if self._has_other_vectors(index, lane):
+        if self._vectors_in(index) - {lane}:
             return None, index
         stride = index.stride(lane)
-        return stride, index.substitute({lane: self.lanes.start}) if stride else index
+        return stride, index.without(lane) + self.lanes.start * stride if stride else index
 
     def _value(self, node: ir.Value) -> Recursion[SSAValue]:
         if node not in self.known:
             self._work += 1
             check_repeated_operations(self._work)
-            self.known[node] = yield from self._compute(node)
+            value = (yield from self._compute(node)) if node.operands else self._leaf(node)
+            self.known[node] = value
         return self.known[node]
 
-    def _compute(self, node: ir.Value) -> Recursion[SSAValue]:
+    def _leaf(self, node: ir.Value) -> SSAValue:
         match node:
+            case ir.Load():
+                return self._loaded(node)
             case ir.Literal():
                 return self.function.constant(Type(register_type(node.dtype)), node.number)
             case ir.Position():
                 return self.index(node.index)
             case ir.Predicate():
                 return self._holds(node.index)
-            case ir.Load():
-                return self._loaded(node)
-            case ir.Fail():
-                self.fail(node.message)
-                return self.function.constant(Type(register_type(node.dtype)), 0)
+        assert isinstance(node, ir.Fail)
+        self.fail(node.message)
+        return self.function.constant(Type(register_type(node.dtype)), 0)
+
+    def _compute(self, node: ir.Value) -> Recursion[SSAValue]:
+        match node:
             case ir.Let(operands=(bound, body)):
                 index = yield self._value(bound)
                 with self.scope():
@@ -451,5 +456,5 @@ def _divide(atom: Div | Mod, a: SSAValue, b: SSAValue) -> SSAValue:
 
 
 def _equally_wide(values: Sequence[SSAValue]) -> list[SSAValue]:
-    lanes = max(value.type.lanes for value in values)
+    lanes = max([value.type.lanes for value in values])
     return [value.broadcast(lanes) for value in values]

@@ -96,7 +96,8 @@ def wrap(
         here = [guard for guard in guards if loop.var in guard.variables]
         # Outer loops get the guard at its best, so that they skip tiles that are wholly outside.
         weaker = [-x for guard in here if (x := lowest(-guard, {loop.var})) and x.loop_variables]
-        guards = necessary([*(guard for guard in guards if guard not in here), *weaker])
+        if here or loop is loops[-1]:
+            guards = necessary([*(guard for guard in guards if guard not in here), *weaker])
         if hooks.carries(loop):  # then only the last iterations can be skipped whole
             ends = [guard for guard in here if (guard.stride(loop.var) or 0) < 0]
             body, here = when(all_of(holds(x) for x in here if x not in ends), body), ends

@@ -265,7 +265,8 @@ def _limits(read: Read) -> list[Index]:
 
 def _is_proved(read: Read, guards: Sequence[_Guard], axes: Sequence[Axis]) -> bool:
     pairs = zip(read.operands, read.tensor.extents, strict=True)
-    if all(_is_plainly_within(index, extent) for index, extent in pairs):
+    doubtful = [n for n, pair in enumerate(pairs) if not _is_plainly_within(*pair)]
+    if not doubtful:
         return True
     facts = [fact for guard in guards for fact in guard.facts]
     used = set(nodes(read.operands))
@@ -273,7 +274,7 @@ def _is_proved(read: Read, guards: Sequence[_Guard], axes: Sequence[Axis]) -> bo
     if any(fact.high < 0 for fact in facts) or any(axis.extent.high <= 0 for axis in running):
         return True  # It is never reached.
     facts += [_unless_empty(axis.extent) - 1 for axis in running if axis.extent.terms]
-    return all(prove(limit, facts) for limit in _limits(read))
+    return all(prove(x, facts) for n, x in enumerate(_limits(read)) if n // 2 in doubtful)
 
 
 def _is_plainly_within(index: Expr, extent: Index) -> bool:

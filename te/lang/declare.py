@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -11,7 +12,7 @@ from typing import Any
 import numpy as np
 import numpy.typing as npt
 
-from te.arith import ZERO, Index, Max, Min, lowest, maximum, minimum, product
+from te.arith import ZERO, Index, Max, Min, lowest, maximum, minimum
 from te.errors import DeclarationError
 from te.lang import dtypes
 from te.lang.bounds import with_proved_reads
@@ -357,7 +358,7 @@ def checked_shape(shape: Shape, name: str) -> list[Index]:
         raise DeclarationError(f"the shape of '{name}' has a negative extent: {tuple(extents)}")
     if len(extents) > MAX_RANK:
         raise DeclarationError(f"'{name}' has {len(extents)} dimensions; the limit is {MAX_RANK}")
-    if product(maximum(extent, Index.of(1)) for extent in extents).low > MAX_ELEMENTS:
+    if math.prod(max(extent.low, 1) for extent in extents) > MAX_ELEMENTS:
         raise DeclarationError(f"'{name}' has shape {tuple(extents)}; the limit is 2**56 elements")
     return extents
 

@@ -73,6 +73,8 @@ def expect_at_least(subject: str, extent: Any, least: int) -> None:
 
 def same(a: Any, b: Any) -> bool:
     """Whether two extents are equal, whatever values their symbolic sizes take."""
+    if type(a) is type(b) is int:
+        return a == b
     return as_extent(a, "an extent") == as_extent(b, "an extent")
 
 

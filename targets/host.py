@@ -24,7 +24,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -48,6 +48,7 @@ AARCH64_HWCAPS = {
 }
 
 PACKAGES = "te", "schedules", "targets", "tuner"
+_OBJECTS_BETWEEN_COLLECTIONS = 50_000
 _NAP_SECONDS = 0.02
 _fork_locks: list[Lock] = []
 _forking = threading.local()
@@ -161,6 +162,20 @@ def try_machine_lock(name: str) -> Lock | None:
             raise
         return None
     return lock
+
+
+@contextmanager
+def collecting_seldom() -> Iterator[None]:
+    """For work that makes many objects that last, which each collection would walk through."""
+    before = gc.get_threshold()
+    if not 0 < before[0] < _OBJECTS_BETWEEN_COLLECTIONS:  # then another has seen to it
+        yield
+        return
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*before)
 
 
 def return_free_memory() -> None:

@@ -1,5 +1,6 @@
 """The operating system: its limits on a process, and `fork` beside other threads."""
 
+import gc
 import math
 import os
 import subprocess
@@ -150,3 +151,16 @@ in_a_child(compile_model)
 print("done")
 """
     assert run_script(FORKING + script) == "done\n"
+
+
+def test_the_collector_is_put_back_after_compiles_that_overlap_or_fail():
+    before = gc.get_threshold()
+    first, second = host.collecting_seldom(), host.collecting_seldom()
+    first.__enter__()
+    assert gc.get_threshold() > before
+    with second:
+        first.__exit__(None, None, None)
+    assert gc.get_threshold() == before
+    with pytest.raises(KeyError), host.collecting_seldom():
+        raise KeyError
+    assert gc.get_threshold() == before

@@ -17,7 +17,6 @@ workers is taken to be the cause, and fails.
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
 import importlib
 import itertools
@@ -156,6 +155,8 @@ def _connect(given: Any) -> Any:
         return given
     if not (isinstance(given, str) and given.strip()):
         raise TuningError(f"expected a Dask scheduler's address, or a Client, got {given!r}")
+
+    import asyncio  # which is slow to import, and has come with Dask
 
     async def greet() -> None:
         security = distributed.Security().get_connection_args("client")

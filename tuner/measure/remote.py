@@ -6,7 +6,6 @@ processes, and these functions are called on a chosen worker, outside Dask's sch
 
 from __future__ import annotations
 
-import asyncio
 import threading
 import time
 from collections.abc import Sequence
@@ -50,6 +49,8 @@ def describe(target: str) -> Description:
 
 async def serve(run: str, target: str, calls: Sequence[Call], seconds: float) -> Any:
     """The result of the last of some calls of a run's runner, or what one of them raised."""
+    import asyncio  # which is slow to import, and has come with Dask
+
     return await asyncio.to_thread(_serve, run, target, calls, time.monotonic() + seconds)
 
 

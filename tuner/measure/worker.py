@@ -13,6 +13,7 @@ from functools import cache, partial
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
+from targets import host
 from targets.compilation import Binary
 from targets.errors import DeviceError
 from targets.parameter import Parameter
@@ -35,7 +36,6 @@ from tuner.workload import Workload
 
 _HALVINGS = (0, 1, 2, 4, 8, 64)  # of the range of random indices, until they are valid
 _SCALES = (1, 2**-3, 2**-6, 2**-9, 2**-12)  # of random floats, until nothing overflows
-_OBJECTS_BETWEEN_COLLECTIONS = 50_000
 
 _limit_of = cache(Limit)  # what is known of a device's peak outlasts a run
 
@@ -256,11 +256,11 @@ def _check(loaded: _Loaded) -> float:
     return seconds
 
 
+@host.collecting_seldom()
 def serve(descriptor: int) -> None:
     """Answer each `(method, arguments)` with `(None, result)`, or with `(status, cause)`."""
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     gc.freeze()  # or every collection would walk through all that was imported
-    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     connection, worker = Connection(descriptor), Worker()
     try:
         while True:

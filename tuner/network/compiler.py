@@ -111,7 +111,7 @@ def compile_model(
     reuse = Reuse(model if is_repeatable else None, [shapes, formats, profiles, state], options)
     if engine := reuse.engine():
         return engine
-    with notebook.live_progress() as report:
+    with notebook.live_progress() as report, host.collecting_seldom():
         read = read_model(model, shapes, formats, profiles, operators, state=state)
         engine = build_engine(read, options, report)
     reuse.keep(read, engine)

@@ -129,7 +129,8 @@ def build():
 """
 
 
-def test_the_child_of_a_fork_builds_whatever_another_thread_was_doing():
+def test_the_child_of_a_fork_builds_whatever_another_thread_was_doing(monkeypatch):
+    monkeypatch.setenv("TUNE_CACHE", "off")  # so that each build reaches LLVM
     script = """
 from llvmlite.binding import ffi
 from targets.llvm import runtime

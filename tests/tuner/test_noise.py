@@ -64,6 +64,7 @@ def final(machine, kernels, between=lambda: None):
     timer, candidates = worker.Worker(), [SimpleNamespace(entry=Entry("", x)) for x in kernels]
     verifier = SimpleNamespace(poison=lambda _: None, check=lambda *_, **__: None)
     timer._load = lambda x: worker._Loaded(kernels[x.entry.trace], ([], [], verifier), True)
+    timer._packed[""] = SimpleNamespace(other_bytes=0)
     timer._load_in_place = lambda _: None
     timer.set_baseline(candidates[0])
     for candidate in candidates[1:]:

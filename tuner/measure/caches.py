@@ -1,12 +1,12 @@
 """Timing a layer with the caches as its network leaves them.
 
 Called again and again, a kernel finds its weights, its scratch and its code in the caches. In a
-network, all the other layers have run since its last call, and only its inputs are fresh. Schedules
-rank differently then: prefetching pays, and larger weights, such as Winograd's, cost more. So
-before each timed call, the threads read as many bytes as the rest of the network has, and then the
-inputs:
+network, all the other layers have run since its last call. Only its arguments are fresh: the inputs
+have just been written, and the outputs lie where an earlier layer's did. Schedules rank differently
+then: prefetching pays, and larger weights, such as Winograd's, cost more. So before each timed
+call, the threads read as many bytes as the rest of the network has, and then the arguments:
 
-    read 64 MiB of filler    read the inputs    [ call ]    read 64 MiB of filler    ...
+    read 64 MiB of filler    read the arguments    [ call ]    read 64 MiB of filler    ...
 
 Flushing only the weights is quicker, but leaves the scratch warm, and was no nearer to the times in
 a network than doing nothing.
@@ -26,9 +26,10 @@ from targets.device import Device
 from targets.host import cache_sizes
 from targets.timing import LoadedKernel, Timing, time_calls, wall_clock
 from te.lang.dtypes import Array
+from te.lang.expr import Expr
 
-_LINES_PER_BLOCK = 16
-_BLOCK_BYTES = _LINES_PER_BLOCK * CACHE_LINE
+_BLOCK = _LINES, _LANES = 64, CACHE_LINE // 4  # of int32
+_BLOCK_BYTES = _LINES * CACHE_LINE
 # Less than this displaces too little to matter.
 _LEAST_BYTES = 256 << 10
 # More would make no cache colder, or would take more than a few milliseconds.
@@ -36,12 +37,12 @@ _MOST_CACHES, _MOST_BYTES_PER_THREAD = 2, 32 << 20
 
 
 def in_network(
-    kernel: LoadedKernel, device: Device, inputs: Sequence[Array], other_bytes: int
+    kernel: LoadedKernel, device: Device, arguments: Sequence[Array], other_bytes: int
 ) -> LoadedKernel:
     """The kernel, timed as one of layers that use `other_bytes` between its calls."""
     if (call := kernel.call) is None or other_bytes < _LEAST_BYTES:
         return kernel
-    reads = [_reading(device, x) for x in (_filler(device)[:other_bytes], *inputs)]
+    reads = [_reading(device, x) for x in (_filler(device)[:other_bytes], *arguments)]
 
     def clock(work: Callable[[], object]) -> float:
         for read in reads:
@@ -74,15 +75,25 @@ def _filler(device: Device) -> Array:
 def _reading(device: Device, array: Array) -> Callable[[], object]:
     """A function that reads each cache line of an array, with a part for each thread."""
     count = array.nbytes // _BLOCK_BYTES
-    blocks = array.reshape(-1).view(np.uint8)[: count * _BLOCK_BYTES].reshape(count, _BLOCK_BYTES)
-    return functools.partial(_reader(device), blocks, np.empty(count, np.uint8))
+    words = array.reshape(-1).view(np.uint8)[: count * _BLOCK_BYTES].view(np.int32)
+    sums = np.empty((count, _LANES), np.float32)
+    return functools.partial(_reader(device), words.reshape(count, *_BLOCK), sums)
 
 
 @functools.cache
 def _reader(device: Device) -> Callable[[Array, Array], object]:
-    count, line = te.var("count"), te.reduce_axis((0, _LINES_PER_BLOCK))
-    blocks = te.placeholder((count, _BLOCK_BYTES), "uint8")
-    largest = te.compute((count,), lambda n: te.max(blocks[n, line * CACHE_LINE], axis=line))
-    s = schedules.create_schedule(largest)
-    s[largest].parallel(largest.op.axis[0])
-    return device.build(s, [blocks, largest], device.kind, "read")
+    """It multiplies whole vectors, as layers do. A CPU whose wide units have been idle for a
+    millisecond slows down to wake them, which doubled the time of a small layer at random."""
+    count, line = te.var("count"), te.reduce_axis((0, _LINES))
+    words = te.placeholder((count, *_BLOCK), "int32")
+
+    def squares(block: Expr, lane: Expr) -> Expr:
+        value = words[block, line, lane].astype("float32")
+        return te.sum(value * value, axis=line)
+
+    sums = te.compute((count, _LANES), squares)
+    s, (block, lane) = schedules.create_schedule(sums), sums.op.axis
+    s[sums].reorder(block, line, lane)
+    s[sums].parallel(block)
+    s[sums].vectorize(lane)
+    return device.build(s, [words, sums], device.kind, "read")

@@ -113,16 +113,18 @@ class LocalRunner:
     ) -> list[CompiledCandidate | Failure]:
         """An entry is taken only once a worker is free, so it can be made while others compile.
 
-        The last ones are left out once those before need the time `until` to be measured.
+        The last ones are left out once the others would not be measured by about `until`.
         """
         results: dict[int, CompiledCandidate | Failure] = {}
         waiting, processes = enumerate(entries), self._workers.processes
         busy: dict[int, tuple[int, float]] = {}  # for each worker: its job, and when that is due
+        compiling = self._default.compile_seconds if self._default else 0
         patience = _COMPILE_SECONDS if self._default else _DAY
         try:
             while True:
                 begun = len(results) + len(busy)
-                if not begun or time.monotonic() + begun * self._measuring_seconds < until:
+                needed = compiling / 2 + begun * self._measuring_seconds
+                if not begun or time.monotonic() + needed < until:
                     free = [slot for slot in range(self.size) if slot not in busy]
                     for slot, (job, entry) in zip(free, waiting, strict=False):
                         self._worker(slot, entry.variant).send("compile", entry)

@@ -153,6 +153,10 @@ class Worker:
         results = faults | (self._raced(candidates, running, seconds) if running else {})
         return [results[n] for n in range(len(candidates))]
 
+    @property
+    def _is_layer(self) -> bool:
+        return self._packed[""].other_bytes > 0
+
     def _raced(
         self,
         candidates: Sequence[CompiledCandidate],
@@ -164,7 +168,8 @@ class Worker:
         busy_seconds = self._baseline.busy_seconds if self._baseline and 0 in running else math.inf
         race = Race(running, seconds / (1 + may_update), busy_seconds)
         times, first = race.seconds, next(iter(running))
-        barred = {n for n in running if not race.beats_the_first(n)}
+        # For a layer any lead will do, since it has to be shown again in the network.
+        barred = {n for n in running if not (race.beats_the_first(n) or self._is_layer)}
         if may_update:
             barred |= passed_over(times, Race(in_place, seconds / 2).seconds)
         if race.was_busy:  # which favours other schedules, such as those that use fewer cores
@@ -215,15 +220,15 @@ class Worker:
     def _load(self, candidate: CompiledCandidate) -> _Loaded:
         arrays, everything = self._arrays(candidate)
         packed, kernel = self._packed[candidate.entry.variant], self._load_on(candidate, everything)
-        kernel = in_network(kernel, self._device, arrays.inputs, packed.other_bytes)
+        fresh = [*arrays.outputs, *arrays.inputs]
+        kernel = in_network(kernel, self._device, fresh, packed.other_bytes)
         return _Loaded(kernel, arrays, packed.is_as_declared)
 
     def _load_in_place(self, candidate: CompiledCandidate) -> LoadedKernel | None:
         """With outputs that stand for inputs too, if it may be an update. It is only for timing."""
         _, arrays = self._arrays(candidate)
         pairs = updated_inputs(self._workloads[candidate.entry.variant], arrays)
-        is_layer = self._packed[""].other_bytes > 0  # whose outputs have buffers of their own
-        if is_layer or not (pairs and self._device.updates_in_place):
+        if self._is_layer or not (pairs and self._device.updates_in_place):
             return None
         kernel = self._load_on(candidate, arrays | {x: arrays[y] for y, x in pairs.items()})
 

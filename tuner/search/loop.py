@@ -72,8 +72,8 @@ _SURE_FINALISTS, _FINALISTS, _CLOSE = 3, 8, 1.25
 _CALLS_PER_FINALIST = 4
 # The share of the budget for measuring the finalists again, and its limits in seconds.
 _FINAL_SHARE, _LONGEST_FINAL, _SHORTEST_FINAL = 0.06, 2.0, 0.1
-# How far past the budget that may run before its results are done without.
-_GRACE_SECONDS = 2.5
+# How far past the budget that may run before its results are done without; and the last batch.
+_GRACE_SECONDS, _BATCH_GRACE_SECONDS = 2.5, 1.0
 _FAILURES_IN_A_ROW = 12
 # Timing each variant's default takes up to this share of the budget, or this many trials.
 _SCREENING_SHARE, _SCREENING_TRIALS = 0.5, 8
@@ -200,6 +200,7 @@ class _Run:
         # The search stops between trials. Only what hangs is killed, since that costs a restart.
         # It leaves time for the finalists, and for the caller to compile the winner once more.
         final_seconds = self._final_seconds()
+        self.runner.deadline = deadline + _BATCH_GRACE_SECONDS
         try:
             self._search(until=deadline - final_seconds - self._compile_seconds)
         except OutOfTime:

@@ -79,13 +79,13 @@ def test_an_engine_is_faster_by_its_quiet_runs(monkeypatch):
     assert retiming.is_faster("ours", "theirs", seconds=0)
 
 
-def test_the_rest_of_the_network_and_then_the_inputs_are_read_before_each_call(monkeypatch):
+def test_the_rest_of_the_network_and_then_the_arguments_are_read_before_each_call(monkeypatch):
     cpu, events = parse_target("llvm"), []
     reader = caches._reader(cpu)
 
     def watched(blocks, out):
         reader(blocks, out)
-        assert (out == blocks[:, ::64].max(axis=1)).all()
+        np.testing.assert_allclose(out, np.square(blocks, dtype=float).sum(axis=1), rtol=1e-5)
         events.append(blocks.nbytes)
 
     monkeypatch.setattr(caches, "_reader", lambda _: watched)

@@ -60,7 +60,7 @@ class Retiming:
             self._record(drafts, times, times[:, :-1].argmin(axis=0))
             if len(drafts := _with(self._old, self._draft(drafts))) > 1:
                 times = self._timed(drafts, seconds / 2)
-                self._record(drafts, times, [times[:, -1].argmin()] * len(self.before.entries))
+                self._record(drafts, times, [int(times[:, -1].argmin())] * len(self.before.entries))
 
     def _draft(self, known: Sequence[Draft]) -> Draft:
         """Of what the layers' lookups give now. It is linked only if it is new."""

@@ -99,9 +99,16 @@ def test_a_candidate_does_not_take_the_lead_because_the_default_was_held_up(mach
     assert trial(baseline, machine.kernel(0.5 * MS), 0.9) < 0.9
 
 
+def test_a_candidate_that_is_held_up_for_a_whole_trial_gets_more_turns(machine):
+    baseline, kernel = Baseline(machine.kernel(MS)), machine.kernel(0.8 * MS, busy=60 * MS)
+    first, start = kernel.once(), machine.now
+    machine.is_busy, machine.interruptions = lambda now: now < start + 50 * MS, 0
+    assert baseline.ratio(kernel, first, 1) == pytest.approx(0.8, rel=0.05)
+
+
 def test_a_trial_is_short_unless_it_might_be_the_best(machine):
     baseline, took = Baseline(machine.kernel(MS)), []
-    for cost in (0.9, 1.5, 100):
+    for cost in (0.9, 1.5, 200):
         kernel = machine.kernel(cost * MS)
         first, start = kernel.once(), machine.now
         assert baseline.ratio(kernel, first, 1) == pytest.approx(cost, rel=0.08)

@@ -15,7 +15,7 @@ from targets.timing import LoadedKernel
 
 _ROUNDS, _TURN_SECONDS = 7, 0.002
 # Below this share, a first look is enough.
-_NEAR = 0.85
+_NEAR = 0.9
 # The system adds up its threads' time only every few milliseconds.
 _WATCHED_SECONDS, _SHARE_OF_CORES = 0.06, 0.9
 # A kernel that is this far above the peak shows that it is not the limit.

@@ -35,13 +35,13 @@ _BUSY = 1.4
 _LEAST_GAIN = 0.01
 
 # A trial has at most so many quiet rounds, in so many seconds.
-_TRIAL_ROUNDS, _TRIAL_SECONDS = 6, 0.04
+_TRIAL_ROUNDS, _TRIAL_SECONDS = 5, 0.04
 # After n quiet rounds, it ends if it is behind the best by more than this over n².
-_TRIAL_MARGIN = 0.3
-# A slow candidate that seems to be the best may take this long to show it.
+_TRIAL_MARGIN = 0.16
+# One that seems to be the best, or has been held up in every turn, may take this long to settle.
 _CONFIRMING_SECONDS = 0.3
 # One is not timed if its checked call took this many times the best, plus what a neighbour adds.
-_FAR_BEHIND, _INTERRUPTION_SECONDS = 2.0, 0.02
+_FAR_BEHIND, _INTERRUPTION_SECONDS = 2.0, 0.1
 _RECENT_TRIALS = 9
 
 # A race is planned in so many rounds. A finalist this far behind the leader is out of reach.
@@ -125,7 +125,8 @@ class Baseline:
             ours.append(kernel.time(_TURN_SECONDS).best)
             ratio, _, quiet = compare(ours, theirs)
             is_behind = quiet > 1 and ratio > best * (1 + _TRIAL_MARGIN / quiet**2)
-            is_in_doubt = ratio < best and quiet < _ENOUGH_ROUNDS
+            was_held_up = min(ours) > _FAR_BEHIND * first_seconds
+            is_in_doubt = (ratio < best or was_held_up) and quiet < _ENOUGH_ROUNDS
             allowed = _CONFIRMING_SECONDS if is_in_doubt else _TRIAL_SECONDS
             if is_behind or quiet >= _TRIAL_ROUNDS or monotonic() >= start + allowed:
                 break

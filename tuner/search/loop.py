@@ -71,7 +71,7 @@ _BATCH_PER_WORKER, _EARLY_TRIALS = 4, 48
 _SURE_FINALISTS, _FINALISTS, _CLOSE = 3, 8, 1.25
 _CALLS_PER_FINALIST = 4
 # The share of the budget for measuring the finalists again, and its limits in seconds.
-_FINAL_SHARE, _LONGEST_FINAL, _SHORTEST_FINAL = 0.06, 2.0, 0.1
+_FINAL_SHARE, _LONGEST_FINAL, _SHORTEST_FINAL = 0.06, 1.2, 0.1
 # How far past the budget that may run before its results are done without; and the last batch.
 _GRACE_SECONDS, _BATCH_GRACE_SECONDS = 2.5, 1.0
 _FAILURES_IN_A_ROW = 12

@@ -32,6 +32,7 @@ from tuner.records.database import Database, Location
 from tuner.records.schema import Entry, ranked
 
 _LEAST_ROUNDS, _MOST_ROUNDS = 5, 50
+_TICK = 1e-9  # a coarse clock may give a layer no time at all
 
 
 class Draft(NamedTuple):
@@ -89,10 +90,10 @@ class Retiming:
 
     def _timed(self, drafts: Sequence[Draft], seconds: float) -> Array:
         """For each draft, the time of each distinct layer in all its uses; and last, the whole."""
-        runs = np.array(_runs_of([x.engine for x in drafts], seconds))
+        turns = _turns_of([x.engine for x in drafts], seconds)
+        layers = np.array([list(map(_in_step, own, turns[0])) for own in turns])
         uses = [[task is x for x in self.before.entries] + [True] for task in self._tasks]
-        parts = (runs @ np.array(uses, float)).transpose(0, 2, 1).tolist()
-        return np.array([list(map(_in_step, own, parts[0])) for own in parts])
+        return layers @ np.array(uses, float)
 
     def _record(
         self, drafts: Sequence[Draft], times: Array, winners: Sequence[int] | Array
@@ -107,13 +108,18 @@ class Retiming:
                 _crown(task, drafts[best].entries[task], own[best], slower, database)
 
 
+def layer_seconds(engine: Engine) -> list[float]:
+    """When nothing is in their way."""
+    return list(map(quiet_seconds, *_turns_of([engine], 0)))
+
+
 def is_faster(engine: Engine, other: Engine, seconds: float) -> bool:
     """By runs in turns, for about so many seconds."""
     try:
-        ours, theirs = (x.sum(axis=1).tolist() for x in _runs_of([engine, other], seconds))
+        ours, theirs = (sum(map(quiet_seconds, x)) for x in _turns_of([engine, other], seconds))
     except OutOfBoundsError:
         return False
-    return compare(ours, theirs).ratio < 1
+    return ours < theirs
 
 
 def _with(drafts: list[Draft], new: Draft) -> list[Draft]:
@@ -121,13 +127,17 @@ def _with(drafts: list[Draft], new: Draft) -> list[Draft]:
     return drafts if new in drafts else [*drafts, new]
 
 
-def _runs_of(engines: Sequence[Engine], seconds: float) -> list[Array]:
-    """For each engine, a row of its layers' times for each round."""
+def _turns_of(engines: Sequence[Engine], seconds: float) -> list[list[list[float]]]:
+    """For each engine and each of its layers, the time in each round.
+
+    A busy machine interrupts nearly every run somewhere, so layers are summed only after that has
+    been left out of each.
+    """
     watches, stop = list(map(stopwatch, engines)), time.monotonic() + seconds
     rounds: list[list[Sequence[float]]] = []
     while len(rounds) < (_MOST_ROUNDS if time.monotonic() < stop else _LEAST_ROUNDS):
         rounds.append([watch() for watch in watches])
-    return list(map(np.array, zip(*rounds, strict=True)))
+    return [np.maximum(own, _TICK).T.tolist() for own in zip(*rounds, strict=True)]
 
 
 def _in_step(turns: Sequence[float], first: Sequence[float]) -> float:

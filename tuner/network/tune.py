@@ -1,10 +1,9 @@
 """Tuning a model: time goes to the layers that can gain most, and the network has the last word.
 
 A layer's gain is its time in the network, over all its uses, less its floor in the roofline model:
-the time of its arithmetic at the machine's peak, or of reading its weights. Of 23 s, layers that
-could gain 6, 2 and 0.1 ms get 16.5, 6.5 and 0 s: each that is searched at all gets 1.5 s to start
-with, and the rest in proportion. Ansor's task scheduler (Zheng et al., OSDI 2020) shares its trials
-with the same aim.
+the time of its arithmetic at the machine's peak, or of reading its weights. The budget is shared so
+that one more second would find as much in any layer, as by Ansor's task scheduler (Zheng et al.,
+OSDI 2020). Of 20 s, layers that could gain 9, 4 and 0.1 ms get 12.45, 7.55 and 0 s.
 
 A search times its layer with the caches as the network leaves them (`tuner.measure.caches`). What
 it finds is kept only if it pays in the network itself (`retiming`).
@@ -29,7 +28,7 @@ from tuner.measure.cluster import Cluster
 from tuner.measure.pool import Workers
 from tuner.network.engine import Engine
 from tuner.network.layers import LayerTask
-from tuner.network.retiming import Retiming
+from tuner.network.retiming import Retiming, layer_seconds
 from tuner.options import Options
 from tuner.records.database import Database
 from tuner.search.budget import Budget, Progress, Report
@@ -37,13 +36,15 @@ from tuner.search.loop import run
 
 Key = TypeVar("Key", bound=Hashable)
 
-# A shorter search would be all compiling and checking the default.
-SHORTEST_SEARCH = 1.5
-_SHORTEST_FOR_A_SIZE = 6.0
+# A search first compiles and checks the default, and then takes so long to find half of its gain.
+_START_SECONDS, _HALVING_SECONDS = 0.75, 3.0
+_SHORTEST_SEARCH, _SHORTEST_FOR_A_SIZE = 2 * _START_SECONDS, 6.0
 # However near its floor a layer is, this share of its time is taken to be winnable.
 _LEAST_GAIN = 0.05
 # After so many trials, half of what could be won is taken to be out of reach.
 _HALVING_TRIALS = 40
+# Each candidate packs the weights. With this many bytes, that takes as long as compiling it.
+_HEAVY_BYTES = 64 << 20
 # For comparing the old and the new network: a share of the budget, and seconds.
 _FINAL_SHARE, _LONGEST_FINAL = 0.04, 10.0
 
@@ -87,7 +88,7 @@ def _search(
     deadline, gains = time.monotonic() + seconds, _gains(tasks, draft)
     must_warn = bool(gains) and not any(task.lookup.winner for task in gains)
     # Each search is followed by a new division, since some end early and all run a little over.
-    while gains and (left := deadline - time.monotonic()) > min(SHORTEST_SEARCH, seconds / 2):
+    while gains and (left := deadline - time.monotonic()) > min(_SHORTEST_SEARCH, seconds / 2):
         task, share = next(iter(shares(gains, left).items()))
         del gains[task]
         layer = draft.layers[tasks.index(task)]
@@ -111,7 +112,7 @@ def _search(
 
 def _gains(tasks: Sequence[LayerTask], draft: Engine) -> dict[LayerTask, float]:
     try:
-        times = draft.layer_seconds()
+        times = layer_seconds(draft)
     except OutOfBoundsError:  # made-up inputs are no valid indices here
         times = [task.estimate for task in tasks]
     totals = dict.fromkeys(tasks, 0.0)
@@ -124,7 +125,7 @@ def _gains(tasks: Sequence[LayerTask], draft: Engine) -> dict[LayerTask, float]:
         operations = task.lookup.best_or_default().variant.workload.operation_count
         floor = uses * max(operations / peak, _weight_bytes(task) / bandwidth)
         trials = len(task.lookup.winner.trials) if task.lookup.winner else 0
-        gains[task] = gain(totals[task], floor, trials)
+        gains[task] = gain(totals[task], floor, trials) / (1 + _weight_bytes(task) / _HEAVY_BYTES)
     return gains
 
 
@@ -147,16 +148,20 @@ def gain(seconds: float, floor: float, trials: int) -> float:
 
 
 def shares(gains: Mapping[Key, float], seconds: float) -> dict[Key, float]:
-    """Largest first. A search finds about as much in each doubling of its time, so time should be
-    in proportion to the gain, on top of what it takes to start."""
+    """Largest first. Those that would not pay for their start get none.
+
+    In t seconds after its start, a search is taken to find t / (t + h) of its gain. All then find
+    at the same rate if t + h is in proportion to the square root of the gain. Another search pays
+    for a start of s seconds if t² is at least s × h.
+    """
     ranked = sorted(gains, key=gains.__getitem__, reverse=True)
-    chosen, total = ranked[:1], sum(gains[key] for key in ranked[:1])
-    for key in ranked[1:]:
-        spare = seconds - SHORTEST_SEARCH * (len(chosen) + 1)
-        if spare * gains[key] < SHORTEST_SEARCH / 2 * (total + gains[key]) or not gains[key]:
+    chosen = dict.fromkeys(ranked[:1], seconds)
+    offset = _HALVING_SECONDS - _START_SECONDS
+    least = _START_SECONDS + math.sqrt(_START_SECONDS * _HALVING_SECONDS)
+    for key in (x for x in ranked[1:] if gains[x]):
+        roots = {x: math.sqrt(gains[x]) for x in (*chosen, key)}
+        scale = (seconds + offset * len(roots)) / sum(roots.values())
+        if scale * roots[key] - offset < least:
             break
-        chosen.append(key)
-        total += gains[key]
-    start = min(SHORTEST_SEARCH, seconds)
-    spare = seconds - start * len(chosen)
-    return {key: start + spare * (gains[key] / total if total else 1) for key in chosen}
+        chosen = {x: scale * root - offset for x, root in roots.items()}
+    return chosen

@@ -1,6 +1,7 @@
 """What a search finds for a layer is kept only if it pays inside the network."""
 
 import functools
+import itertools
 
 import numpy as np
 import pytest
@@ -73,8 +74,8 @@ def test_a_second_search_is_held_to_the_untuned_engine_too(tuned):
     assert tuned(untuned, before, searched, untuned, before, mixed) == [(0, 4), (1, 1)]
 
 
-def test_an_engine_is_faster_by_its_quiet_runs(monkeypatch):
-    runs = {"ours": iter([[9], [1], [9], [9], [1]]), "theirs": iter([[2]] * 5)}
+def test_an_engine_is_faster_though_each_of_its_runs_is_interrupted(monkeypatch):
+    runs = {"ours": itertools.cycle([[9, 1, 0], [1, 9, 0]]), "theirs": itertools.repeat([1, 2])}
     monkeypatch.setattr(retiming, "stopwatch", lambda x: functools.partial(next, runs[x]))
     assert retiming.is_faster("ours", "theirs", seconds=0)
 

@@ -15,6 +15,8 @@ from tests.targets.export.programs import call
 from tests.tuner.common import matmul, tune_command
 from tuner.records.database import Database
 from tuner.records.schema import Record, Trial
+from tuner.search import charts
+from tuner.search.plot import Scale
 
 HOSTILE = '<script>alert("$\\x$")</script>{{ 7 * 7 }}'
 
@@ -71,6 +73,28 @@ def test_the_page_shows_each_record_and_engine_and_names_stay_text(folder):
     searched, untuned, elsewhere = page.charts()
     assert all(word in searched for word in ("Convergence", "failed", "predicted", "GB/s"))
     assert "predicted" not in untuned and "Roofline" in elsewhere and "GB/s" not in elsewhere
+
+
+def test_a_chart_has_a_dot_for_each_trial_on_a_logarithmic_scale():
+    trials = [
+        Trial("", "ok", 1e-2),
+        Trial("", "crash"),
+        Trial("", "ok", 1e-3),
+        Trial("", "ok", 1e-4),
+    ]
+    svg = base64.b64decode(re.search('base64,(.*)"', charts.of_search(trials))[1]).decode()
+    (x1, y1), (x3, y3), (x4, y4) = np.array(re.findall(r"M(\S+) ([\d.]+)h0", svg), float)
+    assert x3 - x1 == pytest.approx(2 * (x4 - x3), abs=0.3) and x1 < x3
+    assert y3 - y1 == pytest.approx(y4 - y3, abs=0.3) and y1 < y3
+    assert f'y="{y3}" dy="4" text-anchor="end">1 ms<' in svg
+
+
+@pytest.mark.parametrize("low", [3e-9, 0.95, 7])
+@pytest.mark.parametrize("span", [1.21, 3, 10.5, 101, 1e15])
+def test_a_scale_has_a_few_ticks_within_it(low, span):
+    scale = Scale("", low, low * span)
+    assert 2 <= len(ticks := scale.ticks()) <= 6
+    assert all(-1e-9 <= scale.share(x) <= 1 + 1e-9 for x in ticks)
 
 
 @pytest.mark.parametrize(

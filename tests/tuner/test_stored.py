@@ -41,12 +41,14 @@ def from_export(path, version):
     assert found == (count, count, [])
 
 
-@pytest.mark.parametrize("version", [1, 2])
-@pytest.mark.parametrize("restore", [from_schema, from_export])
+@pytest.mark.parametrize(
+    ("restore", "version"),
+    [*((from_schema, n) for n in (1, 2, 3)), *((from_export, n) for n in (1, 2))],
+)
 def test_old_records_keep_their_trials_and_ids_and_are_found(restore, version, db, monkeypatch):
     restore(db, version)
     found = [(json.loads(x.trace), x.seconds, x.retimed, x.choices) for x in recorded(db)]
-    lines = lines_of(version)
+    lines = lines_of(min(version, 2))  # schema 3 has the trials of schema 2
     assert found == [(x["trace"], x["seconds"], x["retimed"], x["choices"]) for x in lines]
     with Database(db) as database:
         [task] = database.records()

@@ -20,14 +20,14 @@ from tuner.cli.options import (
     find_record,
 )
 from tuner.records.database import Database
-from tuner.records.schema import Record, one_line, ranked, table
+from tuner.records.schema import Summary, one_line, table
 from tuner.report.source import rebuilding_source
 
 
 def list_records(db: DatabaseOption = None, as_json: JsonOption = False) -> None:
     """List what has been tuned, with the best time of each."""
     with Database(db) as database:
-        rows = [_row(record, database) for record in database.records()]
+        rows = [_row(summary, database) for summary in database.summaries()]
     if as_json:
         print(json.dumps(rows, indent=2))
     elif not rows:
@@ -72,26 +72,23 @@ def show(
         kernel = targets.build(schedule, workload.args, record.target)
         print(*map(kernel.source, languages), sep="\n")
     if not (loops or languages):
-        print(rebuilding_source(record, variant, best))
+        print(rebuilding_source(record, variant, workload, best))
 
 
-def _row(record: Record, database: Database) -> dict[str, Any]:
-    workload, trials = record.workload(), database.trials(record)
-    winner = next(iter(ranked(trials)), None)
-    best, variant = (
-        winner and winner.time,
-        database.variant(record, winner.variant if winner else ""),
-    )
+def _row(summary: Summary, database: Database) -> dict[str, Any]:
+    record, trials, winner = summary
+    best = winner and winner.time
+    variant = database.variant(record, winner.variant if winner else "")
     return {
         "id": record.id,
         "name": record.name,
-        "signature": workload.signature,
+        "signature": record.signature,
         "seconds": best,
-        "gflops": best and workload.operation_count / best / 1e9,
-        "trials": len(trials),
+        "gflops": best and record.operations / best / 1e9,
+        "trials": trials,
         "device": record.device,
         "threads": record.threads,
-        "request": workload.request,
+        "request": record.description.get("request", {}),
         "formats": variant.formats,
         "operators": [choice._asdict() for choice in variant.choices],
     }
@@ -112,5 +109,5 @@ def _cells(row: dict[str, Any]) -> list[str]:
             ", ".join(f"{x['tactic_name'] or x['tactic']}" for x in row["operators"] if x["tactic"])
             or "-"
         ),
-        row["signature"],
+        one_line(row["signature"]),
     ]

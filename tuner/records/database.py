@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import errno
-import hashlib
 import json
 import os
 import sqlite3
 import time
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import astuple, fields
 from pathlib import Path
 from typing import Any
@@ -24,43 +23,15 @@ from targets.llvm.jit import LLVM_VERSION
 from targets.output import SQLITE_SUFFIXES, Sources
 from te.version import __version__
 from tuner.errors import DatabaseError, TuningWarning
-from tuner.records.schema import Entry, Record, StoredVariant, Trial
+from tuner.records import tables
+from tuner.records.schema import Entry, Record, StoredVariant, Summary, Trial, digest
 
-SCHEMA_VERSION = 2
-_APPLICATION_ID = int.from_bytes(b"TlWr")
 _BUSY_SECONDS = 30
 _MEMORY = ":memory:"
 _LEAST_INDEX_BYTES = 32 << 10
 _NO_ROOM = sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR, sqlite3.SQLITE_CANTOPEN
 _REMEDY = "name another with db=, --db or TUNE_DB"
-_TRIALS_AND_VARIANTS = (
-    """CREATE TABLE trials (
-        task TEXT NOT NULL REFERENCES tasks (id) ON DELETE CASCADE,
-        trace TEXT NOT NULL, status TEXT NOT NULL, seconds REAL, retimed REAL, predicted REAL,
-        error TEXT, choices TEXT, release TEXT NOT NULL, llvm TEXT NOT NULL, created TEXT NOT NULL,
-        variant TEXT NOT NULL, UNIQUE (task, variant, trace))""",
-    """CREATE TABLE variants (
-        task TEXT NOT NULL REFERENCES tasks (id) ON DELETE CASCADE,
-        id TEXT NOT NULL, description TEXT NOT NULL, PRIMARY KEY (task, id))""",
-)
-# For each older version, the statements that bring it up to date. An empty file has version 0.
-_UPGRADES = {
-    0: (
-        """CREATE TABLE tasks (
-            id TEXT PRIMARY KEY, key TEXT NOT NULL, family TEXT NOT NULL, name TEXT NOT NULL,
-            description TEXT NOT NULL, target TEXT NOT NULL, device TEXT NOT NULL,
-            threads INTEGER NOT NULL)""",
-        "CREATE INDEX tasks_by_family ON tasks (family)",
-        *_TRIALS_AND_VARIANTS,
-        f"PRAGMA application_id = {_APPLICATION_ID}",
-    ),
-    1: (
-        "ALTER TABLE trials RENAME TO older",
-        *_TRIALS_AND_VARIANTS,
-        "INSERT INTO trials SELECT *, '' FROM older ORDER BY rowid",
-        "DROP TABLE older",
-    ),
-}
+_RECORD_COLUMNS = ", ".join(column.name.removesuffix("_text") for column in fields(Record))
 _TRIAL_COLUMNS = ", ".join(f'"{column.name}"' for column in fields(Trial))
 
 Location = str | os.PathLike[str] | None
@@ -151,9 +122,9 @@ class Database:
         """Store trials, and return how many were new. A known one keeps its own times."""
         rows = [(record.id, *map(_stored, astuple(trial))) for trial in trials]
         with self._transaction() as execute:
+            marks = ", ".join("?" for _ in fields(Record))
             execute(
-                "INSERT OR IGNORE INTO tasks VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
-                tuple(map(_stored, astuple(record))),
+                f"INSERT OR IGNORE INTO tasks ({_RECORD_COLUMNS}) VALUES ({marks})", astuple(record)
             )
             for variant in variants:
                 row = record.id, variant.id, _stored(variant.to_json())
@@ -185,25 +156,27 @@ class Database:
     def records(self, family: str | None = None) -> list[Record]:
         """Oldest first."""
         where, parameters = ("WHERE family = ?", [family]) if family else ("", [])
+        query = f"SELECT {_RECORD_COLUMNS} FROM tasks {where} ORDER BY rowid"
         with self._explained():
-            rows = self._connection.execute(
-                f"SELECT * FROM tasks {where} ORDER BY rowid", parameters
-            )
-            return [
-                Record(**dict(row) | {"description": json.loads(row["description"])})
-                for row in rows
-            ]
+            return [Record(*row) for row in self._connection.execute(query, parameters)]
+
+    def summaries(self) -> list[Summary]:
+        """Of every record, oldest first. Only its best trial is read."""
+        query = f"""SELECT id, (SELECT count(*) FROM trials WHERE task = id), (
+                        SELECT rowid FROM trials WHERE task = id AND status = 'ok'
+                        ORDER BY {tables.RANK}, rowid LIMIT 1) FROM tasks ORDER BY rowid"""
+        records = {record.id: record for record in self._with_headlines(self.records())}
+        with self._explained():
+            rows = self._connection.execute(query).fetchall()
+        return [
+            Summary(records[x], count, next(iter(self._trials("rowid = ?", best)), None))
+            for x, count, best in rows
+            if x in records
+        ]
 
     def trials(self, record: Record) -> list[Trial]:
         """Oldest first."""
-        with self._explained():
-            rows = self._connection.execute(
-                f"SELECT {_TRIAL_COLUMNS} FROM trials WHERE task = ? ORDER BY rowid", [record.id]
-            )
-            return [
-                Trial(**dict(row) | {"choices": json.loads(row["choices"] or "null")})
-                for row in rows
-            ]
+        return self._trials("task = ?", record.id)
 
     def variants(self, record: Record) -> dict[str, StoredVariant]:
         """By id. The declared workload is always there."""
@@ -222,13 +195,26 @@ class Database:
 
         It is "" if there are none.
         """
-        query = """SELECT task, variant, trace, status, seconds, retimed FROM trials WHERE task IN
-                   (SELECT id FROM tasks WHERE device = ? AND threads = ?) ORDER BY rowid"""
+        query = """SELECT id, revision FROM tasks WHERE device = ? AND threads = ?
+                   AND EXISTS (SELECT * FROM trials WHERE task = id) ORDER BY rowid"""
         with self._explained():
-            rows = list(
-                map(tuple, self._connection.execute(query, [device.identity, device.threads]))
-            )
-        return hashlib.sha256(repr(rows).encode()).hexdigest() if rows else ""
+            rows = self._connection.execute(query, [device.identity, device.threads]).fetchall()
+        return digest(rows) if rows else ""
+
+    def _trials(self, condition: str, parameter: object) -> list[Trial]:
+        query = f"SELECT {_TRIAL_COLUMNS} FROM trials WHERE {condition} ORDER BY rowid"
+        with self._explained():
+            return list(map(_trial, self._connection.execute(query, [parameter])))
+
+    def _with_headlines(self, records: list[Record]) -> list[Record]:
+        """Schema 2 held none. They are slow to work out, so they are stored if they can be."""
+        filled = {x.id: x.with_headline(x.workload()) for x in records if not x.signature}
+        if filled:
+            with suppress(DatabaseError), self._transaction() as execute:
+                for x in filled.values():
+                    update = "UPDATE tasks SET signature = ?, operations = ? WHERE id = ?"
+                    execute(update, (x.signature, x.operations, x.id))
+        return [filled.get(record.id, record) for record in records]
 
     def _open(self, connection: sqlite3.Connection) -> None:
         self._connection = connection
@@ -244,14 +230,11 @@ class Database:
 
     def _prepare(self) -> None:
         """Nothing is written until the file is known to be ours, or empty."""
-        self._connection.row_factory = sqlite3.Row
-        if self._version() < SCHEMA_VERSION:
+        if self._version() < tables.VERSION:
             self._use_write_ahead_log()
-            with self._transaction() as execute:
+            with self._transaction():
                 # Asked again, since another process may have been first.
-                for statement in _UPGRADES.get(self._version(), ()):
-                    execute(statement)
-                execute(f"PRAGMA user_version = {SCHEMA_VERSION}")
+                tables.upgrade(self._connection, self._version())
         self._connection.execute("PRAGMA foreign_keys = ON")
         # In WAL mode this survives the death of the process, and never corrupts the file.
         self._connection.execute("PRAGMA synchronous = NORMAL")
@@ -259,13 +242,13 @@ class Database:
     def _version(self) -> int:
         query = """SELECT application_id, user_version, (SELECT count(*) FROM sqlite_master)
                    FROM pragma_application_id, pragma_user_version"""
-        owner, version, tables = self._connection.execute(query).fetchone()
-        if owner != _APPLICATION_ID and (owner or version or tables):
+        owner, version, entries = self._connection.execute(query).fetchone()
+        if owner != tables.APPLICATION_ID and (owner or version or entries):
             raise DatabaseError(f"{self.path} is an SQLite file, but not a tuning database")
-        if version > SCHEMA_VERSION:
+        if version > tables.VERSION:
             raise DatabaseError(
                 f"{self.path} has schema version {version}, and this release reads up to "
-                f"{SCHEMA_VERSION}; upgrade Tilewright to use it"
+                f"{tables.VERSION}; upgrade Tilewright to use it"
             )
         return int(version)
 
@@ -361,6 +344,11 @@ def _copy_in_memory(file: Path) -> sqlite3.Connection:
                 raise
         copy.close()
     raise sqlite3.OperationalError("it keeps changing")
+
+
+def _trial(row: tuple[Any, ...]) -> Trial:
+    columns = dict(zip(Trial.__match_args__, row, strict=True))
+    return Trial(**columns | {"choices": json.loads(columns["choices"] or "null")})
 
 
 def _stored(value: Any) -> Any:

@@ -5,14 +5,16 @@ from __future__ import annotations
 import hashlib
 import json
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from targets.device import Device
 from targets.llvm.jit import LLVM_VERSION
 from te.operator.report import Choice, Reformat
 from te.version import __version__
+from tuner.errors import DatabaseError
 from tuner.workload import Workload
 
 STATUSES = ("ok", "error", "wrong", "crash", "timeout")
@@ -24,28 +26,44 @@ class Record:
     """What the database holds of a task. Its id is the same in every database.
 
     `key` is the workload's. Workloads of one `family` differ only in shapes, dtypes and literals.
+    `description_text` is the workload in JSON, which is slow to declare again. So its headline, the
+    `signature` and the count of `operations`, is kept beside it.
     """
 
     id: str
     key: str
     family: str
     name: str
-    description: dict[str, Any]
+    description_text: str
     target: str
     device: str
     threads: int
+    signature: str = ""
+    operations: float = 0
 
     @staticmethod
     def of(workload: Workload, name: str, target: str, device: str, threads: int) -> Record:
         return Record(
-            _digest([workload.key, workload.size_values, device, threads]),
+            digest([workload.key, workload.size_values, device, threads]),
             workload.key,
             workload.family,
             name,
-            workload.description,
+            json.dumps(workload.description, separators=(",", ":")),
             target,
             device,
             threads,
+        ).with_headline(workload)
+
+    @cached_property
+    def description(self) -> dict[str, Any]:
+        try:
+            return dict(json.loads(self.description_text))
+        except ValueError as error:
+            raise DatabaseError(f"the record {self.id} is damaged: {error}") from None
+
+    def with_headline(self, workload: Workload) -> Record:
+        return replace(
+            self, signature=workload.signature, operations=float(workload.operation_count)
         )
 
     def ran_on(self, device: Device) -> bool:
@@ -78,8 +96,8 @@ class StoredVariant:
         identity = [workload and workload.key, [(x.tactic, x.formats) for x in choices]]
         is_plain = workload is None and not any(choice.tactic for choice in choices)
         description = workload.description if workload else None
-        digest = "" if is_plain else _digest(identity)
-        return StoredVariant(digest, description, tuple(formats), tuple(choices), tuple(reformats))
+        name = "" if is_plain else digest(identity)
+        return StoredVariant(name, description, tuple(formats), tuple(choices), tuple(reformats))
 
     @staticmethod
     def from_json(variant_id: str, data: Mapping[str, Any]) -> StoredVariant:
@@ -141,6 +159,14 @@ class Trial:
         return self.retimed or self.seconds or float("inf")
 
 
+class Summary(NamedTuple):
+    """A record, how many trials it has, and the best of them if any has succeeded."""
+
+    record: Record
+    trials: int
+    best: Trial | None
+
+
 def ranked(trials: list[Trial]) -> list[Trial]:
     """The successful trials, best first. A finalist comes before any that was timed only once."""
     good = [trial for trial in trials if trial.status == "ok"]
@@ -167,5 +193,5 @@ def table(rows: Sequence[Sequence[str]]) -> str:
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
-def _digest(identity: object) -> str:
+def digest(identity: object) -> str:
     return hashlib.sha256(json.dumps(identity).encode()).hexdigest()[:12]

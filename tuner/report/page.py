@@ -6,7 +6,7 @@ import functools
 import math
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from importlib.resources import files
 from typing import Any
 
@@ -24,6 +24,8 @@ from tuner.report.source import rebuilding_source
 from tuner.search import charts
 from tuner.search.peak import is_from_here
 
+_ROOF_SECONDS = 0.05
+
 
 def render(database: Database, records: Sequence[Record], engines: Mapping[str, Engine]) -> str:
     """Engines are timed now, and so are the limits of this machine if a record is from it."""
@@ -31,11 +33,13 @@ def render(database: Database, records: Sequence[Record], engines: Mapping[str, 
 
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
     environment.filters["seconds"] = lambda x: format_seconds(x) if x else "–"
+    workloads = [_workload(record, database) for record in records]
+    environment.filters["highlighted"] = _highlighter([x.get("source", "") for x in workloads])
     template = environment.from_string(files(__package__).joinpath("page.html").read_text("utf-8"))
     return template.render(
         release=__version__,
         networks=[_network(name, engine) for name, engine in engines.items()],
-        workloads=[_workload(record, database) for record in records],
+        workloads=workloads,
     )
 
 
@@ -68,7 +72,8 @@ def _workload(record: Record, database: Database) -> dict[str, Any]:
         next(x for x in trials if x.status == "ok"),
     )
     try:
-        source = rebuilding_source(record, variant, best)
+        own = variant.workload(record) if variant.description else workload
+        source = rebuilding_source(record, variant, own, best)
     except TilewrightError as error:
         source = f"# This release refuses it: {error}"
     return entry | {
@@ -81,8 +86,16 @@ def _workload(record: Record, database: Database) -> dict[str, Any]:
         "roofs": roofs,
         "tactics": [str(choice) for choice in variant.choices if choice.tactic],
         "charts": charts.of_search(trials, work, roofs),
-        "source": highlighted(source),
+        "source": source,
     }
+
+
+def _highlighter(sources: Sequence[str]) -> Callable[[str], str]:
+    """It gives HTML for any of these programs. They share most lines, and each is coloured once."""
+    lines = list(dict.fromkeys(line for source in sources for line in source.split("\n") if line))
+    body = re.sub(r"^.*?<pre[^>]*>", "", highlighted("\n".join(lines)))
+    coloured = dict(zip(lines, body.split("\n"), strict=False))
+    return lambda source: "\n".join(coloured.get(line, "") for line in source.split("\n"))
 
 
 def _failures(trials: Sequence[Trial]) -> list[list[Trial]]:
@@ -95,4 +108,4 @@ def _failures(trials: Sequence[Trial]) -> list[list[Trial]]:
 
 @functools.cache
 def _roofs(target: str) -> charts.Roofs:
-    return charts.Roofs(peak_flops(target), peak_bandwidth(target))
+    return charts.Roofs(peak_flops(target, _ROOF_SECONDS), peak_bandwidth(target, _ROOF_SECONDS))

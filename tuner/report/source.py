@@ -7,13 +7,16 @@ from targets.timing import format_seconds
 from te.lang.printer import Names, declaration_source
 from te.operator.report import caveats
 from tuner.records.schema import Record, StoredVariant, Trial, one_line
+from tuner.workload import Workload
 
 _IMPORTS = "import numpy as np\n\nimport schedules\nimport targets\nimport te"
 
 
-def rebuilding_source(record: Record, variant: StoredVariant, trial: Trial) -> str:
-    """Python that declares, schedules and builds a trial's kernel."""
-    workload, names = variant.workload(record), Names(reserved=["kernel"])
+def rebuilding_source(
+    record: Record, variant: StoredVariant, workload: Workload, trial: Trial
+) -> str:
+    """Python that declares, schedules and builds a trial's kernel. `workload` is the variant's."""
+    names = Names(reserved=["kernel"])
     about = (
         f"{record.name}: {format_seconds(trial.time)} on {record.device}, {record.threads} threads"
     )

@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import base64
-import io
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
-
-import numpy as np
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from targets.timing import format_seconds
 from tuner.records.schema import Trial
+from tuner.search.plot import Plot, Point, Scale, image
 
-_INCHES = 3.6, 2.9  # of each panel
-_POINT, _BEST, _FAILED, _GUIDE = "#7aa6c9", "#c2452d", "#777777", "#444444"
+_POINT, _BEST, _FAILED, _GUIDE = "#5b8fb9", "#c2452d", "#777777", "#444444"
+_BLUES = "#a6cde4", "#6aaed6", "#3b8bc2", "#1764ab", "#08306b"
+_MARGIN = 1.1  # the factor by which a scale of times reaches beyond them
 
 
 class Roofs(NamedTuple):
@@ -35,81 +33,59 @@ def of_search(
     trials: Sequence[Trial], work: RooflinePoint | None = None, roofs: Roofs | None = None
 ) -> str:
     """At least one trial must have succeeded."""
-    # Only notebooks and reports need it, and it is slow to import.
-    from matplotlib import rc_context
-    from matplotlib.figure import Figure
-
-    predicted = [x for x in trials if x.predicted and x.seconds and x.status == "ok"]
-    panels: dict[str, Callable[[Any], None]] = {"convergence": lambda x: _convergence(x, trials)}
-    if predicted:
-        panels["predicted against measured time"] = lambda x: _predictions(x, predicted)
+    times = [x.seconds if x.status == "ok" else None for x in trials]
+    pairs = [(x.predicted, y) for x, y in zip(trials, times, strict=True) if x.predicted and y]
+    plots = {"convergence": _convergence(times)}
+    if pairs:
+        plots["predicted against measured time"] = _predictions(pairs)
     if work and work.operations:
-        panels["the best kernel on the roofline"] = lambda x: _roofline(x, work, roofs)
-    with rc_context({"font.size": 9, "svg.fonttype": "none", "svg.hashsalt": "tilewright"}):
-        figure = Figure((_INCHES[0] * len(panels), _INCHES[1]), layout="constrained")
-        for n, draw in enumerate(panels.values(), 1):
-            draw(axes := figure.add_subplot(1, len(panels), n))
-            axes.spines[["top", "right"]].set_visible(False)
-        figure.savefig(image := io.BytesIO(), format="svg", metadata={"Date": None})
-    data = base64.b64encode(image.getvalue()).decode()
-    return f'<img alt="Charts: {"; ".join(panels)}" src="data:image/svg+xml;base64,{data}">'
+        plots["the best kernel on the roofline"] = _roofline(work, roofs)
+    return image(list(plots.values()), f"Charts: {'; '.join(plots)}")
 
 
-def _convergence(axes: Any, trials: Sequence[Trial]) -> None:
-    times = np.array([x.seconds if x.status == "ok" and x.seconds else np.nan for x in trials])
-    numbers, failed = np.arange(1, len(trials) + 1), np.isnan(times)
-    axes.plot(numbers, times, ".", color=_POINT, label="trial")
-    axes.step(numbers, np.fmin.accumulate(times), where="post", color=_BEST, label="best so far")
-    if failed.any():
-        top = axes.get_xaxis_transform()
-        axes.plot(
-            numbers[failed],
-            0.97 * failed[failed],
-            "x",
-            color=_FAILED,
-            transform=top,
-            label="failed",
-        )
-    axes.set(title="Convergence", xlabel="trial", xlim=(0, len(trials) + 1), yscale="log")
-    axes.locator_params("x", integer=True)
-    _round_ticks(axes.yaxis)
-    axes.legend(fontsize=8)
+def _convergence(times: Sequence[float | None]) -> Plot:
+    """A trial that failed has no time."""
+    timed = [(n, time) for n, time in enumerate(times, 1) if time]
+    seconds = _scale_of_times("", [time for _, time in timed])
+    plot = Plot("Convergence", Scale("trial", 0, len(times) + 1, is_logarithmic=False), seconds)
+    plot.dots(timed, _POINT, "trial")
+    steps = timed[:1]
+    for n, time in timed:
+        if time < (best := steps[-1][1]):
+            steps += [(n, best), (n, time)]
+    plot.line([*steps, (len(times), steps[-1][1])], _BEST, "best so far")
+    if failed := [(n, seconds.high) for n, time in enumerate(times, 1) if not time]:
+        plot.crosses(failed, _FAILED, "failed")
+    return plot
 
 
-def _predictions(axes: Any, trials: Sequence[Trial]) -> None:
-    predicted, measured = times = np.array([(x.predicted, x.seconds) for x in trials]).T
-    ends = times.min() / 1.1, times.max() * 1.1
-    axes.loglog(ends, ends, color=_GUIDE, linewidth=0.8)
-    axes.scatter(predicted, measured, 12, np.linspace(0.4, 1, len(trials)), cmap="Blues", vmin=0)
-    axes.set(title="Cost model (later is darker)", xlabel="predicted", ylabel="measured")
-    _round_ticks(axes.xaxis)
-    _round_ticks(axes.yaxis)
+def _predictions(pairs: Sequence[Point]) -> Plot:
+    scale = _scale_of_times("predicted", [time for pair in pairs for time in pair])
+    plot = Plot("Cost model (later is darker)", scale, scale._replace(label="measured"))
+    plot.line([(scale.low, scale.low), (scale.high, scale.high)], _GUIDE)
+    for n, blue in enumerate(_BLUES):
+        start, stop = (len(pairs) * k // len(_BLUES) for k in (n, n + 1))
+        plot.dots(pairs[start:stop], blue)
+    return plot
 
 
-def _roofline(axes: Any, work: RooflinePoint, roofs: Roofs | None) -> None:
-    intensity, speed = work.operations / max(work.bytes, 1), work.operations / work.seconds
+def _roofline(work: RooflinePoint, roofs: Roofs | None) -> Plot:
+    intensity, speed = work.operations / max(work.bytes, 1), work.operations / work.seconds / 1e9
     ridge = roofs.flops / roofs.bandwidth if roofs else intensity
-    across = np.array([min(intensity, ridge) / 8, ridge, max(intensity, ridge) * 8])
-    if roofs:
-        roof = np.minimum(across * roofs.bandwidth, roofs.flops)
-        label = f"{roofs.bandwidth / 1e9:.0f} GB/s, {roofs.flops / 1e9:.0f} GFLOP/s"
-        axes.plot(across, roof / 1e9, color=_GUIDE, label=label)
-    axes.loglog(intensity, speed / 1e9, "o", color=_BEST, label=f"{speed / 1e9:.3g} GFLOP/s")
-    axes.set(title="Roofline", xlabel="operations for each byte", ylabel="GFLOP/s")
-    axes.set_xlim(across[0], across[-1])
-    for axis in (axes.xaxis, axes.yaxis):
-        _round_ticks(axis, "{:g}".format)
-    axes.legend(fontsize=8, loc="lower right")
-
-
-def _round_ticks(axis: Any, text: Callable[[float], str] = format_seconds) -> None:
-    """A few round ticks on a logarithmic axis, however little it spans."""
-    from matplotlib import ticker
-
-    low, high = axis.get_view_interval()
-    steps = (1,) if high > 100 * low else (1, 3)
-    axis.set_major_locator(
-        ticker.LogLocator(subs=steps) if high > 10 * low else ticker.MaxNLocator(4)
+    across = min(intensity, ridge) / 8, ridge, max(intensity, ridge) * 8
+    roof = [(x, min(x * roofs.bandwidth, roofs.flops) / 1e9) for x in across] if roofs else []
+    heights = [speed, *(height for _, height in roof)]
+    plot = Plot(
+        "Roofline",
+        Scale("operations for each byte", across[0], across[-1]),
+        Scale("GFLOP/s", min(heights) / 1.5, max(heights) * 1.5),
     )
-    axis.set_minor_locator(ticker.NullLocator())
-    axis.set_major_formatter(lambda value, _: text(value))
+    if roofs:
+        limits = f"{roofs.bandwidth / 1e9:.0f} GB/s, {roofs.flops / 1e9:.0f} GFLOP/s"
+        plot.line(roof, _GUIDE, limits)
+    plot.dots([(intensity, speed)], _BEST, f"{speed:.3g} GFLOP/s", size=8)
+    return plot
+
+
+def _scale_of_times(label: str, times: Sequence[float]) -> Scale:
+    return Scale(label, min(times) / _MARGIN, max(times) * _MARGIN, format_seconds)

@@ -21,7 +21,7 @@ _PARTS = {
     "quantized": "four quantized networks, untuned (3 min)",
     "models": "exported models, untuned, each with one engine for all its sizes (10 min)",
     "decoding": "a language model's tokens and memory, in floats and in 4 bits (5 min)",
-    "search": "the cost model against random sampling and analysis (15 min)",
+    "search": "the cost model against analysis, and with records of other shapes (7 min)",
     "compiles": "four models, with an empty compile cache and with a warm one (2 min)",
     "threads": "scaling, the start of a parallel loop, and idling (1 min)",
     "overheads": "calls, imports, lowering and trials a second (3 min)",

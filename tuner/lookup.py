@@ -1,4 +1,4 @@
-"""A schedule without a search: the best on record, else the default.
+"""A schedule without a search: the best on record, else one like another shape's, else the default.
 
 `tuner.build` takes this path for a kernel, and `compile_model` for each layer. They differ only in
 what they compile the schedule into.
@@ -7,7 +7,7 @@ what they compile the schedule into.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
@@ -19,6 +19,7 @@ from tuner.records.database import Database
 from tuner.records.schema import Entry, Record, Trial, extends, failed_checks, ranked
 from tuner.search.budget import Budget, Progress
 from tuner.search.loop import run
+from tuner.search.transfer import Transfer
 from tuner.task import Task
 from tuner.variants import Variant
 
@@ -69,6 +70,8 @@ class Lookup(Generic[Compiled]):
         self.task = task
         self._compile_trace = compile_trace
         self._selections: dict[Entry, Selection[Compiled]] = {}
+        self._improved: dict[Variant, list[str]] = {}  # which a refresh does not change
+        self._is_improved = False
         self.refresh(database)
 
     def refresh(self, database: Database) -> None:
@@ -80,6 +83,8 @@ class Lookup(Generic[Compiled]):
         self._failed = failed_checks(trial for _, trials in records for trial in trials)
         obstacle = task.unrecordable or database.why_unread
         self._found = Miss(obstacle) if obstacle else _winner(task, reversed(records), database)
+        relatives = [] if obstacle or self.winner else self._relatives
+        self._transfer = Transfer.from_nearest(database, task, relatives)
 
     def best_or_default(self) -> Selection[Compiled]:
         """The best schedule on record, else the first default that fits the workspace limit."""
@@ -91,8 +96,9 @@ class Lookup(Generic[Compiled]):
         if self.task.options.require_record:
             raise TuningError(f"a record is required, but {self.miss.reason}")
         limit = self.task.options.max_workspace
-        for variant, trace in self._timed_now or self.task.defaults(self._failed):
+        for variant, trace in self._timed_now or self._defaults():
             selection = self._selection(variant, trace)
+            self._is_improved = trace in self._improved.get(variant, ())
             if limit == math.inf:
                 return selection
             if isinstance(needed := selection.compiled.workspace_bytes, int) and needed <= limit:
@@ -121,7 +127,18 @@ class Lookup(Generic[Compiled]):
         if self.winner:
             return f"tuned, on record at {format_seconds(self.winner.best.time)}"
         source = "timed now" if self._timed_now else "the default schedule"
+        source += ", improved by records of other shapes" if self._is_improved else ""
         return f"{source}, since {self.miss.reason}"
+
+    def _defaults(self) -> Iterator[tuple[Variant, str]]:
+        """Each variant's default comes after what the records of other shapes make of it."""
+        for variant, trace in self.task.defaults(self._failed):
+            if variant not in self._improved:
+                self._improved[variant] = [x for _, x in self._transfer.improvements(variant)]
+            for better in self._improved[variant]:
+                if Entry(variant.id, better) not in self._failed:
+                    yield variant, better
+            yield variant, trace
 
     @cached_property
     def _timed_now(self) -> list[tuple[Variant, str]]:

@@ -134,7 +134,7 @@ class Variant:
     @cached_property
     def rough_seconds(self) -> float:
         """About what its default takes, by a quick analysis."""
-        return self._remembered("rough", lambda: self.space.rough_seconds())
+        return self.remembered("rough", lambda: self.space.rough_seconds())
 
     @property
     def default_seconds(self) -> float:
@@ -192,9 +192,9 @@ class Variant:
         def analyse() -> tuple[Array | None, str, float]:
             return *self.space.default(self.workload.args), self.space.default_seconds()
 
-        return self._remembered("default", analyse)
+        return self.remembered("default", analyse)
 
-    def _remembered(self, what: str, compute: Callable[[], T]) -> T:
+    def remembered(self, what: str, compute: Callable[[], T]) -> T:
         """From the compile cache. The key has all that its space is made from."""
         workload = self.workload
         ranges = [self.profile[var] for var in workload.size_variables if self.profile]

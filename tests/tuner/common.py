@@ -11,8 +11,12 @@ import numpy as np
 import pytest
 
 import te
+from te.lang.profiles import Profile
 from tuner.cli import main
+from tuner.options import Options
 from tuner.records.database import Database
+from tuner.task import Task
+from tuner.workload import Workload
 
 TUNE = str(Path(sys.executable).with_name("tune"))
 
@@ -27,6 +31,10 @@ def assert_multiplies(kernel, m=24, n=40, k=32):
     random = np.random.default_rng(1)
     a, b = random.standard_normal((m, k), "float32"), random.standard_normal((k, n), "float32")
     np.testing.assert_allclose(kernel(a, b), a.astype(float) @ b, atol=1e-4)
+
+
+def task_of(args, device):
+    return Task(Workload.of(args), Options().checked(args), device, Profile({}))
 
 
 def recorded(path):

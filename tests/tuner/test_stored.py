@@ -13,13 +13,12 @@ import te
 import tuner
 from targets.target import parse_target
 from te.operator.realize import ExternalTactic
-from tests.tuner.common import assert_multiplies, matmul, recorded
+from tests.tuner.common import assert_multiplies, matmul, recorded, task_of
 from tuner.network import pickles
 from tuner.records import jsonl
 from tuner.records.database import Database
 from tuner.records.schema import Record
-from tuner.search.candidates import transfer_data
-from tuner.workload import Workload
+from tuner.search.transfer import Transfer
 
 STORED = Path(__file__).with_name("stored")
 
@@ -76,9 +75,10 @@ def test_old_records_still_train_the_cost_model(db, monkeypatch):
     from_schema(db, 2)
     monkeypatch.setattr(Record, "ran_on", lambda task, cpu: True)
     device = parse_target("llvm -mcpu=icelake-server -threads=2")
-    other = Record.of(Workload.of(matmul(8, 8, 8)), "", "", device.identity, device.threads)
+    task = task_of(matmul(8, 8, 8), device)
     with Database(db) as database:
-        [(estimate, seconds)] = transfer_data(database, other, device)
+        [precedent] = Transfer.from_nearest(database, task, database.records()).kin
+    [(_, _, estimate, seconds)] = precedent.evidence
     assert len(seconds) == len(estimate.features) == len(lines_of(2))
 
 

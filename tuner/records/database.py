@@ -21,6 +21,7 @@ from targets import host
 from targets.device import Device
 from targets.llvm.jit import LLVM_VERSION
 from targets.output import SQLITE_SUFFIXES, Sources
+from te.errors import TilewrightError
 from te.version import __version__
 from tuner.errors import DatabaseError, TuningWarning
 from tuner.records import tables
@@ -162,21 +163,34 @@ class Database:
 
     def summaries(self) -> list[Summary]:
         """Of every record, oldest first. Only its best trial is read."""
-        query = f"""SELECT id, (SELECT count(*) FROM trials WHERE task = id), (
-                        SELECT rowid FROM trials WHERE task = id AND status = 'ok'
-                        ORDER BY {tables.RANK}, rowid LIMIT 1) FROM tasks ORDER BY rowid"""
-        records = {record.id: record for record in self._with_headlines(self.records())}
-        with self._explained():
-            rows = self._connection.execute(query).fetchall()
+        best = f"""rowid = (SELECT rowid FROM trials WHERE task = ? AND status = 'ok'
+                            ORDER BY {tables.RANK}, rowid LIMIT 1)"""
         return [
-            Summary(records[x], count, next(iter(self._trials("rowid = ?", best)), None))
-            for x, count, best in rows
-            if x in records
+            Summary(x, self.trial_count(x), next(iter(self._trials(best, x.id)), None))
+            for x in self.with_headlines(self.records())
         ]
+
+    def with_headlines(self, records: list[Record]) -> list[Record]:
+        """A record from schema 2 gets its headline now, and keeps it if the file can be written."""
+        filled = {}
+        for record in (x for x in records if not x.signature):
+            with suppress(TilewrightError):  # it may be from a later release
+                filled[record.id] = record.with_headline(record.workload())
+        if filled:
+            with suppress(DatabaseError), self._transaction() as execute:
+                for x in filled.values():
+                    update = "UPDATE tasks SET signature = ?, operations = ? WHERE id = ?"
+                    execute(update, (x.signature, x.operations, x.id))
+        return [filled.get(record.id, record) for record in records]
 
     def trials(self, record: Record) -> list[Trial]:
         """Oldest first."""
         return self._trials("task = ?", record.id)
+
+    def trial_count(self, record: Record) -> int:
+        with self._explained():
+            query = "SELECT count(*) FROM trials WHERE task = ?"
+            return int(self._connection.execute(query, [record.id]).fetchone()[0])
 
     def variants(self, record: Record) -> dict[str, StoredVariant]:
         """By id. The declared workload is always there."""
@@ -205,16 +219,6 @@ class Database:
         query = f"SELECT {_TRIAL_COLUMNS} FROM trials WHERE {condition} ORDER BY rowid"
         with self._explained():
             return list(map(_trial, self._connection.execute(query, [parameter])))
-
-    def _with_headlines(self, records: list[Record]) -> list[Record]:
-        """Schema 2 held none. They are slow to work out, so they are stored if they can be."""
-        filled = {x.id: x.with_headline(x.workload()) for x in records if not x.signature}
-        if filled:
-            with suppress(DatabaseError), self._transaction() as execute:
-                for x in filled.values():
-                    update = "UPDATE tasks SET signature = ?, operations = ? WHERE id = ?"
-                    execute(update, (x.signature, x.operations, x.id))
-        return [filled.get(record.id, record) for record in records]
 
     def _open(self, connection: sqlite3.Connection) -> None:
         self._connection = connection

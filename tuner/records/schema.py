@@ -27,7 +27,8 @@ class Record:
 
     `key` is the workload's. Workloads of one `family` differ only in shapes, dtypes and literals.
     `description_text` is the workload in JSON, which is slow to declare again. So its headline, the
-    `signature` and the count of `operations`, is kept beside it.
+    `signature` and the count of `operations`, is kept beside it. The database gives it a new
+    `revision` whenever its trials change.
     """
 
     id: str
@@ -40,6 +41,7 @@ class Record:
     threads: int
     signature: str = ""
     operations: float = 0
+    revision: str | None = None
 
     @staticmethod
     def of(workload: Workload, name: str, target: str, device: str, threads: int) -> Record:
@@ -152,6 +154,11 @@ class Trial:
     @property
     def entry(self) -> Entry:
         return Entry(self.variant, self.trace)
+
+    @property
+    def first_time(self) -> float:
+        """Unlike a finalist's time, it compares with any other trial's. A failure's is inf."""
+        return self.seconds if self.status == "ok" and self.seconds else float("inf")
 
     @property
     def time(self) -> float:

@@ -10,27 +10,19 @@ from __future__ import annotations
 
 import math
 from collections import deque
-from collections.abc import Iterator, Sequence
+from functools import partial
 
 import numpy as np
 
-from targets.device import Device
-from te.errors import TilewrightError
-from te.lang.dtypes import Array
-from tuner.records.database import Database
-from tuner.records.schema import Record, Trial, ranked
+from tuner.records.schema import Trial
 from tuner.search.cost_model import CostModel
 from tuner.search.evolution import Evolution, Proposal
-from tuner.space import DerivedSpace
-from tuner.space.base import Estimate, Space
+from tuner.search.transfer import Transfer, observations
+from tuner.space.base import Space
 from tuner.variants import Variant
 
-_BORROWED_RECORDS, _BORROWED_TRIALS = 6, 200
 # A search may make a variant up to 1 + this times as fast as its default.
 _OPTIMISM = 1.2
-
-# For each of some other workloads, the estimates of its trials and their measured seconds.
-TransferData = Sequence[tuple[Estimate, Array]]
 
 
 class CandidateSpace:
@@ -40,16 +32,15 @@ class CandidateSpace:
         self,
         variant: Variant,
         template: Space | None,
-        transfer: TransferData,
+        transfer: Transfer,
         random: np.random.Generator,
     ) -> None:
         self.variant = variant
         point, self.default = variant.default
         self.default_point = None if template else point
         model = CostModel(int(random.integers(2**31)))
-        for estimate, seconds in transfer:
-            model.borrow(estimate, seconds)
-        self.evolution = Evolution(template or variant.space, model, random)
+        suggest = partial(transfer.suggestions, variant, model)
+        self.evolution = Evolution(template or variant.space, model, random, suggest)
         self.evolution.known.add(self.default.trace)
         self.best = math.inf
         self.trials = 0
@@ -68,38 +59,6 @@ class CandidateSpace:
         """Learn from a trial of this run or of an earlier one."""
         self.evolution.known.add(trial.trace)
         self.trials += 1
-        self.best = min(self.best, _first_time(trial))
-        for point, seconds in _observations(self.evolution.space, [trial]):
+        self.best = min(self.best, trial.first_time)
+        for point, seconds in observations(self.evolution.space, [trial]):
             self.evolution.observe(point, seconds)
-
-
-def transfer_data(database: Database, record: Record, device: Device) -> TransferData:
-    """What this device has measured for other workloads, each in the variant that won."""
-    others = [x for x in database.records() if x.ran_on(device) and x.id != record.id]
-    others.sort(key=lambda other: other.family == record.family)
-    data = []
-    for other in others[-_BORROWED_RECORDS:]:
-        if not (winners := ranked(trials := database.trials(other))):
-            continue
-        try:
-            workload = database.variant(other, winners[0].variant).workload(other)
-            space = DerivedSpace(workload.outputs, workload.boundary, device, workload.sizes)
-        except TilewrightError:
-            continue  # from a later release, perhaps; it only would have helped
-        own = [x for x in trials if x.variant == winners[0].variant][-_BORROWED_TRIALS:]
-        found = list(_observations(space, own))
-        if any(seconds < math.inf for _, seconds in found):
-            points, times = map(np.array, zip(*found, strict=True))
-            data.append((space.estimate(points), times))
-    return data
-
-
-def _observations(space: Space, trials: Sequence[Trial]) -> Iterator[tuple[Array, float]]:
-    """The point and the time of each trial that is in the space. A hand schedule is in none."""
-    for trial in trials:
-        if trial.choices is not None and (point := space.point(trial.choices)) is not None:
-            yield point, _first_time(trial)
-
-
-def _first_time(trial: Trial) -> float:
-    return trial.seconds if trial.status == "ok" and trial.seconds else math.inf

@@ -8,15 +8,22 @@ population evolves under its predictions, by crossover and mutation of knobs:
     crossed   (tile=4, block=256, unroll=4)
     mutated   (tile=5, block=256, unroll=4)
 
-This is the evolutionary search of Ansor (Zheng et al., OSDI 2020). Early batches favour unlike
-candidates, as AutoTVM's diversity-aware exploration does (Chen et al., NeurIPS 2018), so that the
-model learns about the whole space. Late ones favour the best candidate's neighbours.
+This is the evolutionary search of Ansor (Zheng et al., OSDI 2020). But the best predictions are
+mostly of one schedule with trifles changed, and the true best is often predicted a fifth slower. So
+a candidate's fitness is a lower confidence bound (Srinivas et al., ICML 2010):
+
+    log(predicted time) - optimism × `uncertainty`
+
+The first of a batch are chosen with little optimism, and the last with much. It fades as the budget
+is spent.
 """
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -24,12 +31,18 @@ import numpy as np
 from schedules import ScheduleError
 from te.lang.dtypes import Array
 from tuner.search.cost_model import CostModel
+from tuner.search.uncertainty import Uncertainty
 from tuner.space.base import Space
 
 _POPULATION, _GENERATIONS, _PARENTS = 400, 3, 48
 _POLISHED = 2
-# In log seconds, for features that are one standard deviation from all that have been tried.
-_NOVELTY_BONUS = 0.6
+_SUGGESTED_SHARE = 0.5  # of the first batch
+# In log seconds, for a candidate that is like none that has been tried.
+_OPTIMISM = 0.6
+# The share of that for the first of a batch. With nothing learned yet, there is less to exploit.
+_LEAST_SHARE, _LEAST_SHARE_AT_FIRST = 0.1, 0.4
+# So many of the best trials, and of the latest, count as tried.
+_REMEMBERED = 32
 # Candidates tried in vain before the space is taken to hold no more.
 _PATIENCE = 300
 
@@ -52,16 +65,26 @@ class _Scored(NamedTuple):
 
 
 class Evolution:
-    """Proposes points of one space, and learns from how they turned out."""
+    """Proposes points of one space, and learns from how they turned out.
 
-    def __init__(self, space: Space, model: CostModel, random: np.random.Generator) -> None:
+    `suggest` is called before the first batch, and gives points to propose before any other.
+    """
+
+    def __init__(
+        self,
+        space: Space,
+        model: CostModel,
+        random: np.random.Generator,
+        suggest: Callable[[], Sequence[Array]] = list,
+    ) -> None:
         self.space = space
         self.model = model
         self.known: set[str] = set()  # traces that are not to be proposed
+        self._suggest = suggest
         self._random = random
-        self._promising = space.promising
         self._points: list[Array] = []
         self._seconds: list[float] = []
+        self._proposed: list[Array] = []
         self._tried: set[bytes] = set()
         self._tried_features: set[bytes] = set()
 
@@ -72,86 +95,112 @@ class Evolution:
 
     def propose(self, count: int, progress: float) -> list[Proposal]:
         """New candidates, and none once there are no more. `progress` runs from 0 to 1."""
-        points = np.array(self._points, np.int64).reshape(len(self._points), len(self.space.knobs))
-        seconds = np.array(self._seconds)
+        suggested, self._suggest = self._population_of(self._suggest()), list
+        points, seconds = self._population_of(self._points), np.array(self._seconds)
         if len(points):
             self.model.fit(self.space.estimate(points), seconds)
         best = points[np.argsort(seconds)][: np.isfinite(seconds).sum()]
-        population = self._evolve(np.concatenate([best[: _PARENTS // 2], self._promising]))
-
-        # Unlike candidates get 70% of the first batch, and 10% from a third of the budget on. The
-        # best one's neighbours get none at first, and half in the end. The rest go by prediction.
-        exploring = round(count * (0.1 + 0.6 * max(0, 1 - 3 * progress)))
-        polishing = round(count * 0.5 * progress) if len(best) else 0
-        batch = []
-        if polishing:
-            batch += self._take(self._scored(self.space.neighbours(best[:_POLISHED])), polishing)
-        seen = self.space.estimate(np.concatenate([points, self._promising[:1]])).features
-        batch += self._take(population, exploring, unlike=seen)
-        batch += self._take(population, count - len(batch))
+        batch = self._of_suggested(suggested, math.ceil(count * _SUGGESTED_SHARE), best)
+        seen = self._seen(best)
+        most = _OPTIMISM * (1 - progress) ** 2
+        least = _LEAST_SHARE if len(points) > 1 else _LEAST_SHARE_AT_FIRST
+        optimism = most * np.linspace(least, 1, count - len(batch))
+        if len(batch) < count:
+            batch += self._take(self._evolve(best, seen, most), seen, optimism)
         if not batch:
             anything = self._scored(self.space.sample(4 * _POPULATION, self._random))
-            batch = self._take(anything, count, by_features=False)
+            batch = self._take(anything, seen, optimism, by_features=False)
         return batch
+
+    @cached_property
+    def _units(self) -> Array:
+        """How much each feature varies among candidates that are worth a thought."""
+        return np.asarray(self.space.estimate(self.space.promising).features.std(axis=0) + 0.1)
+
+    def _population_of(self, points: Sequence[Array]) -> Array:
+        return np.array(points, np.int64).reshape(len(points), len(self.space.knobs))
 
     def _scored(self, points: Array) -> _Scored:
         estimate = self.space.estimate(points)
         return _Scored(points, estimate.features, self.model.predict(estimate))
 
-    def _evolve(self, seeds: Array) -> _Scored:
+    def _seen(self, best: Array) -> Array:
+        """The features of what counts as tried, in their units. The default always does."""
+        latest = [*self._points[-_REMEMBERED:], *self._proposed[-_REMEMBERED:]]
+        tried = self._population_of([self.space.promising[0], *best[:_REMEMBERED], *latest])
+        return np.asarray(self.space.estimate(np.unique(tried, axis=0)).features / self._units)
+
+    def _of_suggested(self, points: Array, count: int, best: Array) -> list[Proposal]:
+        """The first, and others that are unlike it."""
+        if not len(points):
+            return []
+        population = self._scored(points)
+        first = list(filter(None, [self._proposal(population, 0)]))
+        optimism = np.full(count - len(first), _OPTIMISM * _LEAST_SHARE_AT_FIRST)
+        return first + self._take(population, self._seen(best), optimism)
+
+    def _evolve(self, best: Array, seen: Array, optimism: float) -> _Scored:
+        """The fittest with little optimism, with some, and with this much."""
         space, random = self.space, self._random
-        population = self._scored(np.concatenate([seeds, space.sample(_POPULATION, random)]))
+        seeds = np.concatenate([best[: _PARENTS // 2], space.promising])
+        first = [seeds, space.neighbours(seeds[:_POLISHED]), space.sample(_POPULATION, random)]
+        population = self._scored(np.concatenate(first))
+        deviations = Uncertainty(population.features / self._units, seen).deviations
+
+        def fittest(count: int) -> Array:
+            costs = (
+                np.log(population.predicted) - x * deviations
+                for x in np.array([0.1, 0.4, 1]) * optimism
+            )
+            # Points that mean the same have the same cost.
+            ranks = [np.unique(cost, return_index=True)[1][: count // 3] for cost in costs]
+            return np.unique(np.concatenate(ranks))
+
         for _ in range(_GENERATIONS):
-            fittest = np.unique(population.predicted, return_index=True)[1][:_PARENTS]
-            parents = np.concatenate([population.points[fittest], seeds[: _PARENTS // 2]])
+            parents = np.concatenate([population.points[fittest(_PARENTS)], seeds[: _PARENTS // 2]])
             mothers, fathers = parents[random.integers(len(parents), size=(2, _POPULATION))]
             crossed = random.random(mothers.shape) < 0.5 * random.integers(2, size=(_POPULATION, 1))
-            offspring = space.mutate(np.asarray(np.where(crossed, fathers, mothers)), random)
-            population = population.plus(self._scored(offspring))
-        return population
+            children = self._scored(space.mutate(np.where(crossed, fathers, mothers), random))
+            more = Uncertainty(children.features / self._units, seen).deviations
+            population, deviations = population.plus(children), np.append(deviations, more)
+        survivors = fittest(4 * _POPULATION)
+        return _Scored(*(column[survivors] for column in population))
 
     def _take(
-        self, population: _Scored, count: int, unlike: Array | None = None, by_features: bool = True
+        self, population: _Scored, seen: Array, optimism: Array, by_features: bool = True
     ) -> list[Proposal]:
-        """The best new candidates, with a bonus for features that are `unlike` those given."""
-        points, features, predicted = population
-        if not count:
-            return []
-        if unlike is None:
-            order: Iterator[int] = iter(np.argsort(predicted, kind="stable"))
-        else:
-            order = _by_novelty(predicted, features, unlike)
-        taken: list[Proposal] = []
-        # Many points mean the same schedule, and equal features show that without making it.
-        fresh = (
-            n for n in order if not by_features or features[n].tobytes() not in self._tried_features
-        )
-        untried = (n for n in fresh if points[n].tobytes() not in self._tried)
-        for n in itertools.islice(untried, _PATIENCE):
-            self._tried.add(points[n].tobytes())
-            self._tried_features.add(features[n].tobytes())
-            try:
-                trace = self.space.schedule(points[n]).to_json()
-            except ScheduleError:
-                continue
-            if trace not in self.known:
-                self.known.add(trace)
-                taken.append(Proposal(points[n], trace, float(predicted[n])))
-                if len(taken) == count:
+        """For each optimism, the new candidate with the lowest bound."""
+        uncertainty = Uncertainty(population.features / self._units, seen)
+        costs, taken = np.log(population.predicted), []
+        for weight in optimism:
+            order = np.argsort(costs - weight * uncertainty.deviations, kind="stable")
+            new = (n for n in order if self._is_new(population, n, by_features))
+            for n in itertools.islice(new, _PATIENCE):
+                if proposal := self._proposal(population, n):
+                    taken.append(proposal)
+                    uncertainty.count_as_tried(n)
                     break
+            else:
+                break
         return taken
 
+    def _is_new(self, population: _Scored, n: int, by_features: bool) -> bool:
+        """Many points mean the same schedule, and equal features show that without making it."""
+        if by_features and population.features[n].tobytes() in self._tried_features:
+            return False
+        return population.points[n].tobytes() not in self._tried
 
-def _by_novelty(predicted: Array, features: Array, seen: Array) -> Iterator[int]:
-    """Candidates in order of predicted time, less a bonus for being far from all before them."""
-    plausible = np.unique(predicted, return_index=True)[1][: _POPULATION * 2]
-    scale = features[plausible].std(axis=0) + 0.1
-    rows, scores = features[plausible] / scale, np.log(predicted[plausible])
-    nearest = np.full(len(rows), np.inf)
-    for row in seen[-200:] / scale:
-        nearest = np.minimum(nearest, np.abs(rows - row).mean(axis=1))
-    for _ in rows:
-        choice = np.argmin(scores - _NOVELTY_BONUS * nearest)
-        yield plausible[choice]
-        scores[choice] = np.inf
-        nearest = np.minimum(nearest, np.abs(rows - rows[choice]).mean(axis=1))
+    def _proposal(self, population: _Scored, n: int) -> Proposal | None:
+        """None if its schedule is refused, or is known."""
+        point, features, predicted = (column[n] for column in population)
+        self._tried.add(point.tobytes())
+        self._tried_features.add(features.tobytes())
+        try:
+            trace = self.space.schedule(point).to_json()
+        except ScheduleError:
+            return None
+        if trace in self.known:
+            return None
+        self.known.add(trace)
+        self._proposed.append(point)
+        return Proposal(point, trace, float(predicted))

@@ -58,9 +58,10 @@ from tuner.records.schema import (
 )
 from tuner.search import peak
 from tuner.search.budget import Progress, Report
-from tuner.search.candidates import CandidateSpace, TransferData, transfer_data
+from tuner.search.candidates import CandidateSpace
 from tuner.search.cost_model import load_xgboost
 from tuner.search.evolution import Proposal
+from tuner.search.transfer import Transfer
 from tuner.space.base import Space
 from tuner.task import Task
 from tuner.variants import Variant
@@ -229,9 +230,9 @@ class _Run:
         return self.compiled[self.default].compile_seconds
 
     @cached_property
-    def _transfer_data(self) -> TransferData:
+    def _transfer(self) -> Transfer:
         is_idle = self.template or not self.searches
-        return [] if is_idle else transfer_data(self.database, self.record, self.task.device)
+        return Transfer() if is_idle else Transfer.from_all(self.database, self.task, self.record)
 
     def _enter(self, variant: Variant) -> CandidateSpace:
         """Let a variant take part, with what earlier runs have found for it.
@@ -239,7 +240,7 @@ class _Run:
         This is where its space is derived and its default is found, unless ranking has done so.
         """
         if variant.id not in self.spaces:
-            space = CandidateSpace(variant, self.template, self._transfer_data, self.random)
+            space = CandidateSpace(variant, self.template, self._transfer, self.random)
             space.evolution.known.update(self.first)
             for trial in self.trials.values():
                 if trial.variant == variant.id:

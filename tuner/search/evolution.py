@@ -148,10 +148,8 @@ class Evolution:
         deviations = Uncertainty(population.features / self._units, seen).deviations
 
         def fittest(count: int) -> Array:
-            costs = (
-                np.log(population.predicted) - x * deviations
-                for x in np.array([0.1, 0.4, 1]) * optimism
-            )
+            weights = optimism * np.array([[_LEAST_SHARE], [_LEAST_SHARE_AT_FIRST], [1]])
+            costs = np.log(population.predicted) - weights * deviations
             # Points that mean the same have the same cost.
             ranks = [np.unique(cost, return_index=True)[1][: count // 3] for cost in costs]
             return np.unique(np.concatenate(ranks))
@@ -160,7 +158,8 @@ class Evolution:
             parents = np.concatenate([population.points[fittest(_PARENTS)], seeds[: _PARENTS // 2]])
             mothers, fathers = parents[random.integers(len(parents), size=(2, _POPULATION))]
             crossed = random.random(mothers.shape) < 0.5 * random.integers(2, size=(_POPULATION, 1))
-            children = self._scored(space.mutate(np.where(crossed, fathers, mothers), random))
+            offspring = space.mutate(np.asarray(np.where(crossed, fathers, mothers)), random)
+            children = self._scored(offspring)
             more = Uncertainty(children.features / self._units, seen).deviations
             population, deviations = population.plus(children), np.append(deviations, more)
         survivors = fittest(4 * _POPULATION)

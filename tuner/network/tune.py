@@ -12,6 +12,7 @@ it finds is kept only if it pays in the network itself (`retiming`).
 from __future__ import annotations
 
 import math
+import statistics
 import time
 import warnings
 from collections import Counter
@@ -36,9 +37,10 @@ from tuner.search.loop import run
 
 Key = TypeVar("Key", bound=Hashable)
 
-# A search first compiles and checks the default, and then takes so long to find half of its gain.
-_START_SECONDS, _HALVING_SECONDS = 0.75, 3.0
-_SHORTEST_SEARCH, _SHORTEST_FOR_A_SIZE = 2 * _START_SECONDS, 6.0
+# A search starts by compiling and checking the default. Until one has, that is taken to last this
+# long. It then takes so many times as long to find half of its gain.
+_START_SECONDS, _HALVING_STARTS = 0.75, 4
+_SHORTEST_FOR_A_SIZE = 6.0
 # However near its floor a layer is, this share of its time is taken to be winnable.
 _LEAST_GAIN = 0.05
 # After so many trials, half of what could be won is taken to be out of reach.
@@ -87,9 +89,10 @@ def _search(
     """Identical layers are one task, which is tuned once for all its uses."""
     deadline, gains = time.monotonic() + seconds, _gains(tasks, draft)
     must_warn = bool(gains) and not any(task.lookup.winner for task in gains)
+    starts, start = [_START_SECONDS], _START_SECONDS
     # Each search is followed by a new division, since some end early and all run a little over.
-    while gains and (left := deadline - time.monotonic()) > min(_SHORTEST_SEARCH, seconds / 2):
-        task, share = next(iter(shares(gains, left).items()))
+    while gains and (left := deadline - time.monotonic()) > min(2 * start, seconds / 2):
+        task, share = next(iter(shares(gains, left, start).items()))
         del gains[task]
         layer = draft.layers[tasks.index(task)]
         name = f"{'+'.join(layer.operators)} {layer.name}"
@@ -105,6 +108,8 @@ def _search(
             must_warn = False
         with Database(options.db) as database:
             task.lookup.refresh(database)
+        starts.append(progress.startup_seconds or progress.elapsed)
+        start = statistics.median_low(starts)
     if must_warn:
         message = f"{options.seconds:g} s is too short to tune a layer, so the engine is unchecked"
         warnings.warn(message, TuningWarning, stacklevel=5)
@@ -147,17 +152,19 @@ def gain(seconds: float, floor: float, trials: int) -> float:
     return max(seconds - floor, _LEAST_GAIN * seconds) / (1 + trials / _HALVING_TRIALS)
 
 
-def shares(gains: Mapping[Key, float], seconds: float) -> dict[Key, float]:
+def shares(
+    gains: Mapping[Key, float], seconds: float, start: float = _START_SECONDS
+) -> dict[Key, float]:
     """Largest first. Those that would not pay for their start get none.
 
     In t seconds after its start, a search is taken to find t / (t + h) of its gain. All then find
     at the same rate if t + h is in proportion to the square root of the gain. Another search pays
-    for a start of s seconds if t² is at least s × h.
+    for its start if t² is at least `start` × h.
     """
     ranked = sorted(gains, key=gains.__getitem__, reverse=True)
     chosen = dict.fromkeys(ranked[:1], seconds)
-    offset = _HALVING_SECONDS - _START_SECONDS
-    least = _START_SECONDS + math.sqrt(_START_SECONDS * _HALVING_SECONDS)
+    halving = _HALVING_STARTS * start
+    offset, least = halving - start, start + math.sqrt(start * halving)
     for key in (x for x in ranked[1:] if gains[x]):
         roots = {x: math.sqrt(gains[x]) for x in (*chosen, key)}
         scale = (seconds + offset * len(roots)) / sum(roots.values())

@@ -49,6 +49,7 @@ class Progress:
     operations: int = 0
     name: str | None = None  # of the record, if not that of the last output
     started: float = field(default_factory=time.monotonic)
+    startup_seconds: float | None = None  # until the default had been checked and timed
     trials: int = 0
     failures: Counter[str] = field(default_factory=Counter)
     best: float | None = None

@@ -198,6 +198,7 @@ class _Run:
         except NoWorkers as error:
             progress.stopped_because = str(error)
             return self._best()
+        progress.startup_seconds = progress.elapsed
         # The search stops between trials. Only what hangs is killed, since that costs a restart.
         # It leaves time for the finalists, and for the caller to compile the winner once more.
         final_seconds = self._final_seconds()

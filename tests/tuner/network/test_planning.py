@@ -71,6 +71,7 @@ def test_the_budget_goes_where_most_time_can_be_won():
     ]
     assert sum(shares.values()) == pytest.approx(100) and max(shares.values()) > 60
     assert tune.shares({"a": 9, "b": 4, "c": 0.1}, 20) == pytest.approx({"a": 12.45, "b": 7.55})
+    assert tune.shares({"a": 9, "b": 4}, 20, start=3) == {"a": 20}  # on a slow machine
     assert tune.shares(gains, 2) == {"slow, and far from its floor": 2}
 
 

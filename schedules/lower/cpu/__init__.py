@@ -7,6 +7,7 @@ from collections.abc import Mapping
 
 from schedules.lower import data_bounds, passes, words
 from schedules.lower.cpu import (
+    branches,
     edges,
     matrices,
     narrowing,
@@ -50,6 +51,7 @@ def pipeline(
             on_loops(edges.peel_edges),
             on_loops(tiles.specialize_tiles),
             on_loops(remainders.count_remainders),
+            on_loops(branches.prune_branches),
             on_loops(passes.unroll_loops),
             on_loops(vectors.join_strided_vectors),
         ],

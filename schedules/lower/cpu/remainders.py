@@ -59,19 +59,15 @@ class _Side(NamedTuple):
         return with_conditions(stmt, dict.fromkeys(self.guards, ir.TRUE))
 
 
-def count_remainders(stmt: Stmt, failed: Value | None = None) -> Stmt:
+def count_remainders(stmt: Stmt) -> Stmt:
     """Give a register tile that a symbolic extent cuts off a version for each length.
 
     Afterwards it tests its rows in each step only in a corner, where two sides are cut off.
-    `failed` is a condition that is known not to hold.
     """
-    if isinstance(stmt, ir.If):
-        otherwise = count_remainders(stmt.otherwise, stmt.condition)
-        return when(stmt.condition, count_remainders(stmt.then, failed), otherwise)
     has_registers = isinstance(stmt, ir.Block) and any(x.scope == ir.REGISTER for x in stmt.buffers)
     loops = ir.loops(stmt) if has_registers else []
     if not loops or any(x.is_rolled and not x.reduces for x in loops):
-        return map_children(stmt, lambda child: count_remainders(child, failed))
+        return map_children(stmt, count_remainders)
     guards = [x for x in guards_of_shape(stmt, loops) if x.variables != x.loop_variables]
     if not (sides := list(_sides(guards, loops))):
         return stmt
@@ -79,11 +75,11 @@ def count_remainders(stmt: Stmt, failed: Value | None = None) -> Stmt:
     for side in sides:
         steps = sum(unrolled_size(x) for x in ir.children(short) if _has_terms(x))
         if steps * (side.length + 1) // 2 > _MOST_STATEMENTS:
-            return map_children(stmt, lambda child: count_remainders(child, failed))
+            return map_children(stmt, count_remainders)
         others, tile = [x for x in sides if x is not side], short
         for other in others:
             tile = other.unguarded(tile)
-        most = side.length - (not side.lanes and _is_false(side.is_whole, failed))
+        most = side.length - (not side.lanes and _is_false(side.is_whole))
         result = when(all_of(x.is_whole for x in others), _versions(tile, side, most), result)
     return result
 
@@ -92,10 +88,8 @@ def _has_terms(stmt: Stmt) -> bool:
     return any(loop.is_rolled for loop in ir.loops(stmt))
 
 
-def _is_false(condition: Value, failed: Value | None) -> bool:
-    tests = [x.index for x in conjuncts(condition) if isinstance(x, ir.Predicate)]
-    is_known = isinstance(failed, ir.Predicate) and failed.index in tests
-    return is_known or any(prove(-1 - x) for x in tests)
+def _is_false(condition: Value) -> bool:
+    return any(prove(-1 - x.index) for x in conjuncts(condition) if isinstance(x, ir.Predicate))
 
 
 def _sides(guards: Sequence[Index], loops: Sequence[ir.For]) -> Iterator[_Side]:

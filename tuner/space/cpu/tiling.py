@@ -235,7 +235,7 @@ class TilingSketch(Sketch[Cpu]):
                 n = self.group.producers.index(producer)
                 is_run = np.where(t.blocked[:, [n]] > 0, access.is_exact, is_run)
                 fits &= (t.places[:, n] != INLINE) | (producer.instructions == 0)
-            wanted = np.where(has_rows[:, None], is_depth, is_vector & self.is_spatial)
+            wanted = np.where(np.expand_dims(has_rows, 1), is_depth, is_vector & self.is_spatial)
             fits &= (has_rows != has_lanes) & (wanted & is_run).any(axis=1)
         return np.asarray(fits)
 

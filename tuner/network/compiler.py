@@ -29,6 +29,7 @@ from tuner.network.graph.appending import append_in_place
 from tuner.network.graph.fusion import layers_of
 from tuner.network.graph.graph import ModelGraph
 from tuner.network.graph.rewrites import Rewrite, rewrite
+from tuner.network.layers import LayerTask
 from tuner.network.model import Defaults, Model, NamedFormats, read_model
 from tuner.network.planner import Plan, Planner
 from tuner.network.retiming import is_faster
@@ -155,11 +156,12 @@ def _compiled(model: Model, options: Options, weights: Weights, report: Report) 
         with Database.for_build(options.db) as database:
             plan = planner.plan(database)
         if options.seconds:
-            seconds = options.seconds / len(model.profiles)
+            seconds, settled = options.seconds / len(model.profiles), set[LayerTask]()
             for tuned, share in shares_of_sizes(plan.profiles_to_tune(profile), seconds):
                 tasks = [step.task_at(tuned.opt) for step in plan.steps]
                 link = functools.partial(_draft, model, planner, plan, tuned, options.target)
-                tune_layers(tasks, link, options, share, report)
+                tune_layers(tasks, link, options, share, report, settled)
+                settled.update(tasks)
             with Database(options.db) as database:
                 second = planner.plan(database)
             if [x.tasks for x in second.steps] != [x.tasks for x in plan.steps]:

@@ -17,6 +17,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import statistics
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 
@@ -105,8 +106,9 @@ class LayerPrices:
         return [task, *self._for_other_sizes[formats]]
 
     def _known(self) -> dict[Formats, float]:
-        """Measured where on record. Estimates are scaled by what the defaults on record took.
+        """Measured where on record. Times are scaled so that the defaults meet their estimates.
 
+        Other layers and reformats have only estimates, and the machine may have been busy.
         A trial's first time is in step with its default's, whereas a finalist's came later.
         """
         estimates = {formats: x.estimate for formats, x in self._estimated.items()}
@@ -116,10 +118,9 @@ class LayerPrices:
             for formats, winner in winners.items()
             if (default := winner.trials[0].seconds) and estimates[formats]
         ]
-        scale = math.prod(ratios) ** (1 / len(ratios)) * _ESTIMATE_ERROR if ratios else 1
-        return {
-            x: (x in winners and winners[x].best.seconds) or estimates[x] * scale for x in estimates
-        }
+        scale, doubt = (statistics.geometric_mean(ratios), _ESTIMATE_ERROR) if ratios else (1, 1)
+        measured = {x: y.best.seconds / scale for x, y in winners.items() if y.best.seconds}
+        return {x: measured.get(x, estimate * doubt) for x, estimate in estimates.items()}
 
     def _untried(
         self, allowed: Sequence[Sequence[str]], known: Mapping[Formats, float]

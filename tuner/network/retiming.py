@@ -18,7 +18,7 @@ from __future__ import annotations
 import contextlib
 import time
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -43,12 +43,20 @@ class Draft(NamedTuple):
 
 
 class Retiming:
-    """Make it before the searches. `link` makes an engine of the layers' best schedules."""
+    """Make it before the searches. `link` makes an engine of the layers' best schedules.
+
+    The layers that are `settled` keep theirs.
+    """
 
     def __init__(
-        self, tasks: Sequence[LayerTask], link: Callable[[], Engine], db: Location
+        self,
+        tasks: Sequence[LayerTask],
+        link: Callable[[], Engine],
+        db: Location,
+        settled: Collection[LayerTask],
     ) -> None:
         self._tasks, self._link, self._db = tasks, link, db
+        self._uses = Counter(task for task in tasks if task not in settled)
         self.before = self._draft([])
         self._old = _with([self._untuned()], self.before)
 
@@ -61,20 +69,19 @@ class Retiming:
             self._record(drafts, times, times[:, :-1].argmin(axis=0))
             if len(drafts := _with(self._old, self._draft(drafts))) > 1:
                 times = self._timed(drafts, seconds / 2)
-                self._record(drafts, times, [int(times[:, -1].argmin())] * len(self.before.entries))
+                self._record(drafts, times, [int(times[:, -1].argmin())] * len(self._uses))
 
     def _draft(self, known: Sequence[Draft]) -> Draft:
         """Of what the layers' lookups give now. It is linked only if it is new."""
-        entries = {task: task.lookup.best_or_default().entry for task in self._tasks}
-        return next((x for x in known if x.entries == entries), None) or Draft(
-            self._link(), entries
-        )
+        entries = {task: task.lookup.best_or_default().entry for task in self._uses}
+        same = (draft for draft in known if draft.entries == entries)
+        return next(same, None) or Draft(self._link(), entries)
 
     def _untuned(self) -> Draft:
         """With each layer's default, unless that is on record as having failed."""
         tuned = [
             task
-            for task in self.before.entries
+            for task in self._uses
             if (winner := task.lookup.winner)
             and task.variants[0].default[1] in (x.entry for x in ranked(winner.trials))
         ]
@@ -92,7 +99,7 @@ class Retiming:
         """For each draft, the time of each distinct layer in all its uses; and last, the whole."""
         turns = _turns_of([x.engine for x in drafts], seconds)
         layers = np.array([list(map(_in_step, own, turns[0])) for own in turns])
-        uses = [[task is x for x in self.before.entries] + [True] for task in self._tasks]
+        uses = [[task is x for x in self._uses] + [True] for task in self._tasks]
         return layers @ np.array(uses, float)
 
     def _record(
@@ -100,12 +107,11 @@ class Retiming:
     ) -> None:
         """Make each layer's schedule in the draft of that number its record's winner."""
         with Database(self._db) as database:
-            for n, (task, uses) in enumerate(Counter(self._tasks).items()):
+            for n, (task, uses) in enumerate(self._uses.items()):
                 best, own = winners[n], (times[:, n] / uses).tolist()
-                slower = {
-                    x.entries[task]: y for x, y in zip(drafts, own, strict=True) if y > own[best]
-                }
-                _crown(task, drafts[best].entries[task], own[best], slower, database)
+                entries = [draft.entries[task] for draft in drafts]
+                slower = {x: y for x, y in zip(entries, own, strict=True) if y > own[best]}
+                _crown(task, entries[best], own[best], slower, database)
 
 
 def layer_seconds(engine: Engine) -> list[float]:

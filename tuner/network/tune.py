@@ -16,7 +16,7 @@ import statistics
 import time
 import warnings
 from collections import Counter
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import TypeVar
 
 from targets.target import parse_target
@@ -65,12 +65,20 @@ def tune_layers(
     options: Options,
     seconds: float,
     report: Report,
+    settled: Collection[LayerTask] = (),
 ) -> None:
-    """Improve the records of a network's layers. `link` makes it, with their best schedules."""
+    """Improve the records of a network's layers. `link` makes it, with their best schedules.
+
+    Those that are `settled` have had their turn at the sizes that they are meant for.
+    """
     with connect(options) as workers:
-        retiming = Retiming(tasks, link, options.db)
-        searching = seconds - final_seconds(seconds)
-        _search(tasks, retiming.before.engine, workers, options, searching, report)
+        retiming = Retiming(tasks, link, options.db, settled)
+        draft, deadline = (
+            retiming.before.engine,
+            time.monotonic() + seconds - final_seconds(seconds),
+        )
+        gains = {x: y for x, y in _gains(tasks, draft).items() if x not in settled}
+        _search(tasks, gains, draft, workers, options, deadline, report)
     retiming.keep_the_fastest(final_seconds(seconds))
 
 
@@ -80,14 +88,15 @@ def final_seconds(budget: float) -> float:
 
 def _search(
     tasks: Sequence[LayerTask],
+    gains: dict[LayerTask, float],
     draft: Engine,
     workers: Cluster | Workers,
     options: Options,
-    seconds: float,
+    deadline: float,
     report: Report,
 ) -> None:
     """Identical layers are one task, which is tuned once for all its uses."""
-    deadline, gains = time.monotonic() + seconds, _gains(tasks, draft)
+    seconds = deadline - time.monotonic()
     must_warn = bool(gains) and not any(task.lookup.winner for task in gains)
     starts, start = [_START_SECONDS], _START_SECONDS
     # Each search is followed by a new division, since some end early and all run a little over.

@@ -11,9 +11,9 @@ import tuner
 from targets.target import parse_target
 from targets.timing import LoadedKernel
 from tuner.measure import caches
-from tuner.measure.pool import worker_count
+from tuner.measure.pool import LocalRunner, worker_count
 from tuner.measure.process import WorkerProcess
-from tuner.network import retiming, tune
+from tuner.network import compiler, retiming, tune
 from tuner.records.database import Database
 from tuner.records.schema import ranked
 from tuner.search.budget import Budget
@@ -72,6 +72,22 @@ def test_a_second_search_is_held_to_the_untuned_engine_too(tuned):
     assert tuned([4, 2], [3, 1], [4, 2], [3, 1]) == [(1, 3), (1, 1)]
     untuned, before, searched, mixed = [4, 2], [5, 1], [4.5, 1.5], [4, 1]
     assert tuned(untuned, before, searched, untuned, before, mixed) == [(0, 4), (1, 1)]
+
+
+def test_a_layer_is_not_judged_again_at_sizes_that_it_is_not_meant_for(tuned, monkeypatch):
+    monkeypatch.setattr(compiler, "shares_of_sizes", lambda x, seconds: [(x[0], seconds)] * 2)
+    assert tuned([4, 2], [3, 1], [4, 2], [3, 1]) == [(1, 3), (1, 1)]
+
+
+def test_a_busy_machine_does_not_change_the_formats(db, monkeypatch):
+    x = te.placeholder((1, 64, 7, 7), name="x")
+    model = [x, te.ops.conv(x, np.ones((64, 1, 3, 3), "float32"), groups=64, padding=1)]
+    monkeypatch.setattr(tune, "Budget", lambda *_: Budget.of(None, 1))
+    monkeypatch.setattr(LocalRunner, "set_baseline", lambda *_: 1.0)
+    monkeypatch.setattr(LocalRunner, "remeasure", lambda *_: [1.0])
+    plans = [tuner.compile_model(model, seconds=x).layers for x in (0, 600, 0)]
+    assert any(x.is_tuned for x in plans[2])
+    assert len({tuple((x.input_formats, x.schedule) for x in layers) for layers in plans}) == 1
 
 
 def test_an_engine_is_faster_though_each_of_its_runs_is_interrupted(monkeypatch):

@@ -292,6 +292,9 @@ class _StageHooks(LoopHooks):
     def __init__(self, assembler: _Assembler, nest: Nest) -> None:
         self.assembler, self.nest, self.stage = assembler, nest, nest.stage
 
+    def has(self, loop: Loop) -> bool:
+        return bool(self.stage.attached_at(loop.axis))
+
     def carries(self, loop: Loop) -> bool:
         return bool(self._sliding_along(loop))
 

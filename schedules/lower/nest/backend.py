@@ -53,4 +53,4 @@ class Backend:
         guards: Sequence[Index],
     ) -> Stmt:
         """The statements of a reduction, over a stage's loops from `first_reduction_loop` on."""
-        return reduction.statement(loops, guards)
+        return reduction.with_invariants(loops, guards).statement(loops, guards)

@@ -73,6 +73,10 @@ def necessary(guards: Iterable[Index]) -> list[Index]:
 class LoopHooks:
     """What `wrap` adds to each loop, inside it and around it. These add nothing."""
 
+    def has(self, loop: Loop) -> bool:
+        """Whether stages are attached to it."""
+        return False
+
     def carries(self, loop: Loop) -> bool:
         """Whether what is added inside it builds on the iteration before, and so can skip none."""
         return False

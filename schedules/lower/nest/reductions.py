@@ -52,6 +52,7 @@ from schedules.lower.ir import (
     Stmt,
     Value,
 )
+from schedules.lower.nest.invariants import Invariants, find_invariants
 from schedules.lower.nest.irregular import DataGuards
 from schedules.lower.nest.loops import Loop, LoopHooks, necessary, wrap
 from schedules.lower.nest.runs import compensated_sum, needs_compensation
@@ -100,6 +101,17 @@ class Reduction:
     combine_lanes: Combine | None = None  # for partial results, if `combine` takes only later terms
     combine_later: Combine | None = None  # a cheaper `combine`, once an earlier term has been taken
     position: Value | None = None  # of the term, in the declared order
+    invariants: Invariants = field(default_factory=Invariants)
+
+    def with_invariants(self, loops: Sequence[Loop], guards: Sequence[Index]) -> Reduction:
+        """The same, with elements sharing the totals that they have in common, if not in a tile."""
+        if len(self.identity) == 1 or self.finish is None or self.chosen.guards:
+            return self
+        if _ReductionBuilder(self, loops, guards).tile is not None:
+            return self
+        step = self.step(self.scratch("any", [], "local")[0])
+        found = find_invariants(step, loops, guards, self.counts, self.hooks)
+        return replace(self, invariants=found)
 
     def interleaved(self, how: Interleaving, position: Value, translator: Translator) -> Reduction:
         """The same for lanes or threads that take the terms in turn. `position` is a term's."""
@@ -139,10 +151,13 @@ class Reduction:
     ) -> tuple[list[Load], list[Buffer]]:
         """A buffer for each result, with an element for each iteration of `loops`."""
         loops = [loop for loop in loops if loop.extent.value != 1]
-        shape, indices = [loop.extent for loop in loops], [loop.index for loop in loops]
-        name = f"{self.name}.{role}"
-        buffers = [Buffer.dense(name, x.dtype, shape, scope) for x in self.identity]
-        return [Load(buffer, indices) for buffer in buffers], buffers
+        elements = []
+        for n, result in enumerate(self.identity):
+            own = self.invariants.loops_of(n, loops)
+            shape = [loop.extent for loop in own]
+            buffer = Buffer.dense(f"{self.name}.{role}", result.dtype, shape, scope)
+            elements.append(Load(buffer, [loop.index for loop in own]))
+        return elements, [x.buffer for x in elements]
 
     def carries(self, around: Sequence[Loop], elements: Sequence[Loop], scope: str) -> Carries:
         """If `around` merge so many partial results that their rounding errors must be kept."""
@@ -263,6 +278,8 @@ class _ReductionBuilder:
     def _accumulate(self, loops: Sequence[Loop], totals: Elements) -> Stmt:
         r = self.r
         counts = necessary([*self._guards(loops), *r.counts]) if r.counts else self._guards(loops)
+        if r.invariants.results:
+            return r.invariants.wrap(loops, counts, r.step(totals), r.hooks)
         if not (loops and loops[-1].reduces and loops[-1].kind is LoopKind.VECTORIZED):
             return wrap(loops, counts, r.chosen.around(r.step(totals)), r.hooks)
         if r.combine_lanes:
@@ -340,7 +357,7 @@ class _ReductionBuilder:
     def _each(self, loops: Sequence[Loop], assignment: Assign) -> Stmt:
         """An assignment at each element that `loops` cover."""
         guards = self._guards(_spatial(loops), [loop for loop in loops if loop.reduces])
-        return wrap(self._sweep(loops), guards, assignment)
+        return self.r.invariants.wrap(self._sweep(loops), guards, assignment, LoopHooks())
 
     def _sweep(self, loops: Sequence[Loop]) -> list[Loop]:
         """The spatial loops. A scatter has its places innermost, but its sweeps follow memory."""

@@ -90,3 +90,26 @@ def test_a_panel_is_asked_for_within_the_first_tiles_of_a_symbolic_number():
     found = bursts(s, [a, b, c], {batch.var: 1, rows.var: 48})
     assert {line for burst in found for line in burst} >= set(range(96, 192))
     assert max(map(len, found)) == 1
+
+
+def test_a_long_reduction_asks_for_no_more_short_rows_than_there_are():
+    x, k = te.placeholder((2, 6, 64 * LINE), name="x"), te.reduce_axis((0, 96))
+    w = te.placeholder((96,), name="w")
+    y = te.compute((2, 6, 4 * LINE), lambda p, i, j: te.sum(x[p, i, j] * w[k], axis=k))
+    s, (p, i, j) = schedules.create_schedule(y), y.op.axis
+    s[y].reorder(p, k, i, j)
+    s[y].unroll(i)
+    s[y].vectorize(j)
+    s[y].prefetch(x, p, 1)
+    rows = [list(range(n, n + 4)) for n in range(6 * 64, 18 * 64, 64)]
+    assert bursts(s, [x, w, y]) == [*rows, []]
+
+
+def test_a_strip_that_is_split_again_prefetches_just_the_next_strip():
+    x = te.placeholder((5, 7, LINE), name="x")
+    y = te.compute(x.shape, lambda i, j, c: x[i, j, c] + 1, name="y")
+    s = schedules.create_schedule(y)
+    strip, within = s[y].split(s[y].fuse(*y.op.axis[:2]), 12)
+    s[y].split(within, 4)
+    s[y].prefetch(x, strip, 1)
+    assert [line for burst in bursts(s, [x, y]) for line in burst] == list(range(12, 48))

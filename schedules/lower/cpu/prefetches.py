@@ -21,6 +21,7 @@ from dataclasses import replace
 from schedules.lower import ir
 from schedules.lower.build import block, map_children, substitute, when
 from schedules.lower.ir import Apply, Block, For, If, Prefetch, Stmt
+from schedules.lower.passes import strip_mined
 from schedules.state import LoopKind
 from te.arith import ZERO, Index, Var, minimum, product, unravel
 from te.lang.opcodes import TRANSCENDENTALS
@@ -89,6 +90,8 @@ def _spread(run: For, count: int, stmt: Stmt) -> Stmt:
         case For(kind=LoopKind.SERIAL) if count > burst and _trips(stmt) < math.inf:
             share = math.ceil(count / _trips(stmt))
             start = run.start + (stmt.var.index - stmt.var.first) * share
+            if stmt.reduces and (steps := _steps_between_rows(run, count, stmt)) > 1:
+                return _spread(run, count, strip_mined(stmt, steps)[0])
             # A reduction has no time for bounds, and a few lines too many do no harm.
             if stmt.reduces and share <= burst:
                 asked = (substitute(run.body, {run.var: start + n}) for n in range(share))
@@ -109,11 +112,21 @@ def _spread_over_open_loop(run: For, count: int, loop: For) -> Stmt:
         return _spread(run, count, loop.body)
     hidden = max(_statements(loop.body) / _STATEMENTS_PER_LINE, 1)
     # With equal parts, the divisions in an address stay outside the inner loops.
-    shares = (n for n in range(1, count + 1) if count % n == 0)
-    share = min(shares, key=lambda n: abs(math.log(n / hidden)))
+    share = min(_divisors(count), key=lambda n: abs(math.log(n / hidden)))
     part = minimum(loop.var.index - loop.var.first, Index.of(count // share - 1))
     start = run.start + part * share
     return _spread(replace(run, start=start, stop=start + share), share, loop.body)
+
+
+def _steps_between_rows(run: For, count: int, reduction: For) -> int:
+    """If it asked for a whole row in each of its steps, it would fetch many times too many."""
+    if not (isinstance(run.body, Block) and reduction.count):
+        return 1
+    return max((n for n in _divisors(reduction.count) if n * count <= reduction.count), default=1)
+
+
+def _divisors(number: int) -> list[int]:
+    return [n for n in range(1, number + 1) if number % n == 0]
 
 
 def _has_loop(stmt: Stmt) -> bool:

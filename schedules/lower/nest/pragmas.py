@@ -22,10 +22,10 @@ from schedules.lower import ir
 from schedules.lower.build import map_children
 from schedules.lower.ir import Stmt
 from schedules.lower.nest.loops import Loop
-from schedules.lower.nest.regions import Access
+from schedules.lower.nest.regions import Access, split_dimensions
 from schedules.lower.passes import unrolled_size
 from schedules.state import LoopKind
-from te.arith import ZERO, Index, Mod, Var, ceil_div, interval, union
+from te.arith import ONE, ZERO, Index, Mod, Var, ceil_div, interval, union
 from te.lang import dtypes
 
 
@@ -37,6 +37,13 @@ def prefetch(
     An access that depends on data is left out: where it will read is not known yet.
     """
     accesses = [access for access in accesses if not ir.depends_on_data(*access)]
+    shape = list(buffer.shape)
+    for n in split_dimensions(accesses, shape):
+        if buffer.strides[n] == buffer.strides[n + 1] * buffer.shape[n + 1]:  # one long row, then
+            accesses = [
+                [*x[:n], ZERO, x[n] * shape[n + 1] + x[n + 1], *x[n + 2 :]] for x in accesses
+            ]
+            shape[n : n + 2] = ONE, shape[n] * shape[n + 1]
     indices = [index for access in accesses for index in access]
     running = {x for index in indices for x in index.loop_variables} - fixed
     # The box around a strip of tiles that wraps around the end of a row holds whole rows.
@@ -44,7 +51,7 @@ def prefetch(
     wrapping = [
         x for atom in remainders if atom.variables & fixed for x in atom.variables & running
     ]
-    choices = [_lines(buffer, accesses, running, x) for x in (None, *wrapping)]
+    choices = [_lines(buffer, shape, accesses, running, x) for x in (None, *wrapping)]
     if not any(choices):
         return ir.NOTHING
     loops, element = fewest = min(filter(None, choices), key=lambda x: x.total)
@@ -67,7 +74,11 @@ class _Lines(NamedTuple):
 
 
 def _lines(
-    buffer: ir.Buffer, accesses: Sequence[Access], running: Set[Var], walked: Var | None
+    buffer: ir.Buffer,
+    shape: Sequence[Index],
+    accesses: Sequence[Access],
+    running: Set[Var],
+    walked: Var | None,
 ) -> _Lines | None:
     """The lines of the box around the accesses; or of a box for each value of `walked`."""
     lines, values = _Lines([], []), {}
@@ -77,7 +88,7 @@ def _lines(
         values[walked] = walked.first + tile.index
     for n in range(len(buffer.shape)):
         needed = union([interval(access[n].substitute(values), running) for access in accesses])
-        if needed is None or needed.width.high >= max(buffer.shape[n].high, 1) * 2:
+        if needed is None or needed.width.high >= max(shape[n].high, 1) * 2:
             return None  # nothing is read here, or the reads are scattered far beyond the buffer
         # Short rows, such as pixels, share a line.
         pitch = max(buffer.strides[n].high, 1) * dtypes.size_of(buffer.dtype)

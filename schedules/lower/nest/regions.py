@@ -166,3 +166,16 @@ def _count_digits(point: Access) -> int:
 
 def _digits(index: Index) -> Iterator[tuple[Div | Mod, int]]:
     return ((atom, k) for atom, k in index.terms.items() if isinstance(atom, Div | Mod) and k > 0)
+
+
+def split_dimensions(accesses: Sequence[Access], shape: Sequence[Index]) -> list[int]:
+    """Each dimension that all accesses cross together with the next, as `A[p // 7, p % 7]` does."""
+
+    def is_divided(index: Index) -> bool:
+        return any(isinstance(atom, Div | Mod) for atom in index.terms)
+
+    def is_split(access: Access, n: int) -> bool:
+        outer, inner = access[n : n + 2]
+        return is_divided(inner) and not is_divided(outer * shape[n + 1] + inner)
+
+    return [n for n in range(len(shape) - 1) if accesses and all(is_split(x, n) for x in accesses)]

@@ -15,7 +15,7 @@ from te.ops.base import BuiltIn
 from te.ops.checks import both_ends, same, same_shape
 from te.ops.movement import window
 from te.walk import postorder
-from tuner.network.graph.arithmetic import letters_of
+from tuner.network.graph.arithmetic import changed, letters_of
 from tuner.network.graph.constants import holding, value_of
 from tuner.network.graph.graph import ModelGraph, Node
 
@@ -72,6 +72,26 @@ def hoist_permute_over_elementwise(graph: ModelGraph, node: Node) -> Tensor | No
     order = order_of(node)
     ranked = [_reshaped(x, [*[1] * (len(order) - x.ndim), *x.shape]) for x in source.inputs]
     return source.applied_to([ops.transpose(x, order) for x in ranked])[0]
+
+
+def permute_into_product(graph: ModelGraph, node: Node) -> Tensor | None:
+    """`a @ b`, where a permute has turned b's rows into columns, reads them as rows instead.
+
+    So attention's keys are stored as they are computed. A product packs its operands anyway.
+    """
+    if not node.is_a(ops.matmul) or node["transpose_b"] or len(node.inputs) != 2:
+        return None
+    a, b = node.inputs
+    source = graph.exclusive(b)
+    while source and _is_elementwise(source):  # such as a scale
+        data = [x for x in source.inputs if not all(same(n, 1) for n in x.shape)]
+        source = graph.exclusive(data[0]) if len(data) == 1 else None
+    if not (source and source.is_a(*PERMUTES) and source.outputs[0].ndim == b.ndim > 1):
+        return None
+    *batch, rows, columns = range(b.ndim)
+    if order_of(source)[rows] != columns or a is b:
+        return None
+    return changed(node, [a, ops.transpose(b, [*batch, columns, rows])], transpose_b=True)
 
 
 def fold_permute_into_constant(graph: ModelGraph, node: Node) -> Tensor | None:

@@ -69,7 +69,7 @@ PHASES = [
         keeps_quantized_tables=True,
     ),
     Phase([*_ANYWHERE, *_INTO_INTEGERS], keeps_quantized_tables=True),
-    Phase(_ANYWHERE),
+    Phase([*_ANYWHERE, movement.permute_into_product]),
     # A permute on its way up takes the others along, where each might make the whole trip alone.
     Phase([*_ANYWHERE, movement.hoist_permute_over_elementwise], consumers_first=True),
 ]

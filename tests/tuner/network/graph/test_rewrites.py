@@ -273,3 +273,21 @@ def test_log_softmax_is_recognized_only_along_one_set_of_axes():
 )
 def test_a_division_becomes_a_product_only_where_its_last_bit_is_lost_anyway(after, left):
     assert rewritten(after(ops.divide(X, np.float32([49]))), tolerance=1e-6) == left
+
+
+@pytest.mark.parametrize("scale", [None, weights(1)])
+def test_a_product_reads_permuted_rows_as_rows(scale):
+    keys = ops.transpose(X, (0, 2, 3, 1))
+    keys = keys if scale is None else ops.multiply(keys, scale)
+    Y = ops.matmul(te.placeholder((2, 4, 6, 5), name="Q"), keys)
+    rewrite(graph := ModelGraph([Y]))
+    [permute] = (x for x in graph.nodes if x.is_a(ops.transpose))
+    assert graph.nodes[-1]["transpose_b"] and list(permute["axes"]) == [0, 2, 1, 3]
+    assert rewritten(Y, tolerance=1e-6).endswith("matmul")
+
+
+def test_a_product_takes_over_a_plain_transpose_but_no_shared_one():
+    A, swapped = te.placeholder((2, 3, 6, 5), name="A"), ops.transpose(X, (0, 1, 3, 2))
+    assert rewritten(ops.matmul(A, swapped), tolerance=1e-6) == "matmul"
+    left = rewritten(ops.matmul(A, swapped), ops.relu(swapped), tolerance=1e-6)
+    assert left == "transpose matmul relu"

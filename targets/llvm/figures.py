@@ -50,6 +50,7 @@ class CpuFigures(NamedTuple):
 
     # Empirical: caches.
     not_overlapped: float = 0.25  # share of the lesser of arithmetic and waiting that is not hidden
+    stall_weight: float = 1.5  # of a product's wait for data from beyond L2 that was not prefetched
     first_misses: float = 0.72  # share of a cache that data can fill before misses begin
     all_misses: float = 1.3  # share at which nothing is reused any more
     cold_bytes: float = 256.0  # at the start of a run, which the hardware does not prefetch in time
@@ -61,7 +62,7 @@ class CpuFigures(NamedTuple):
     prefetch_weight: float = 0.8  # of the same wait, when the next task is prefetched
     prefetch_cycles: float = 3.0  # to ask for one cache line, its address included
     prefetch_room: float = 4.0  # bytes of L2 that it takes to keep one byte for later
-    panel_weight: float = 0.7  # of the wait for a panel of constants that was not prefetched
+    panel_weight: float = 1.5  # of the wait for a panel of constants that was not prefetched
     scratch_passes: float = 2.0  # through a producer's buffer, each time that it is filled
     root_passes: float = 0.7  # further passes, if the producer has a loop nest of its own
 

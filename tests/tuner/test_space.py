@@ -107,7 +107,15 @@ def grouped(x):
     return te.ops.reshape(te.ops.transpose(y, (0, 2, 1, 3, 4)), x.shape)
 
 
+def pointwise(x, layout):
+    """Its rows and columns become one axis."""
+    channels = x.shape[layout.index("C")]
+    return te.ops.add(te.ops.conv(x, weights(channels, channels, 1, 1), layout=layout), x)
+
+
 WORKLOADS = {
+    "pointwise": lambda: of_image(lambda x: pointwise(x, "NHWC"), (2, 5, 7, 20)),
+    "pointwise planes": lambda: of_image(lambda x: pointwise(x, "NCHW"), (1, 20, 5, 7)),
     "grouped": lambda: of_image(grouped, (1, 136, 5, 7)),
     "separable": lambda: of_image(separable, (1, 3, 5, 12, 41), 2),
     "short rows": lambda: of_image(
@@ -161,6 +169,26 @@ def test_the_default_and_random_points_are_legal_and_right(name):
         schedules.lower(space.schedule(point), workload.args)
     for point in [space.promising[0], *points[:5]]:
         assert_right(space.schedule(point), workload, inputs)
+
+
+@pytest.mark.parametrize(("strides", "extents"), [(1, [1, 24, 196]), (2, [1, 24, 7, 7])])
+def test_a_product_has_one_axis_for_pixels_that_are_neighbours(strides, extents):
+    args = of_image(
+        lambda x: te.ops.relu(te.ops.conv(x, weights(24, 20, 1, 1), strides=strides)),
+        (1, 20, 14, 14),
+    )
+    [outline] = space_of(Workload.of(args))._outlines
+    [anchor] = (group.anchor for group in outline.groups)
+    assert anchor.extents[: anchor.spatial].tolist() == extents
+
+
+def test_a_product_whose_weights_fit_the_cache_asks_for_its_next_rows():
+    x, residual = (te.placeholder((4000, 256), name=name) for name in ("x", "residual"))
+    y = te.ops.add(te.ops.matmul(x, weights(256, 256)), residual)
+    workload = Workload.of([x, residual, y])
+    space = space_of(workload, target="llvm -mtriple=x86_64-linux-gnu -mcpu=icelake-server")
+    asked = re.findall(r"prefetch\((\w+)", space.schedule(space.promising[0]).to_python())
+    assert {"x", "residual", "add"} <= set(asked)
 
 
 def test_schedules_for_assumed_sizes_are_right_at_any_size():

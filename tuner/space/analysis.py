@@ -24,12 +24,13 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from schedules.lower import ir
 from schedules.lower.cpu.vectors import MAX_PATTERN_VECTORS
+from schedules.lower.nest.regions import split_dimensions
 from schedules.lower.nest.translate import Translator
 from schedules.lower.words import DOT_OPERATIONS, dot_chain, first_of_whole_word
 from schedules.state import Attachment, Graph, StageState, axis_offsets
@@ -42,7 +43,7 @@ from te.lang.interleaving import interleaving
 from te.lang.laws import laws_of
 from te.lang.reductions import Pick, Reducer
 from te.lang.shapes import Sizes
-from te.lang.tensor import Read, Tensor
+from te.lang.tensor import ComputeOp, Read, Tensor
 
 # The instructions that each operation compiles to, roughly; any other is one.
 _INSTRUCTIONS = {
@@ -95,6 +96,7 @@ class Access:
     in_quads: bool  # whether one unrolled evaluation covers a run of neighbours, to be transposed
     reads: frozenset[Read]  # in the stage's formula, or in those that are inlined into it
     is_words: bool = False  # whether `count` and `strides` are of words, each of several elements
+    joined: int | None = None  # a dimension that is taken with the next, as one loop crosses both
 
     @property
     def item_bytes(self) -> int:
@@ -255,6 +257,16 @@ def element_count(stage: StageState, sizes: Sizes) -> int:
     return math.prod(extent.at(sizes) for extent in stage.outputs[0].extents)
 
 
+def is_stored_whole(stage: StageState) -> bool:
+    """Whatever the schedule, as are inputs and outputs."""
+    return stage.is_output or not isinstance(stage.op, ComputeOp)
+
+
+def join(indices: Sequence[Any], n: int, length: Index | int) -> list[Any]:
+    """With dimension n and the next, which has this length, as one."""
+    return [*indices[:n], indices[n] * length + indices[n + 1], *indices[n + 2 :]]
+
+
 def constant_stages(graph: Graph) -> set[StageState]:
     """The stages that follow from constants alone, and so run once, at build."""
     return graph.constant_stages([x for stage in graph.outputs for x in stage.outputs])
@@ -310,6 +322,9 @@ def summarize(
     selectors = _selectors(terms, static)
     fixed = {loops[axis] for axis in over_blocks}
     analyser = _Analyser(graph, translator, variables, set(loops.values()), fixed, known, selectors)
+    analyser.joins_dimensions = bool(stage.layout if op.reduce_axis else stage.relations)
+    if any(x.is_reduction for x in over_blocks):
+        analyser.hoists_from = set(variables)
     summary = Summary(
         stage,
         tuple(axes),
@@ -403,6 +418,9 @@ class _Analyser:
     over_blocks: set[Var]
     sizes: dict[Var, Index]
     selectors: set[Var]
+    # Lowering computes what does not depend on these loops outside them: see `nest.invariants`.
+    hoists_from: Set[Var] = frozenset()
+    joins_dimensions: bool = False
 
     def evaluation(self, roots: Sequence[ir.Value]) -> Evaluation:
         instructions, tested = 0.0, set[Var]()
@@ -435,11 +453,13 @@ class _Analyser:
                 has_product = any(getattr(x, "op", None) is Op.MUL for x in value.operands)
                 is_fused = value.fuses and has_product and value.dtype in dtypes.FLOATS
                 is_fused |= value.op is Op.ADD and dot_chain(value) is not None
-                cost = 0 if is_fused or value in words else _instructions(value)
+                cost = 0.0 if is_fused or value in words else _instructions(value)
                 if value in making_words:
                     moving = ir.variables_of(value)
                     shared[tuple(x in moving for x in self.axes)] += cost
                 cost += _ROUNDING_INSTRUCTIONS.get(value.dtype, 0)
+                if self.hoists_from:
+                    cost /= math.prod(x.high + 1 for x in self.hoists_from - ir.variables_of(value))
                 instructions += cost / self._sharers(chosen_by[value])
         accesses = [
             self.access(key[0], reads, origins[key]).in_words_of(fields.get(key[0], 1))
@@ -451,8 +471,15 @@ class _Analyser:
     def access(
         self, buffer: ir.Buffer, reads: Sequence[Sequence[Index]], origins: Iterable[Read] = ()
     ) -> Access:
+        source = self.graph.producer(tensor := self.translator.tensors[buffer])
+        shape, joined = [extent.substitute(self.sizes) for extent in buffer.shape], None
+        if self.joins_dimensions and is_stored_whole(source):
+            joined = next(iter(split_dimensions(reads, shape)), None)
+        if joined is not None:
+            reads = [join(read, joined, shape[joined + 1]) for read in reads]
+            shape[joined : joined + 2] = [shape[joined] * shape[joined + 1]]
         written, reads = reads, [[unclamped(x, self.loops)[0] for x in read] for read in reads]
-        first, shape = reads[0], [extent.substitute(self.sizes) for extent in buffer.shape]
+        first = reads[0]
         offsets = np.array([[index.constant for index in read] for read in reads], np.float64)
         from_data = np.array([bool(index.variables - self.loops) for index in first], bool)
         lengths = np.array([max(int(extent), 1) for extent in shape], np.float64)
@@ -468,8 +495,8 @@ class _Analyser:
         unrolled = [IRREGULAR if from_data.any() else _pattern(offset, x) for x in irregular]
         runs = [x.high + 1 for x in self.selectors if strides[self.axes.index(x)] == 1]
         return Access(
-            tensor=(tensor := self.translator.tensors[buffer]),
-            source=self.graph.producer(tensor),
+            tensor=tensor,
+            source=source,
             shape=lengths,
             slopes=slopes.reshape(len(first), len(self.axes)),
             spread=np.where(from_data, lengths - 1, np.ptp(offsets, axis=0)),
@@ -482,6 +509,7 @@ class _Analyser:
             is_periodic=is_periodic,
             in_quads=max([len({*offsets[:, -1:].flat}), *runs]) >= QUAD,
             reads=frozenset(origins),
+            joined=joined,
         )
 
     def _whole_of(self, index: Index) -> int | None:

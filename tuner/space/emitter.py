@@ -9,7 +9,7 @@ from schedules.schedule import graph_of
 from schedules.state import StageState, position_of
 from te.lang.expr import Axis
 from te.lang.tensor import Tensor
-from tuner.space.analysis import NO_AXIS, Access, BlockLoop, Summary
+from tuner.space.analysis import NO_AXIS, Access, BlockLoop, Summary, join
 from tuner.space.fusion import Group
 
 
@@ -72,6 +72,9 @@ class Emitter:
         copy = self.cache(access, self.read_by(access), scope)
         if (layout := access.source.layout_of(access.tensor)) and layout.format:
             self.s[copy].transform_layout(layout.format)
+        if (n := access.joined) is not None:
+            length = int(graph_of(self.s).producer(copy).stored_axes[n + 1].extent)
+            self.s[copy].transform_layout(lambda *i: join(i, n, length))
         return copy
 
     def cache(self, access: Access, tensor: Tensor, scope: str) -> Tensor:

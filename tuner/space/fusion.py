@@ -31,6 +31,7 @@ from functools import cached_property
 import numpy as np
 
 from schedules.state import Graph, StageState
+from targets.llvm.shuffles import QUAD
 from te.lang.dtypes import Array
 from te.lang.expr import Axis
 from te.lang.irregular import Irregularity, irregularity
@@ -119,6 +120,17 @@ class Producer:
                     return n
         long = np.flatnonzero((self.use.shape > 1) & ~self.is_selector)
         return int(long.max(initial=NO_AXIS))
+
+    def transposed_run(self, lanes: int) -> int:
+        """The dimension of a copy to unroll, so that its vectors are transposed and not gathered.
+
+        Those lie along the anchor's axis `lanes`. There is none if they are nearly contiguous.
+        """
+        use = self.use
+        if self.summary or self.is_constant or not QUAD < use.strides[lanes] < np.inf:
+            return NO_AXIS
+        runs = (d for d, n in enumerate(use.exact) if n is not None and use.strides[n] == 1)
+        return next((d for d in runs if use.shape[d] % QUAD == 0), NO_AXIS)
 
     @property
     def is_selector(self) -> Array:

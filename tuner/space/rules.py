@@ -183,6 +183,11 @@ def apply_rules(
         summary = summarize(graph, stage, sizes)
         reads = [access for access in summary.accesses if access.source not in constant]
         sums = [x for x in reads if x.source in movable and x.source.formula.reduction is not None]
+        for product_rule in policy.product_rules if len(sums) == 1 and not stage.is_update else ():
+            source = sums[0].source
+            if product_rule(schedule, summarize(graph, source, sizes), summary, device):
+                summary = summarize(graph, stage, sizes)
+                sums = [x for x in summary.accesses if x.source is source]
         if len(sums) == 1 and not stage.is_update and _loop_like(schedule, summary, sums[0], sizes):
             movable.discard(stage)
         elif stage in movable and reads:

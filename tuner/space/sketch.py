@@ -113,9 +113,10 @@ class Policy(Generic[D]):
     cache_bytes: Callable[[D], float] = lambda _: 0
     # Whether its sketches can place the stages that unpack narrow constants.
     unpacks_weights: bool = False
-    # More rules that always apply: to an elementwise stage that will be alone in its nest, and to
-    # a stage that runs at build.
+    # More rules that always apply: to an elementwise stage that will be alone in its nest; to a
+    # reduction and its epilogue, saying whether it did; and to a stage that runs at build.
     elementwise_rules: Sequence[Callable[[Schedule, Summary, Sizes, D], None]] = ()
+    product_rules: Sequence[Callable[[Schedule, Summary, Summary, D], bool]] = ()
     constant_rules: Sequence[Callable[[Schedule, StageState], None]] = ()
 
 

@@ -5,8 +5,8 @@ each row of them serves only one row of the result. So the chain's last stage is
 rows, and the stages before it are attached there:
 
     S = Q @ K.T                for block in parallel(rows // 64):
-    M = max(S)          ->         for ko in range(keys // 256):
-    L = sum(exp(S - M))                S, M.rf, powers.rf, L.rf, O.rf: each 64 rows by 256 keys
+    M = max(S)          ->         for ko in range(keys // 128):
+    L = sum(exp(S - M))                S, M.rf, powers.rf, L.rf, O.rf: each 64 rows by 128 keys
     O = exp(S - M) @ V / L             merge them into the block's totals
 
 The inner loop is there only if `merge_online` can rewrite the chain. Without it, as for k-means or

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -25,7 +25,8 @@ from tuner.space.chains.sources import Sources, stage_bytes
 from tuner.space.emitter import in_order, permute
 
 _BLOCKS_PER_THREAD, _FEWEST_ROWS = 2, 16
-_TERMS_UNIT = 16  # of an online block, so that it is whole vectors
+# An online block's terms lie along the lanes of a register tile, or else along its rows.
+_LANES, _TILE_ROWS = 16, (4, 6)
 _SAMPLES = 256
 
 
@@ -42,6 +43,14 @@ class Style(NamedTuple):
     @property
     def name(self) -> str:
         return f"{self.rows} rows in lanes" if self.rows_in_lanes else f"{self.rows} rows"
+
+    def block_of(self, length: int) -> int:
+        """The terms of a block: whole register tiles, with no ragged end if that can be had."""
+        units = _TILE_ROWS if self.rows_in_lanes else (_LANES,)
+        sizes = range(min(self.terms, length), min(self.terms, length) // 2, -1)
+        even = (n for n in sizes if length % n == 0 and any(n % unit == 0 for unit in units))
+        unit = math.lcm(*units)
+        return next(even, math.ceil(length / math.ceil(length / self.terms) / unit) * unit)
 
 
 @dataclass
@@ -62,11 +71,8 @@ class Cutter:
         maximum = nearest_maximum(graph, last)
         if maximum is None or not graph.feeds(graph.stages[chain.spared], maximum):
             return
-        length, most = (
-            max(maximum.formula.reduce_axis[0].extent.at(self.sizes), 1),
-            self.style.terms,
-        )
-        block = math.ceil(length / math.ceil(length / most) / _TERMS_UNIT) * _TERMS_UNIT
+        length = max(maximum.formula.reduce_axis[0].extent.at(self.sizes), 1)
+        block = self.style.block_of(length)
         trial = replay(self.schedule.outputs, self.schedule.to_json())
         try:
             partials = trial.merge_online(trial.tensors[chain.last], block)
@@ -92,11 +98,24 @@ class Cutter:
         boxes = self._boxes(sources, axes, chain in self._partials)
         members = sources.members(boxes)
         if self.style.rows_in_lanes:
-            for stage in members:
-                is_row = sources.producers[stage].use.slopes[:, axes[0]] > 0
-                permute(self.schedule[stage.op], np.argsort(is_row, kind="stable").tolist())
+            self._put_rows_last(sources, members, axes, chain in self._partials)
             sources = Sources(graph, sources.last.stage, movable, self.sizes)
         return self._blocks(sources, boxes, members)
+
+    def _put_rows_last(
+        self, sources: Sources, members: Iterable[StageState], axes: Sequence[int], is_online: bool
+    ) -> None:
+        """But for weighted sums, whose lanes are the result's columns.
+
+        They then need no transposing. And a denormal weight, which stalls the multiply-adds that
+        take it, meets one for each vector of columns, and not one for each column.
+        """
+        is_column = sources.is_spatial & (sources.extents > 1) & is_online
+        is_column[axes] = False
+        for stage in members:
+            if not (use := sources.producers[stage].use).depends[is_column].any():
+                is_row = use.slopes[:, axes[0]] > 0
+                permute(self.schedule[stage.op], np.argsort(is_row, kind="stable").tolist())
 
     def _boxes(self, sources: Sources, axes: Sequence[int], is_online: bool) -> list[Array]:
         """A block of rows, and within it one of terms. Rows are halved for threads, or for room."""

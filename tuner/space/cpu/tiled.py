@@ -30,6 +30,7 @@ import numpy as np
 
 from schedules import Stage
 from schedules.lower.ir import CACHE_LINE
+from targets.llvm.shuffles import QUAD
 from te.lang.dtypes import Array
 from te.lang.expr import Axis
 from te.lang.tensor import ComputeOp, Tensor
@@ -137,9 +138,8 @@ class _TiledNest:
             copies: dict[Producer | None, Tensor] = {
                 x: stored[x] for x in stored if self.places[x] == ROOT
             }
-            fastest = max(n for n in self.spatial if t.tile[n] < self.extents[n])
             for access in self.sketch.streamed:
-                if access.depends[fastest] and self.sketch.prefetch_level(access) <= t.prefetch:
+                if self.sketch.is_prefetched(access, t):
                     e.epilogue.prefetch(
                         copies.get(self.group.producer_of(access)) or e.read_by(access), tasks[0], 1
                     )
@@ -269,6 +269,8 @@ class _TiledNest:
         loops.rows = [axes.pop(n) for n in np.flatnonzero(producer.is_selector)[::-1]][::-1]
         if producer.unpacks:
             self._unroll_words(producer, stage, loops)
+        elif is_blocked:
+            self._unroll_quads(producer, stage, loops)
         loops.apply(stage)
         threads = self.sketch.threads
         if is_root and producer.is_worth_threads and threads > 1 and axes:
@@ -293,6 +295,13 @@ class _TiledNest:
         if self.blocked[producer] == STREAMS:
             sizes[use.exact.index(t.vector_axis)] = CACHE_LINE // use.item_bytes
         return _in_blocks(stage, use, sizes, self.order)
+
+    def _unroll_quads(self, producer: Producer, stage: Stage, loops: _Levels) -> None:
+        """Pack a few neighbours of each lane together, if it is to be transposed."""
+        t, axes = self.t, loops.tasks
+        lanes = t.vector_axis if t.vector_axis in producer.use.exact else t.row_axis
+        if (run := producer.transposed_run(lanes)) != NO_AXIS:
+            axes[run], *loops.rows = stage.split(axes[run], QUAD)
 
     def _column_dimension(self, use: Access) -> int | None:
         """The last that a spatial axis indexes, as it does the filters of a convolution."""

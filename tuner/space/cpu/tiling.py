@@ -35,7 +35,7 @@ from schedules.lower.ir import CACHE_LINE
 from schedules.state import LoopKind
 from targets.llvm.cpu import Cpu
 from te.lang.dtypes import Array
-from tuner.space.analysis import NO_AXIS, Access
+from tuner.space.analysis import NO_AXIS, Access, Summary
 from tuner.space.fusion import Group, Producer
 from tuner.space.sketch import Choices, Options, Sketch
 
@@ -50,7 +50,8 @@ _UNROLL_BUDGETS = (1, 2, 3, 4, 8, 9, 16, 27)
 _SHORTEST_BLOCK = 32
 # A product of few rows waits for its weights, and memory is slow to deliver short pieces of them.
 _SHORTEST_STREAM = 384
-_LEAST_REUSE = 8
+_LEAST_REUSE, _REUSE_OF_A_PRODUCT = 8, 16
+_SMALLEST_STREAM = 1 / 8  # of L2
 # A chain has many nests, each with versions for its masks and edges, to compile for each trial.
 _UNROLLED_IN_A_CHAIN, _LIGHT_TILE_IN_A_CHAIN = 2, 4
 
@@ -96,6 +97,7 @@ class TilingSketch(Sketch[Cpu]):
         self.lanes = device.vector_bytes // anchor.widest_bytes
         dots, rows = anchor.step.dots, device.tile_instructions
         self.matrix = rows.get(dots[0]) if dots and anchor.step.instructions == 1 else None
+        self.is_product = _is_product(group)
         self.streamed = [] if anchor.block_loops else _streamed(group, device)
         self.large_constants = [x for x in group.producers if self._is_worth_a_look_ahead(x)]
         # The symbolic rows of a layer's product. However few, lanes and threads need work.
@@ -139,7 +141,8 @@ class TilingSketch(Sketch[Cpu]):
             "parallel": [0, 1] if can_parallelize else [0],
         }
         for n, producer in enumerate(self.group.producers):
-            knobs[f"place of {n}"] = _PLACES[_places(producer, self._reuse(producer))].tolist()
+            reuse = _reuse(self.anchor, producer.use)
+            knobs[f"place of {n}"] = _PLACES[_places(producer, reuse)].tolist()
             knobs[f"blocks in {n}"] = _blockings(producer, self.anchor.reduces)
             if self.is_shared(producer):
                 knobs |= {f"place of {n}": ["root"], f"blocks in {n}": [STREAMS]}
@@ -218,6 +221,14 @@ class TilingSketch(Sketch[Cpu]):
     def prefetch_level(self, access: Access) -> int:
         """The least value of the knob "prefetch" that covers this tensor."""
         return 2 if access.source is self.group.epilogue.stage else 1
+
+    def is_prefetched(self, access: Access, t: Tiling[Array]) -> Array:
+        """Whether a task asks for the next one's part of a streamed tensor, which is another."""
+        is_cut = (t.tile < self.extents) & self.is_spatial
+        fastest = np.where(is_cut, self.axes, 0).max(axis=-1)
+        is_left = np.logical_and(t.looks_ahead, access.source in self.group.constants)
+        is_asked = np.greater_equal(t.prefetch, self.prefetch_level(access))
+        return np.asarray(is_asked & access.depends[fastest] & ~is_left)
 
     def _fits_matrix(self, t: Tiling[Array]) -> Array:
         """The rows' words must be neighbours along the depth, and the others along the lanes."""
@@ -317,26 +328,37 @@ class TilingSketch(Sketch[Cpu]):
 
     def _is_worth_a_look_ahead(self, producer: Producer) -> bool:
         """Without reuse, there is no arithmetic to hide the wait behind."""
-        # What kernels share is a network's weights, which its other layers push out of L2.
-        least = self.device.caches[0] if self.group.shares_constants else self.device.caches[1] / 2
-        is_large = sum(x.size_bytes for x in producer.constants) > least
+        # Constants are mostly a network's weights, which its other layers push out of L2.
+        is_large = sum(x.size_bytes for x in producer.constants) > self.device.caches[0]
         reuse = _LEAST_REUSE * (2 if self.group.shares_constants else 1)
-        return bool(is_large and self.anchor.reduces and self._reuse(producer) >= reuse)
-
-    def _reuse(self, producer: Producer) -> float:
-        """The results that share each of its elements."""
-        return float(self.extents[self.is_spatial & ~producer.use.depends].prod())
+        return bool(is_large and self.anchor.reduces and _reuse(self.anchor, producer.use) >= reuse)
 
 
 def _streamed(group: Group, cpu: Cpu) -> list[Access]:
-    """The group's uses of tensors that are stored whole, and too large to stay in L2."""
+    """The group's uses of tensors that are stored whole, and that will not stay in L2."""
     indirect = [x for producer in group.producers for x in producer.indirect_reads]
     inside = {producer.use.source for producer in group.producers if producer.summary}
-    uses = [*group.anchor.step.accesses, *indirect, group.store]
+    uses = [*group.anchor.step.accesses, *group.finishing_reads, *indirect, group.store]
     outside = [x for x in uses if x.source not in inside and not x.source.attachment]
     if group.shares_constants:  # they are streams already, and "look ahead" serves them if need be
         outside = [x for x in outside if x.source not in group.constants]
-    return list({x.tensor: x for x in outside if x.size_bytes > cpu.caches[1]}.values())
+    tensors = list({x.tensor: x for x in outside}.values())
+    # A product has time to spare for prefetches, and asks even for what only overflows in all.
+    crowd = _is_product(group) and sum(x.size_bytes for x in tensors) > cpu.caches[1]
+    shares = (_SMALLEST_STREAM if crowd and x.source not in group.constants else 1 for x in tensors)
+    return [x for x, n in zip(tensors, shares, strict=True) if x.size_bytes > n * cpu.caches[1]]
+
+
+def _is_product(group: Group) -> bool:
+    """Whether it uses all that it reads so often that arithmetic bounds it, if the data is near."""
+    anchor = group.anchor
+    terms = [x for x in anchor.step.accesses if x.depends[anchor.spatial :].any()]
+    return bool(terms) and all(_reuse(anchor, x) >= _REUSE_OF_A_PRODUCT for x in terms)
+
+
+def _reuse(anchor: Summary, access: Access) -> float:
+    """The results that share each element."""
+    return float(anchor.extents[: anchor.spatial][~access.depends[: anchor.spatial]].prod())
 
 
 def divisions(extent: float) -> list[int]:

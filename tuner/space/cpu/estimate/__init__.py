@@ -2,7 +2,7 @@
 
     arithmetic = the loops' instructions, if all their data were in L1
     memory     = the wait for data from L2, L3 and memory
-    work       = the greater of the two, and a part of the lesser
+    work       = the greater of the two, a part of the lesser, and a product's stalls
     cycles     = the busiest thread's share of the work, and the producers that run before it
 
 A product of 1024×1024 matrices has 2³⁰ multiply-adds. In vectors of 8, at two a cycle, that is 67
@@ -27,7 +27,12 @@ from tuner.space.analysis import NO_AXIS
 from tuner.space.cpu.estimate.arithmetic import finish_cycles, innermost_cycles
 from tuner.space.cpu.estimate.geometry import Geometry
 from tuner.space.cpu.estimate.memory import memory_cycles, prefetch_cycles
-from tuner.space.cpu.estimate.overheads import busiest_share, long_code_weight, overlapped
+from tuner.space.cpu.estimate.overheads import (
+    busiest_share,
+    long_code_weight,
+    overlapped,
+    soft_maximum,
+)
 from tuner.space.cpu.estimate.producers import producer_cycles
 from tuner.space.cpu.tiling import Tiling, TilingSketch
 from tuner.space.sketch import Features
@@ -46,6 +51,7 @@ FEATURES = (
 )
 # These only break ties: where nothing speaks for a prefetch or for finishing apart, do without.
 _PREFETCH_SLOWDOWN, _APART_SLOWDOWN = 0.01, 0.005
+_PRODUCT_SOFTNESS = 12  # it hides nearly all of the lesser of arithmetic and transfers
 
 
 def estimate(sketch: TilingSketch, tiling: Tiling[Array]) -> tuple[Array, Features]:
@@ -58,8 +64,11 @@ def estimate(sketch: TilingSketch, tiling: Tiling[Array]) -> tuple[Array, Featur
         + inside
         + prefetch_cycles(g, sketch)
     )
-    memory = memory_cycles(g)
-    work = overlapped(arithmetic, memory, figures)
+    memory, stalls = memory_cycles(g, sketch)
+    if sketch.is_product:
+        work = soft_maximum([arithmetic, memory], _PRODUCT_SOFTNESS) + stalls
+    else:
+        work = overlapped(arithmetic, memory, figures)
 
     tasks, shared_out = g.trips(g.task), g.is_spatial & ~sketch.may_be_short
     sure = g.product(np.ceil(g.extents / g.task), shared_out)

@@ -21,12 +21,14 @@ from te.lang import dtypes
 from te.lang.dtypes import Array
 from tuner.space.analysis import Access
 from tuner.space.cpu.estimate.geometry import Geometry
+from tuner.space.cpu.estimate.overheads import soft_maximum
 from tuner.space.cpu.tiling import INLINE
 
 _LOOP_INSTRUCTIONS = 3  # to count, compare and branch
 _COMPENSATION_CYCLES = 4  # for each vector that is merged
 _MOST_DOTS_IN_A_STEP = 2  # of a plain product, whose constant has two words in one
 _COST_WITH_OWN_ADD = 1.5  # of a row that multiplies, and then adds by another instruction
+_MOST_REGISTERS_UNROLLED = 30  # of 32: LLVM starts the next step's loads early, and then spills
 _SOFTNESS = 8  # the order of the norm that stands for a maximum
 
 
@@ -36,7 +38,8 @@ def innermost_cycles(g: Geometry) -> Array:
     accumulators, steps = g.registers.prod(axis=1), g.tiling.unrolled.prod(axis=1)
     window = g.product(g.tiling.unrolled, g.tiling.slides)
     registers = _registers_needed(g, accumulators, window)
-    spills, conflicts = np.maximum(registers - g.cpu.registers, 0) * anchor.reduces, _conflicts(g)
+    room = np.minimum(g.cpu.registers, np.where(steps > 1, _MOST_REGISTERS_UNROLLED, np.inf))
+    spills, conflicts = np.maximum(registers - room, 0) * anchor.reduces, _conflicts(g)
     arithmetic = _instructions(g)
     loads = _loads(g, anchor.step.accesses, g.body)
     bounds = [
@@ -45,8 +48,7 @@ def innermost_cycles(g: Geometry) -> Array:
         (arithmetic + loads + _LOOP_INSTRUCTIONS) / figures.issued_per_cycle,
         steps * figures.latency_cycles * max(anchor.chain, len(anchor.step.dots)) * anchor.reduces,
     ]
-    # A soft maximum: two bounds that are nearly met together are not met.
-    body = np.linalg.norm(bounds, ord=_SOFTNESS, axis=0)
+    body = soft_maximum(bounds, _SOFTNESS)
     if g.matrix:
         body = np.where(g.tiling.is_matrix, _matrix_cycles(g, g.matrix), body)
         spills *= ~(g.tiling.is_matrix & g.matrix.has_registers)
@@ -107,7 +109,7 @@ def _matrix_cycles(g: Geometry, matrix: TileInstruction) -> Array:
         steps = steps / depth * matrix.shapes.depths[-1]
     arithmetic = accumulators * steps * matrix.cost / g.figures.arithmetic_per_cycle
     bounds = [arithmetic, loads / g.figures.loads_per_cycle]
-    return np.asarray(np.linalg.norm(bounds, ord=_SOFTNESS, axis=0))
+    return soft_maximum(bounds, _SOFTNESS)
 
 
 def _instructions(g: Geometry) -> Array:

@@ -79,7 +79,7 @@ class Geometry:
 
     def load_cost(self, access: Access) -> Array:
         """One of the anchor's vector loads, in plain ones."""
-        cost = self.vector_cost(access, joins_rows=not self.group.anchor.reduces)
+        cost = self.vector_cost(access, joins_rows=not self.group.anchor.stage.op.reduce_axis)
         if producer := self.group.producer_of(access):
             blocked, scalars = self.is_blocked(producer), self.figures.scalar_loads * self.lanes
             cost = np.where(blocked & (self.is_vector & access.is_exact).any(axis=1), 1, cost)

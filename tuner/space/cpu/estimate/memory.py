@@ -10,6 +10,10 @@ B. The next tile of the sweep reads the same rows of A, but a 32 KiB L1 has lost
 reduction in blocks of 256 the footprint is 22 KiB, and they stay.
 
 Goto and van de Geijn size their blocks by this argument; here it is made for any access.
+
+A product hides nearly all that streams in from L2 behind its multiply-adds. What lies further away
+is wanted in bursts, by the first tile to read a row or by an epilogue, and stalls it unless it was
+prefetched. So where the weights fit L2, a few whole rows make the best task, and ask for the next.
 """
 
 from __future__ import annotations
@@ -46,11 +50,16 @@ class _Use(NamedTuple):
     is_staggered: Array | bool = False
 
 
-def memory_cycles(g: Geometry) -> Array:
-    """What a loop reuses between iterations stays in a cache if one iteration's data fits."""
+def memory_cycles(g: Geometry, sketch: TilingSketch) -> tuple[Array, Array]:
+    """The cycles of all transfers, and those for which a product stalls.
+
+    What a loop reuses between iterations stays in a cache if one iteration's data fits.
+    """
     boxes = np.stack([box.T for box in _nested_boxes(g)], axis=1).T  # candidate, box, axis
     figures, trips = g.figures, np.ceil(g.extents / boxes).prod(axis=-1).T
-    occupied, moved = np.zeros((2, *trips.shape))
+    # Of what is moved: the part that is no constant, and the part of that which is prefetched.
+    occupied, moved, of_data, prefetched = np.zeros((4, *trips.shape))
+    streamed = {x.tensor: sketch.is_prefetched(x, g.tiling) for x in sketch.streamed}
     # The hardware prefetches for a single loop that goes straight through its tensors.
     is_straight = np.full(len(g.zeros), not (g.group.producers or g.group.anchor.reduces))
     for use in _uses(g):
@@ -66,26 +75,38 @@ def memory_cycles(g: Geometry) -> Array:
         is_straight &= pitch[_TASK] == 0
         crowding = _crowding(total, run, pitch * ~np.asarray(use.is_staggered), figures.way_bytes)
         occupied += total * crowding * is_held
-        moved += total * (1 + figures.cold_bytes / run) * times * use.weight
-    saved = np.maximum(-np.diff(moved, axis=0, append=0), 0)
+        moved += (traffic := total * (1 + figures.cold_bytes / run) * times * use.weight)
+        if sketch.is_product and use.access.source not in g.group.constants:
+            of_data += traffic
+            prefetched += np.minimum(traffic, traffic[_TASK]) * streamed.get(use.access.tensor, 0)
 
     # What is fetched a whole task ahead has to wait in the cache, and pushes the present task out.
     room = np.maximum(1 - figures.prefetch_room * occupied[_TASK] / g.cpu.caches[1], -0.5)
+    if sketch.is_product:  # whose next task reads much of the same
+        needed = occupied[_TASK] + figures.prefetch_room / 2 * prefetched[_TASK] / trips[_TASK]
+        room = 1 - share_of_misses(needed / g.cpu.caches[1], figures)
     # Asking for the output gains as much again, if it is as large as the inputs.
     written = 2 * g.group.store.size_bytes * figures.store_weight / moved[-1]
     asked = np.where(g.tiling.prefetch > 1, 1 + np.minimum(written, 1), g.tiling.prefetch)
-    cycles = g.zeros.copy()
+    saved, unasked = _savings(moved), _savings(of_data) - room * _savings(prefetched)
+    cycles, stalls = np.zeros((2, len(g.zeros)))
     for level, capacity in enumerate(g.cpu.caches):
-        misses = share_of_misses(occupied / capacity, figures)
-        waiting = (misses * saved).sum(axis=0) / figures.bytes_per_cycle[level]
+        misses = share_of_misses(occupied / capacity, figures) / figures.bytes_per_cycle[level]
+        waiting = (misses * saved).sum(axis=0)
         if level:
             waiting *= figures.prefetch_weight ** (asked * room * ~is_straight)
             waiting *= figures.streams_weight ** _streams(g)
+            stalls += figures.stall_weight * (misses * unasked).sum(axis=0)
         cycles += waiting
         g.features[f"traffic {level}"] = 100 * waiting * g.lanes / g.extents.prod()
     described = (_MICRO, _ROW, _TILE, _TASK)
     g.features |= {f"footprint {n}": occupied[level] for n, level in enumerate(described)}
-    return cycles
+    return cycles, stalls
+
+
+def _savings(traffic: Array) -> Array:
+    """What each box saves, beside the one inside it."""
+    return np.asarray(np.maximum(-np.diff(traffic, axis=0, append=0), 0))
 
 
 def _streams(g: Geometry) -> Array:
@@ -106,27 +127,32 @@ def prefetch_cycles(g: Geometry, sketch: TilingSketch) -> Array:
     """What it takes to ask for the next task's lines, and what the panels of constants cost."""
     cycles = g.zeros.copy()
     for access in sketch.streamed:
-        is_asked = g.tiling.prefetch >= sketch.prefetch_level(access)
+        is_asked = sketch.is_prefetched(access, g.tiling)
         lines = _lines(access, g.task)[0] / CACHE_LINE
         # The start of each row is found by division, if more than one dimension tells them apart.
         outer = access.extents(g.task)[:, :-1]
         rows = outer.prod(axis=1) * ((outer > 1).sum(axis=1) > 1)
-        each = lines * g.figures.prefetch_cycles + rows * g.figures.loop_cycles
+        each = lines * _asking_cycles(g, sketch) + rows * g.figures.loop_cycles
         cycles += is_asked * each * g.trips(g.task)
     constants = (x for producer in sketch.large_constants for x in producer.constants)
     return cycles + sum(_panel_cycles(g, x) for x in constants)
+
+
+def _asking_cycles(g: Geometry, sketch: TilingSketch) -> float:
+    """For one line. Between a product's multiply-adds, a prefetch takes a slot that was free."""
+    return 1 / g.figures.issued_per_cycle if sketch.is_product else g.figures.prefetch_cycles
 
 
 def _panel_cycles(g: Geometry, constant: Access) -> Array:
     """The first tile to read a panel waits for it, unless it was asked for and had room."""
     figures, panel = g.figures, constant.extents(g.micro).prod(axis=1) * constant.item_bytes
     is_there = g.tiling.looks_ahead & (figures.prefetch_room * panel <= g.cpu.caches[1] / 2)
-    is_far = min(constant.size_bytes / g.cpu.threads / g.cpu.caches[1], 1)
-    is_far = max(is_far, g.group.shares_constants)
-    waiting = is_far * ~is_there * figures.panel_weight / figures.l3_bytes_per_cycle
     passes = g.product(np.ceil(g.extents / g.tile), g.is_spatial & ~constant.depends)
-    asking = g.tiling.looks_ahead * figures.prefetch_cycles / CACHE_LINE / 2
-    return np.asarray(passes * constant.size_bytes * (waiting + asking))
+    # The first pass finds it far away, and later ones do if L2 has not kept it.
+    far = 1 + (passes - 1) * share_of_misses(constant.size_bytes / g.cpu.caches[1], figures)
+    waiting = far * ~is_there * figures.panel_weight / figures.l3_bytes_per_cycle
+    asking = passes * g.tiling.looks_ahead * figures.prefetch_cycles / CACHE_LINE / 2
+    return np.asarray(constant.size_bytes * (waiting + asking))
 
 
 def cycles_per_byte(cpu: Cpu, size: Array | float) -> Array:

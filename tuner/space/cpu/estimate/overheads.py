@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from targets.llvm.figures import CpuFigures
@@ -11,6 +13,11 @@ from te.lang.dtypes import Array
 def overlapped(a: Array, b: Array, figures: CpuFigures) -> Array:
     """The cycles of two things that go on at once: the greater, and a part of the lesser."""
     return np.asarray(np.maximum(a, b) + figures.not_overlapped * np.minimum(a, b))
+
+
+def soft_maximum(bounds: Sequence[Array], order: float) -> Array:
+    """A norm: two bounds that are nearly met together are not met."""
+    return np.asarray(np.linalg.norm(bounds, ord=order, axis=0))
 
 
 def busiest_share(tasks: Array, fullest: Array, threads: int, figures: CpuFigures) -> Array:

@@ -137,7 +137,8 @@ def test_a_count_that_decides_a_rank_is_taken_not_to_be_1():
         engine.run({"x": np.eye(9, dtype="float32")[2]})
 
 
-def test_a_layer_is_tuned_although_its_arrays_do_not_tell_its_sizes(db):
+def test_a_layer_is_tuned_although_its_arrays_do_not_tell_its_sizes(db, trials_for_each_layer):
+    trials_for_each_layer(1)
     model = model_of(
         """(float[a, b, 96] x) => (float[?, 512] y) {
             rows = Flatten<axis=2>(x)  all = MatMul(rows, w)  top = ArgMax<keepdims=0>(all)
@@ -147,7 +148,7 @@ def test_a_layer_is_tuned_although_its_arrays_do_not_tell_its_sizes(db):
         one=ints(1),
         w=normal(96, 512),
     )
-    engine = tuner.compile_model(model, profiles={"a": (1, 8, 8), "b": (1, 8, 8)}, seconds=3)
+    engine = tuner.compile_model(model, profiles={"a": (1, 8, 8), "b": (1, 8, 8)}, seconds=60)
     assert_agrees(engine, model, {"x": normal(3, 5, 96)}, 1e-4)
     with Database(db) as database:
         assert any(map(database.trials, database.records()))

@@ -100,7 +100,7 @@ class Retiming:
         turns = _turns_of([x.engine for x in drafts], seconds)
         layers = np.array([list(map(_in_step, own, turns[0])) for own in turns])
         uses = [[task is x for x in self._uses] + [True] for task in self._tasks]
-        return layers @ np.array(uses, float)
+        return np.asarray(layers @ np.array(uses, float))
 
     def _record(
         self, drafts: Sequence[Draft], times: Array, winners: Sequence[int] | Array

@@ -78,8 +78,7 @@ def irregular_totals(
 def _ragged_axis(reduction: Reduce, found: Irregularity) -> Axis | None:
     """The last reduce axis, if it is ragged. Another is enumerated, so that terms stay in order."""
     last, bounded = reduction.axes[-1], {*found.starts, *found.stops}
-    needs_places = any(x in found.places for x in found.deciding)
-    return last if last in bounded and last not in found.deciding and not needs_places else None
+    return last if last in bounded and found.bounding.isdisjoint({last, *found.places}) else None
 
 
 def _all_points(axes: Sequence[Axis], sizes: Sizes) -> Iterator[tuple[Points, int]]:

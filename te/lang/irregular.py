@@ -15,7 +15,7 @@ What sets them apart from a mask is that the number is checked. It is read throu
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from te.arith import Index, Var
@@ -54,15 +54,19 @@ class Irregularity(NamedTuple):
     """The parts of the condition that are on indices alone, and that may make its reads safe."""
 
     @property
+    def bounding(self) -> set[Axis]:
+        """The axes that the starts and the stops depend on."""
+        return _axes_in([*self.starts.values(), *self.stops.values()])
+
+    @property
     def deciding(self) -> set[Axis]:
-        """The axes that those numbers depend on."""
-        numbers = [*self.places.values(), *self.starts.values(), *self.stops.values()]
-        return {node for node in nodes(numbers) if isinstance(node, Axis)}
+        """Those, and the axes that the places depend on."""
+        return self.bounding | _axes_in(self.places.values())
 
     def terms(self, op: ComputeOp, sizes: Mapping[Var, int]) -> float:
         """About how many count in all. Rows with starts of their own are taken not to overlap."""
-        rows = self.deciding.intersection(op.axis) if self.starts else set()
-        axes = (x for x in (*op.axis, *op.reduce_axis) if x not in self.places and x not in rows)
+        skipped = {*self.places, *(self.bounding if self.starts else ())}
+        axes = (x for x in (*op.axis, *op.reduce_axis) if x not in skipped)
         return math.prod(axis.extent.at(sizes) for axis in axes)
 
 
@@ -73,7 +77,7 @@ def irregularity(op: Operation) -> Irregularity | None:
     if not isinstance(op, ComputeOp) or op.reduction is None:
         return None
     places, starts, stops = dict[Axis, Expr](), dict[Expr, Expr](), dict[Expr, Expr]()
-    for test in (tests := _conjuncts(op.reduction.where)):
+    for test in (tests := conjuncts(op.reduction.where)):
         match test:
             case Call(op=Op.EQ, operands=[Axis(is_reduction=False) as axis, place]):
                 if _is_checked(place) and axis not in set(nodes([place])):
@@ -86,15 +90,19 @@ def irregularity(op: Operation) -> Irregularity | None:
     return Irregularity(places, starts, stops, guards) if places or starts or stops else None
 
 
+def _axes_in(numbers: Iterable[Expr]) -> set[Axis]:
+    return {node for node in nodes(numbers) if isinstance(node, Axis)}
+
+
 def _is_checked(number: Expr, index: Expr | None = None) -> bool:
     has_positions = any(isinstance(x, Read) and is_positions(x.tensor.op) for x in nodes([number]))
     return has_positions and not (index is not None and index.reads_data)
 
 
-def _conjuncts(condition: Expr) -> Sequence[Expr]:
+def conjuncts(condition: Expr) -> Sequence[Expr]:
     match condition:
         case Call(op=Op.AND, operands=[first, second]):
-            return [*_conjuncts(first), *_conjuncts(second)]
+            return [*conjuncts(first), *conjuncts(second)]
         case Call(op=Op.SELECT, operands=[guard, test, Const(value=False)]) if not guard.reads_data:
-            return [*_conjuncts(guard), *_conjuncts(test)]
+            return [*conjuncts(guard), *conjuncts(test)]
     return [condition]

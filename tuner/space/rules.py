@@ -188,6 +188,8 @@ def apply_rules(
             if product_rule(schedule, summarize(graph, source, sizes), summary, device):
                 summary = summarize(graph, stage, sizes)
                 sums = [x for x in summary.accesses if x.source is source]
+        for read in sums if len(sums) > 1 and stage not in movable else ():
+            _store_as_read(schedule, read)
         if len(sums) == 1 and not stage.is_update and _loop_like(schedule, summary, sums[0], sizes):
             movable.discard(stage)
         elif stage in movable and reads:
@@ -314,6 +316,15 @@ def _store_like(stage: Stage, summary: Summary, source: Access, may_share: bool)
     places = {int(n): np.flatnonzero(column)[-1] for n, column in zip(long, moves.T, strict=True)}
     if list(places.values()) != sorted(places.values()):
         permute(stage, sorted(range(summary.spatial), key=lambda n: places.get(n, -1)))
+
+
+def _store_as_read(schedule: Schedule, read: Access) -> None:
+    """Give a sum the order of its reader's loops. Of several, only one could share those."""
+    moves = read.slopes > 0
+    if is_untouched(read.source) and (moves.sum(axis=1) <= 1).all():
+        places = np.where(moves.any(axis=1), moves.argmax(axis=1), -1)
+        if (np.diff(places[places >= 0]) < 0).any():
+            permute(schedule[read.source.op], np.argsort(places, kind="stable").tolist())
 
 
 def periods(reads: list[Access], axes: dict[Var, Axis], with_quotients: bool) -> dict[Axis, int]:

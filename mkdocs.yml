@@ -42,6 +42,7 @@ nav:
       - language.md
       - operators.md
       - custom-operators.md
+      - gradients.md
       - schedules.md
       - low-precision.md
       - kernels.md

@@ -13,6 +13,7 @@ Examples:
 """
 
 from te import lang, ops
+from te.autodiff import gradient
 from te.errors import (
     ArgumentError,
     DeclarationError,
@@ -40,6 +41,7 @@ __all__ = [
     "TilewrightError",
     "__version__",
     "evaluate",
+    "gradient",
     "ops",
     "with_tactics",
 ]

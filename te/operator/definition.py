@@ -151,6 +151,27 @@ class Definition:
         """
         return [tensor.dtype for tensor in listed_tensors(self.formula(*inputs), "formula")]
 
+    def gradient(self, inputs: Any, outputs: Any, heads: Any) -> Sequence[Tensor | None]:
+        """Its own gradient, for `te.gradient`. By default that of its formula is taken.
+
+        Args:
+            inputs: A tensor for each input.
+            outputs: The tensors that it returned for those.
+            heads: The gradient of each output. It is zeros for one that nothing uses.
+
+        Returns:
+            For each input, a tensor of its shape and dtype; or None, which stands for zeros.
+
+        Examples:
+            >>> class Round(te.Operator):
+            ...     def formula(self, x):
+            ...         return te.compute(x.shape, lambda *i: te.round(x[i]))
+            ...
+            ...     def gradient(self, inputs, outputs, heads):  # straight through
+            ...         return heads
+        """
+        raise DeclarationError("it has no gradient of its own")
+
     def supports_format_combination(self, pos: int, in_out: Descriptors, num_inputs: int) -> bool:
         """Whether one tensor may have a format, given the formats of those before it.
 
@@ -293,6 +314,10 @@ class Application:
     operator: Definition
     inputs: tuple[Tensor, ...]
     outputs: tuple[Tensor, ...]
+    inner: tuple[Application | None, ...] = ()  # the call in its formula that gave each output
+
+    def inside(self, output: Tensor) -> Application | None:
+        return dict(zip(self.outputs, self.inner, strict=False)).get(output)
 
 
 def overrides(operator: Definition, method: str) -> bool:

@@ -66,7 +66,9 @@ class Operator(Definition):
         else:
             outputs = _by_first_tactic(operator, tensors)
         # An operator that the formula itself used is now part of this one's insides.
-        application = Application(operator, tensors, outputs)
+        application = Application(
+            operator, tensors, outputs, tuple(x._application for x in outputs)
+        )
         for tensor in outputs:
             tensor._application = application
         return outputs[0] if len(outputs) == 1 else outputs

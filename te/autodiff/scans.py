@@ -24,13 +24,13 @@ from te.autodiff.formulas import (
     as_formula,
     declared,
     or_zero,
+    reduce_axis,
     substituted,
     zeros_like,
 )
 from te.autodiff.stages import Part, from_nothing
-from te.autodiff.transpose import Terms, transposed
 from te.errors import DeclarationError
-from te.lang import dtypes, placeholder
+from te.lang import dtypes, placeholder, reductions
 from te.lang.bounds import lag
 from te.lang.declare import checked_compute
 from te.lang.expr import Axis, Expr, rewrite
@@ -102,10 +102,12 @@ class _Steps:
 
     def from_windows(self, x: Tensor, shift: Index, count: Index) -> Tensor:
         """The gradient of some rows, from that of the windows. Step 0 has their row `shift`."""
-        *axes, back = everything = axes_of(x)
-        row = as_formula(self._earlier(axes[self.axis], back) + shift)
-        like = self._axes(x, count)[:-1]
-        return transposed(Terms(everything, self._at(axes, row), x(*everything)), like, x.name)
+        axes, depth = self._axes(x, count)[:-1], x.extents[-1]
+        back = reduce_axis("back", depth)
+        lags = ZERO if depth == ONE else back.var.index
+        step = axes[self.axis].var.index - shift + (lags + 1) * self._ahead
+        term = or_zero(x, [*self._at(axes, as_formula(step)), as_formula(lags)])
+        return declared(x.name, axes, term if depth == ONE else reductions.sum(term, back))
 
     def _window(self, state: Tensor, result: Tensor) -> Tensor:
         """Its last axis goes back in time, as far as any step looks."""
@@ -118,7 +120,7 @@ class _Steps:
                 own = Index.of(int(back.high)) if is_bounded else self.op.length
                 depth = maximum(depth, own)
         axes, [back_axis] = self._axes(result, self.count), spatial_axes(["back"], [depth])
-        row = self._earlier(axes[self.axis], back_axis) + self.first
+        row = axes[self.axis].var.index + self.first - (back_axis.var.index + 1) * self._ahead
         formula = or_zero(result, self._at(axes, as_formula(row)))
         return declared(f"{state.name}.window", [*axes, back_axis], formula)
 
@@ -137,9 +139,6 @@ class _Steps:
         row = as_formula(now.var.index + self.first)
         values = dict(zip(step.axis, self._at(axes, row), strict=True))
         return checked_compute(step.name, axes, substituted(rewrite(step.body, redirect), values))
-
-    def _earlier(self, step: Axis, back: Axis) -> Index:
-        return step.var.index - (back.var.index + 1) * self._ahead
 
     def _axes(self, x: Tensor, count: Index) -> list[Axis]:
         axes = axes_of(x)

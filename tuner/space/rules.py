@@ -321,7 +321,7 @@ def _store_like(stage: Stage, summary: Summary, source: Access, may_share: bool)
 def _store_as_read(schedule: Schedule, read: Access) -> None:
     """Give a sum the order of its reader's loops. Of several, only one could share those."""
     moves = read.slopes > 0
-    if is_untouched(read.source) and (moves.sum(axis=1) <= 1).all():
+    if moves.size and is_untouched(read.source) and (moves.sum(axis=1) <= 1).all():
         places = np.where(moves.any(axis=1), moves.argmax(axis=1), -1)
         if (np.diff(places[places >= 0]) < 0).any():
             permute(schedule[read.source.op], np.argsort(places, kind="stable").tolist())

@@ -46,6 +46,7 @@ nav:
       - schedules.md
       - low-precision.md
       - kernels.md
+      - jit.md
       - gpu.md
       - tuning.md
       - clusters.md

@@ -13,18 +13,21 @@ from tuner.network.compiler import compile_model
 from tuner.network.context import Context
 from tuner.network.engine import Engine, load_engine
 from tuner.space.template import Config
+from tuner.tracing.decorator import JitFunction, jit
 
 __all__ = [
     "Config",
     "Context",
     "DatabaseError",
     "Engine",
+    "JitFunction",
     "ModelError",
     "TuningError",
     "TuningWarning",
     "UnsupportedError",
     "build",
     "compile_model",
+    "jit",
     "load_engine",
     "onnx_backend",
     "tune",

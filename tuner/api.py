@@ -159,7 +159,8 @@ def connect(options: Options) -> Cluster | Workers:
     if options.cluster is not None:
         return Cluster(options.cluster, options.target)
     parse_target(options.target).check_runs_here()
-    return Workers()
+    with Database(options.db):  # so that no process is started for one that cannot be read
+        return Workers()
 
 
 def build(

@@ -110,7 +110,7 @@ def test_a_size_gets_a_bucket_only_if_the_work_is_of_another_kind(tensors, profi
 )
 def test_tuning_reaches_every_bucket_of_an_open_size(monkeypatch, profiles, seconds, tuned):
     searched = []
-    monkeypatch.setattr(tune, "run", lambda task, *_: searched.append(task))
+    monkeypatch.setattr(tune, "run", lambda task, *_, **__: searched.append(task))
     with pytest.warns(tuner.TuningWarning, match="unchecked"):
         tuner.compile_model(dense(128, 256), seconds=seconds, profiles=profiles)
     assert [task.workload.size_values[0] for task in searched] == tuned

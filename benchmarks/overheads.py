@@ -16,6 +16,7 @@ from pathlib import Path
 
 import numpy as np
 import psutil
+import torch
 
 import schedules
 import targets
@@ -30,9 +31,15 @@ def call() -> Iterator[Row]:
         targets.build(schedules.create_schedule(y), [x, y]),
         *np.ones((2, 8), "float32"),
     )
-    for form, run in (("fills", lambda: kernel(a, out)), ("allocates", lambda: kernel(a))):
+    tensors = torch.ones(8), torch.ones(8)
+    forms = {
+        "fills its output": lambda: kernel(a, out),
+        "allocates its output": lambda: kernel(a),
+        "fills its output, with two of PyTorch's tensors": lambda: kernel(*tensors),
+    }
+    for form, run in forms.items():
         seconds = statistics.median(timeit.repeat(run, number=20_000, repeat=15)) / 20_000
-        yield f"Checked call of a tiny kernel that {form} its output", f"{seconds * 1e6:.2f} µs"
+        yield f"Checked call of a tiny kernel that {form}", f"{seconds * 1e6:.2f} µs"
 
 
 def imports() -> Iterator[Row]:

@@ -8,7 +8,7 @@
     builder      the IR's text
     jit          LLVM's optimiser, code generator and linker
     executable   loaded code, with its constants; `specializations` for slices and updates in place
-    kernel       checking and converting arguments; `sequence` for several steps
+    kernel       checking and converting arguments, with `borrowing`; `sequence` for several steps
     runtime      the entry from Python, and the thread pool
     library      an export, in place of the last three
 """

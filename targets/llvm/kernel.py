@@ -23,6 +23,7 @@ from targets.errors import TargetError
 from targets.export.interface import Location
 from targets.kernel import Kernel, Shapes, host_argument, in_memory_order
 from targets.llvm import jit
+from targets.llvm.borrowing import PLAIN_TENSORS, borrowed, learn_of
 from targets.llvm.description import CpuDescription
 from targets.llvm.executable import aligned_empty
 from targets.llvm.runtime import NOT_AS_PLANNED, Argument
@@ -83,7 +84,10 @@ class CpuKernel(Kernel):
             if not routine.sizes:
                 self._static_plan = self._plan_for([], ())
 
-    def __call__(self, *arrays: Any) -> Any:
+    def __call__(self, *values: Any) -> Any:
+        arrays: Sequence[Any] = values
+        if PLAIN_TENSORS and values and type(values[0]) in PLAIN_TENSORS:
+            arrays = borrowed(values) or values
         plan = self._static_plan or self._plans.get(
             tuple([tuple(getattr(x, "shape", ())) for x in arrays])
         )
@@ -98,10 +102,11 @@ class CpuKernel(Kernel):
             if status != NOT_AS_PLANNED:
                 if status:
                     check(status)
+                results = values if len(values) == len(shapes) else everything
                 if len(outputs) == 1:
-                    return everything[outputs[0][0]]
-                return tuple([everything[position] for position, _ in outputs])
-        return self._convert_and_call(arrays)
+                    return results[outputs[0][0]]
+                return tuple([results[position] for position, _ in outputs])
+        return self._convert_and_call(values)
 
     def benchmark(self, *arrays: Any, seconds: float = 0.5) -> Timing:
         plan, ready = self._prepare(arrays, copies_small=False)
@@ -131,7 +136,10 @@ class CpuKernel(Kernel):
                 values = ready
         else:  # NumPy's views of them may well be as planned
             self._cpu.check_runs_here()
-            allocated = self(*map(host_argument, values, self._given(values)))
+            views = list(map(host_argument, values, self._given(values)))
+            for value, view in zip(values, views, strict=True):
+                learn_of(value, view)
+            allocated = self(*views)
             if len(values) < len(self.parameters):
                 return allocated
         results = tuple([x for x, y in zip(values, self.parameters, strict=True) if y.is_output])

@@ -1,6 +1,7 @@
 """NumPy views of DLPack tensors, bfloat16 included."""
 
 import ctypes
+import sys
 from typing import Any
 
 import numpy as np
@@ -47,6 +48,9 @@ def from_dlpack(tensor: Any) -> Array:
     if getattr(tensor, "is_neg", bool)():
         # PyTorch exports such a view's memory, and says nothing of the sign.
         raise BufferError("it is a lazily negated view; use tensor.resolve_neg()")
+    torch = sys.modules.get("torch")
+    if torch and isinstance(tensor, torch.Tensor) and not torch.is_grad_enabled():
+        tensor = tensor.detach()
     source: Any = _Relabelled(tensor)
     array = np.from_dlpack(source)
     return array.view(dtypes.to_numpy("bfloat16")) if source.was_bfloat else array

@@ -114,7 +114,23 @@ def test_torch_tensors_are_used_in_place(torch, dtype):
     assert_same(te.evaluate(te.constant(x)), a.astype(dtype))
 
 
+def test_later_calls_with_plain_torch_tensors_need_no_dlpack(torch, symmetrize, monkeypatch):
+    x, out = torch.nn.Parameter(torch.tensor(a)), torch.zeros(4, 4)
+    with torch.no_grad():
+        expected = symmetrize(x, torch.zeros(4, 4))
+        assert torch.equal(symmetrize(x.T, out), expected)
+        monkeypatch.setattr(torch.Tensor, "__dlpack__", None)
+        assert symmetrize(x, out.zero_()) is out and torch.equal(out, expected)
+        assert_same(symmetrize(x), expected.numpy())
+    out.resize_(100)
+
+
 def test_torch_tensors_that_are_not_plain_memory_are_refused(torch, symmetrize):
+    symmetrize(torch.ones(4, 4))
+    with pytest.raises(te.ArgumentError, match=r"'A' cannot be read .*resolve_neg"):
+        symmetrize(torch._neg_view(torch.ones(4, 4)))
+    with pytest.raises(te.ArgumentError, match="'A' cannot be read as an array on the CPU"):
+        symmetrize(torch.ones(4, 4).to_sparse())
     with pytest.raises(te.ArgumentError, match=r"'A' cannot be read .*detach"):
         symmetrize(torch.ones(4, 4, requires_grad=True))
     with pytest.raises(te.ArgumentError, match="'A' cannot be read as an array on the CPU"):

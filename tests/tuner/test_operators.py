@@ -318,8 +318,8 @@ def test_the_workspace_covers_the_whole_profile_and_a_tactic_over_the_limit_is_s
 
 
 def test_the_workspace_limit_binds_schedules_too():
-    X = te.placeholder((1, 48, 48, 64))
-    args = [X, te.ops.conv(X, np.ones((64, 64, 3, 3), "float32"), padding=1, layout="NHWC")]
+    A, B = te.placeholder((256, 1024)), te.placeholder((512, 1024))
+    args = [A, B, te.ops.matmul(A, B, transpose_b=True)]  # whose default packs an operand
     assert tuner.build(args).workspace_bytes > 20_000
     assert tuner.build(args, workspace_limit=20_000).workspace_bytes <= 20_000
     assert tuner.tune(args, trials=5, workspace_limit=20_000).workspace_bytes <= 20_000

@@ -50,6 +50,7 @@ class CpuFigures(NamedTuple):
 
     # Empirical: caches.
     not_overlapped: float = 0.25  # share of the lesser of arithmetic and waiting that is not hidden
+    product_share: float = 0.8  # of L2, that is left for its weights by what streams through
     stall_weight: float = 1.5  # of a product's wait for data from beyond L2 that was not prefetched
     first_misses: float = 0.72  # share of a cache that data can fill before misses begin
     all_misses: float = 1.3  # share at which nothing is reused any more

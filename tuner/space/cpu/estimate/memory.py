@@ -91,6 +91,7 @@ def memory_cycles(g: Geometry, sketch: TilingSketch) -> tuple[Array, Array]:
     saved, unasked = _savings(moved), _savings(of_data) - room * _savings(prefetched)
     cycles, stalls = np.zeros((2, len(g.zeros)))
     for level, capacity in enumerate(g.cpu.caches):
+        capacity *= figures.product_share if sketch.is_product and level == 1 else 1
         misses = share_of_misses(occupied / capacity, figures) / figures.bytes_per_cycle[level]
         waiting = (misses * saved).sum(axis=0)
         if level:
@@ -151,6 +152,9 @@ def _panel_cycles(g: Geometry, constant: Access) -> Array:
     # The first pass finds it far away, and later ones do if L2 has not kept it.
     far = 1 + (passes - 1) * share_of_misses(constant.size_bytes / g.cpu.caches[1], figures)
     waiting = far * ~is_there * figures.panel_weight / figures.l3_bytes_per_cycle
+    # A sweep that moves along the constant asks for it again with each row of register tiles.
+    moves = (g.is_axis(g.tiling.sweep_axis) & constant.depends).any(axis=1)
+    passes = np.where(moves, g.product(g.counts, g.is_spatial & ~constant.depends), passes)
     asking = passes * g.tiling.looks_ahead * figures.prefetch_cycles / CACHE_LINE / 2
     return np.asarray(constant.size_bytes * (waiting + asking))
 

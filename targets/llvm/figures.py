@@ -42,6 +42,7 @@ class CpuFigures(NamedTuple):
     gather_loads: float = 5.0  # the same, per lane, for a gather
     miss_loads: float = 8.0  # more for each lane, if the lanes evict each other from L1
     spill_slowdown: float = 0.25  # for each register that is lacking
+    crowded_slowdown: float = 0.6  # of a long epilogue that runs within a register tile
     edge_slowdown: float = 0.5  # of a tile that keeps its tests of indices
     comfortable_statements: float = 48.0  # in an unrolled body; more strain the instruction cache
     long_code_slowdown: float = 0.02  # for each further multiple of that
@@ -64,6 +65,7 @@ class CpuFigures(NamedTuple):
     prefetch_cycles: float = 3.0  # to ask for one cache line, its address included
     prefetch_room: float = 4.0  # bytes of L2 that it takes to keep one byte for later
     panel_weight: float = 1.5  # of the wait for a panel of constants that was not prefetched
+    late_panels: float = 0.15  # share of that wait that is left if it was
     scratch_passes: float = 2.0  # through a producer's buffer, each time that it is filled
     root_passes: float = 0.7  # further passes, if the producer has a loop nest of its own
 

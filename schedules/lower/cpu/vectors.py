@@ -20,7 +20,7 @@ from te.lang.opcodes import TRANSCENDENTALS, Op
 # A longer vectorized loop stays a loop, over vectors.
 MAX_UNROLLED_VECTORS = 8
 MAX_PATTERN_VECTORS, _MAX_PATTERN_STATEMENTS = 16, 128
-_OVERLAPPED_VECTORS = 4
+OVERLAPPED_VECTORS = 4
 _MOST_JOINED = 16
 # On floats, these branch to a slow path for rare operands.
 _BRANCHING = frozenset({Op.SIN, Op.COS, Op.TAN, Op.FMOD, Op.MOD, Op.FLOORDIV})
@@ -48,11 +48,11 @@ def split_vectors(stmt: Stmt, vector_bytes: int) -> Stmt:
     extent = stmt.stop - stmt.start
     maths = [x.dtype for x in values if isinstance(x, Apply) and x.op in TRANSCENDENTALS]
     if maths:
-        lanes = _OVERLAPPED_VECTORS * vector_bytes // (8 if "float64" in maths else 4)
+        lanes = OVERLAPPED_VECTORS * vector_bytes // (8 if "float64" in maths else 4)
         is_uneven = not extent.terms and extent.constant < lanes and extent.constant.bit_count() > 1
         if is_uneven and any(map(_branches, values)):
             # Across a branch, LLVM takes such a vector of several registers apart into scalars.
-            lanes //= _OVERLAPPED_VECTORS
+            lanes //= OVERLAPPED_VECTORS
     if not extent.terms and extent.constant <= lanes:
         return stmt
     if folded := _folded(stmt, lanes):

@@ -15,6 +15,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from schedules.lower.cpu.vectors import OVERLAPPED_VECTORS
 from schedules.lower.nest.runs import LONGEST_RUN, MOST_PLAIN_MERGES
 from targets.llvm.instructions import TileInstruction
 from te.lang import dtypes
@@ -29,6 +30,7 @@ _COMPENSATION_CYCLES = 4  # for each vector that is merged
 _MOST_DOTS_IN_A_STEP = 2  # of a plain product, whose constant has two words in one
 _COST_WITH_OWN_ADD = 1.5  # of a row that multiplies, and then adds by another instruction
 _MOST_REGISTERS_UNROLLED = 30  # of 32: LLVM starts the next step's loads early, and then spills
+_LONG_EPILOGUE = 24  # instructions
 _SOFTNESS = 8  # the order of the norm that stands for a maximum
 
 
@@ -78,7 +80,8 @@ def finish_cycles(g: Geometry) -> Array:
     """What the register tiles cost outside their reductions."""
     group, figures, results = g.group, g.figures, np.where(g.is_spatial, g.registers, 1)
     count, store = results.prod(axis=1), g.vector_cost(group.store) * group.results_per_sum
-    cycles = count * (store + group.finishing_instructions / figures.arithmetic_per_cycle)
+    finishing = group.finishing_instructions * _weight_of_epilogue(g)
+    cycles = count * (store + finishing / figures.arithmetic_per_cycle)
     cycles += _loads(g, group.finishing_reads, results) / figures.loads_per_cycle
     cycles += group.is_whole.any() * count * figures.round_trip_cycles
     ragged = (g.is_vector & g.is_spatial & (g.extents % g.tiling.register > 0)) / g.counts
@@ -98,6 +101,16 @@ def finish_cycles(g: Geometry) -> Array:
             cycles += (g.blocks > MOST_PLAIN_MERGES) * g.blocks * count * _COMPENSATION_CYCLES
     g.features["store cost"] = store
     return np.asarray(g.register_tiles * cycles + g.trips(g.row) * figures.loop_cycles)
+
+
+def _weight_of_epilogue(g: Geometry) -> Array | float:
+    """A maths function is slow within a register tile. Apart, it takes several vectors at once."""
+    if not (g.group.is_fused and g.group.finishing_instructions > _LONG_EPILOGUE):
+        return 1
+    pieces = g.product(g.tile, g.is_vector) / (OVERLAPPED_VECTORS * g.lanes)
+    within = 1 + g.figures.crowded_slowdown * (g.height > 1)
+    apart = np.minimum(np.ceil(pieces) / pieces, 1 + g.figures.crowded_slowdown)
+    return np.where(g.tiling.finish_apart, apart, within)
 
 
 def _matrix_cycles(g: Geometry, matrix: TileInstruction) -> Array:

@@ -77,6 +77,8 @@ def memory_cycles(g: Geometry, sketch: TilingSketch) -> tuple[Array, Array]:
         occupied += total * crowding * is_held
         moved += (traffic := total * (1 + figures.cold_bytes / run) * times * use.weight)
         if sketch.is_product and use.access.source not in g.group.constants:
+            if use.access.depends[g.is_spatial & (g.extents > 1)].all():
+                traffic = np.maximum(traffic, traffic[_TASK])  # it comes in a task's runs
             of_data += traffic
             prefetched += np.minimum(traffic, traffic[_TASK]) * streamed.get(use.access.tensor, 0)
 
@@ -89,6 +91,11 @@ def memory_cycles(g: Geometry, sketch: TilingSketch) -> tuple[Array, Array]:
     written = 2 * g.group.store.size_bytes * figures.store_weight / moved[-1]
     asked = np.where(g.tiling.prefetch > 1, 1 + np.minimum(written, 1), g.tiling.prefetch)
     saved, unasked = _savings(moved), _savings(of_data) - room * _savings(prefetched)
+    if sketch.is_product and g.group.is_fused and not g.group.is_whole.any():
+        # Sums that wait for their epilogue are pushed out by all else that the task reads.
+        unasked[_TASK] += (
+            figures.scratch_passes * g.tiling.finish_apart * g.group.anchor.store.size_bytes
+        )
     cycles, stalls = np.zeros((2, len(g.zeros)))
     for level, capacity in enumerate(g.cpu.caches):
         capacity *= figures.product_share if sketch.is_product and level == 1 else 1
@@ -151,7 +158,10 @@ def _panel_cycles(g: Geometry, constant: Access) -> Array:
     passes = g.product(np.ceil(g.extents / g.tile), g.is_spatial & ~constant.depends)
     # The first pass finds it far away, and later ones do if L2 has not kept it.
     far = 1 + (passes - 1) * share_of_misses(constant.size_bytes / g.cpu.caches[1], figures)
-    waiting = far * ~is_there * figures.panel_weight / figures.l3_bytes_per_cycle
+    # If a task has one panel in several blocks, its last block does not know what comes next.
+    is_alone = ~((g.tile > g.micro) & constant.depends).any(axis=1) & (g.blocks > 1)
+    late = np.where(is_there, np.maximum(is_alone / g.blocks, figures.late_panels), 1)
+    waiting = far * late * figures.panel_weight / figures.l3_bytes_per_cycle
     # A sweep that moves along the constant asks for it again with each row of register tiles.
     moves = (g.is_axis(g.tiling.sweep_axis) & constant.depends).any(axis=1)
     passes = np.where(moves, g.product(g.counts, g.is_spatial & ~constant.depends), passes)

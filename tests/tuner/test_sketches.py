@@ -103,6 +103,7 @@ def workloads():
     few, weights = te.placeholder((4, 256)), te.constant(np.ones((256, 256), "int8"))
     declared = [
         [few, te.ops.matmul(few, te.ops.cast(weights, "float32"))],
+        [few, te.ops.tanh(te.ops.matmul(few, np.ones((256, 256), "float32")))],
         builtin.dense(125, 768, 3070),
         builtin.matmul(1024, 1024, 1024, "float16"),
         builtin.conv2d(1, 112, 112, 16, 24, 3, 2),

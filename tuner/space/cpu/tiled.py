@@ -298,9 +298,8 @@ class _TiledNest:
 
     def _unroll_quads(self, producer: Producer, stage: Stage, loops: _Levels) -> None:
         """Pack a few neighbours of each lane together, if it is to be transposed."""
-        t, axes = self.t, loops.tasks
-        lanes = t.vector_axis if t.vector_axis in producer.use.exact else t.row_axis
-        if (run := producer.transposed_run(lanes)) != NO_AXIS:
+        axis, axes = self.t.vector_axis, loops.tasks
+        if axis in producer.use.exact and (run := producer.transposed_run(axis)) != NO_AXIS:
             axes[run], *loops.rows = stage.split(axes[run], QUAD)
 
     def _column_dimension(self, use: Access) -> int | None:

@@ -108,6 +108,10 @@ class Draft:
     def tempered(self, x):
         return self.rng.choice((ops.erf, ops.softmax))(ops.divide(x, np.float32(3)))
 
+    def scores(self, x):
+        keys = ops.transpose(self._like(x), (0, 1, 3, 2))
+        return ops.matmul(x, ops.multiply(keys, np.float32(0.125)))
+
     def _like(self, x):
         return self.rng.choice([y for y in self.tensors if y.shape == x.shape])
 
@@ -118,7 +122,7 @@ class Draft:
 MOVES = "permute permute there_and_back reshape blocks slice concat join clip max_pool"
 EXACT = [*MOVES.split(), "quantized_move", "quantized_conv", "halves"]
 INEXACT = [*MOVES.split(), *["conv"] * 4, "average_pool", "resize", "gate", "residual", "softmax"]
-INEXACT += ["tempered"]
+INEXACT += ["tempered", "scores"]
 
 
 def draw(seed):

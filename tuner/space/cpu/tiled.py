@@ -138,11 +138,10 @@ class _TiledNest:
             copies: dict[Producer | None, Tensor] = {
                 x: stored[x] for x in stored if self.places[x] == ROOT
             }
-            for access in self.sketch.streamed:
-                if self.sketch.is_prefetched(access, t):
-                    e.epilogue.prefetch(
-                        copies.get(self.group.producer_of(access)) or e.read_by(access), tasks[0], 1
-                    )
+            asked = (x for x in self.sketch.streamed if self.sketch.is_prefetched(x, t))
+            tensors = (copies.get(self.group.producer_of(x)) or e.read_by(x) for x in asked)
+            for tensor in dict.fromkeys(tensors):
+                e.epilogue.prefetch(tensor, tasks[0], 1)
 
     def _schedule_epilogue(self) -> _Levels:
         t, stage, loops, summary = self.t, self.e.epilogue, _Levels(), self.group.epilogue

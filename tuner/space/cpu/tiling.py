@@ -342,9 +342,10 @@ def _streamed(group: Group, cpu: Cpu) -> list[Access]:
     outside = [x for x in uses if x.source not in inside and not x.source.attachment]
     if group.shares_constants:  # they are streams already, and "look ahead" serves them if need be
         outside = [x for x in outside if x.source not in group.constants]
-    tensors = list({x.tensor: x for x in outside}.values())
+    is_product = _is_product(group)  # whose operands count apart, even if they are one tensor
+    tensors = list({(x.tensor, *x.depends * is_product): x for x in outside}.values())
     # A product has time to spare for prefetches, and asks even for what only overflows in all.
-    crowd = _is_product(group) and sum(x.size_bytes for x in tensors) > cpu.caches[1]
+    crowd = is_product and sum(x.size_bytes for x in tensors) > cpu.caches[1]
     shares = (_SMALLEST_STREAM if crowd and x.source not in group.constants else 1 for x in tensors)
     return [x for x, n in zip(tensors, shares, strict=True) if x.size_bytes > n * cpu.caches[1]]
 

@@ -59,7 +59,7 @@ def memory_cycles(g: Geometry, sketch: TilingSketch) -> tuple[Array, Array]:
     figures, trips = g.figures, np.ceil(g.extents / boxes).prod(axis=-1).T
     # Of what is moved: the part that is no constant, and the part of that which is prefetched.
     occupied, moved, of_data, prefetched = np.zeros((4, *trips.shape))
-    streamed = {x.tensor: sketch.is_prefetched(x, g.tiling) for x in sketch.streamed}
+    streamed = {(x.tensor, *x.depends): sketch.is_prefetched(x, g.tiling) for x in sketch.streamed}
     # The hardware prefetches for a single loop that goes straight through its tensors.
     is_straight = np.full(len(g.zeros), not (g.group.producers or g.group.anchor.reduces))
     for use in _uses(g):
@@ -80,7 +80,8 @@ def memory_cycles(g: Geometry, sketch: TilingSketch) -> tuple[Array, Array]:
             if use.access.depends[g.is_spatial & (g.extents > 1)].all():
                 traffic = np.maximum(traffic, traffic[_TASK])  # it comes in a task's runs
             of_data += traffic
-            prefetched += np.minimum(traffic, traffic[_TASK]) * streamed.get(use.access.tensor, 0)
+            is_asked = streamed.get((use.access.tensor, *use.access.depends), 0)
+            prefetched += np.minimum(traffic, traffic[_TASK]) * is_asked
 
     # What is fetched a whole task ahead has to wait in the cache, and pushes the present task out.
     room = np.maximum(1 - figures.prefetch_room * occupied[_TASK] / g.cpu.caches[1], -0.5)
@@ -98,8 +99,8 @@ def memory_cycles(g: Geometry, sketch: TilingSketch) -> tuple[Array, Array]:
         )
     cycles, stalls = np.zeros((2, len(g.zeros)))
     for level, capacity in enumerate(g.cpu.caches):
-        capacity *= figures.product_share if sketch.is_product and level == 1 else 1
-        misses = share_of_misses(occupied / capacity, figures) / figures.bytes_per_cycle[level]
+        usable = capacity * (figures.product_share if sketch.is_product and level == 1 else 1)
+        misses = share_of_misses(occupied / usable, figures) / figures.bytes_per_cycle[level]
         waiting = (misses * saved).sum(axis=0)
         if level:
             waiting *= figures.prefetch_weight ** (asked * room * ~is_straight)

@@ -22,7 +22,8 @@ PLAIN_TENSORS: set[type] = set()
 _DTYPES: dict[Any, np.dtype[Any]] = {}
 
 _FIRST_ADDRESS = 1  # NumPy takes no buffer at 0
-_ALL_MEMORY = np.frombuffer((ctypes.c_char * sys.maxsize).from_address(_FIRST_ADDRESS), np.uint8)
+_ALL_BYTES = (ctypes.c_char * sys.maxsize).from_address(_FIRST_ADDRESS)
+_ALL_MEMORY = np.frombuffer(memoryview(_ALL_BYTES), np.uint8)
 
 
 def learn_of(value: Any, array: Array) -> None:

@@ -11,7 +11,8 @@ With several climbers this is local beam search. The seed is fixed, so a workloa
 same default schedule.
 
 A producer lies no further in than its readers, so moving just one may gain nothing. Where the
-climbers are stuck, the best one also tries the same option for all knobs of a kind.
+climbers are stuck, the best one also tries the same option for all knobs of a kind. A matrix
+instruction needs many knobs to be right at once, so such a niche gets a sample of its own.
 """
 
 from __future__ import annotations
@@ -27,7 +28,8 @@ _CLEAR_GAIN = 0.95
 
 def hill_climb(space: GroupSpace, samples: int, climbers: int, steps: int) -> tuple[Array, Array]:
     """Points and their estimated seconds, best first."""
-    points = space.sample(samples, np.random.default_rng(0))
+    random = np.random.default_rng(0)
+    points = np.concatenate([space.sample(samples, random), *space.sample_niches(samples, random)])
     points, seconds = _ranked(points, space.seconds(points))
     if space.size <= samples:
         return points, seconds

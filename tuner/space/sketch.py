@@ -78,6 +78,10 @@ class Sketch(ABC, Generic[D]):
     def knobs(self) -> Options:
         """The options of each knob, as JSON data, with like ones next to each other."""
 
+    def niche(self) -> Options:
+        """Options of some knobs that gain only together, which random points seldom hit."""
+        return {}
+
     @abstractmethod
     def estimate(self, choices: Choices) -> tuple[Array, Features]:
         """The seconds that each candidate takes, and the figures that went into them.
@@ -144,6 +148,19 @@ class GroupSpace(Knobs):
             knobs += [Knob(f"{sketch.name} {name}".lstrip(), x) for name, x in options.items()]
         position = group.epilogue.stage.position
         super().__init__([Knob(f"stage {position}: {name}", x) for name, x in knobs])
+
+    def sample_niches(self, count: int, random: np.random.Generator) -> Iterator[Array]:
+        """For each sketch that has a niche, random points within it."""
+        for n, (sketch, columns) in enumerate(self._columns.items()):
+            if niche := sketch.niche():
+                points = self.sample(count, random)
+                if len(self._columns) > 1:
+                    points[:, 0] = n
+                for name, wanted in niche.items():
+                    options = self.knobs[columns[name]].options
+                    if places := [k for k, option in enumerate(options) if option in wanted]:
+                        points[:, columns[name]] = random.choice(places, len(points))
+                yield points
 
     def seconds(self, points: Array) -> Array:
         """The estimate without its features, which is all that hill climbing needs."""

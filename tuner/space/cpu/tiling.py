@@ -148,6 +148,14 @@ class TilingSketch(Sketch[Cpu]):
                 knobs |= {f"place of {n}": ["root"], f"blocks in {n}": [STREAMS]}
         return {name: options or [NO_AXIS] for name, options in knobs.items()}
 
+    def niche(self) -> Options:
+        """The register tiles and depths of the matrix instruction."""
+        if not self.matrix:
+            return {}
+        rows, columns, depths = self.matrix.shapes
+        tiles = [[m, n // self.lanes] for m, n in itertools.product(rows, columns)]
+        return {"register tile": tiles, "unroll": list(depths)}
+
     def decode(self, choices: Choices) -> Tiling[Array]:
         """A knob that has no effect given the others, or that clashes, is set to one value."""
         axes, (rows, vectors) = self.axes, choices["register tile"].T
@@ -322,8 +330,7 @@ class TilingSketch(Sketch[Cpu]):
             and (self.reduced or rows.bit_count() == 1)
         ]
         if self.matrix and self.matrix.has_registers:
-            sides = itertools.product(*self.matrix.shapes[:2])
-            tiles += [x for m, n in sides if (x := [m, n // self.lanes]) not in tiles]
+            tiles += [x for x in self.niche()["register tile"] if x not in tiles]
         return tiles
 
     def _is_worth_a_look_ahead(self, producer: Producer) -> bool:

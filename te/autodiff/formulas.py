@@ -31,6 +31,13 @@ def declared(name: str, axes: Sequence[Axis], formula: Expr) -> Tensor:
     return checked_compute(name, own, body).output(0)
 
 
+def resized_axes(x: Tensor, dimension: int, extent: Index) -> list[Axis]:
+    """New axes like a tensor's, but for the extent of one."""
+    axes = axes_of(x)
+    [axes[dimension]] = spatial_axes([axes[dimension].name], [extent])
+    return axes
+
+
 def zeros_like(x: Tensor) -> Tensor:
     return declared(f"{x.name}.grad", axes_of(x), Const(0, x.dtype))
 

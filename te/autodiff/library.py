@@ -53,12 +53,8 @@ def _clip(g: Any, x: Any, low: float | None, high: float | None) -> Any:
 
 
 def _softmax(operator: BuiltIn, inputs: Tensors, outputs: Tensors, heads: Tensors) -> Gradients:
-    [x], [y], [g], along = (
-        inputs,
-        outputs,
-        heads,
-        distinct_axes(inputs[0], operator.settings["axes"]),
-    )
+    [x], [y], [g] = inputs, outputs, heads
+    along = distinct_axes(x, operator.settings["axes"])
     mean = reduced(x, along, False, lambda i, r: lang.sum(wide(g[i]) * wide(y[i]), r), "mean.grad")
 
     def element(*i: Any) -> Any:
@@ -68,12 +64,8 @@ def _softmax(operator: BuiltIn, inputs: Tensors, outputs: Tensors, heads: Tensor
 
 
 def _log_softmax(operator: BuiltIn, inputs: Tensors, outputs: Tensors, heads: Tensors) -> Gradients:
-    [x], [y], [g], along = (
-        inputs,
-        outputs,
-        heads,
-        distinct_axes(inputs[0], operator.settings["axes"]),
-    )
+    [x], [y], [g] = inputs, outputs, heads
+    along = distinct_axes(x, operator.settings["axes"])
     total = reduced(x, along, False, lambda i, r: lang.sum(wide(g[i]), r), "total.grad")
 
     def element(*i: Any) -> Any:

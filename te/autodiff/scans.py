@@ -25,6 +25,7 @@ from te.autodiff.formulas import (
     declared,
     or_zero,
     reduce_axis,
+    resized_axes,
     substituted,
     zeros_like,
 )
@@ -34,7 +35,7 @@ from te.lang import dtypes, placeholder, reductions
 from te.lang.bounds import lag
 from te.lang.declare import checked_compute
 from te.lang.expr import Axis, Expr, rewrite
-from te.lang.tensor import ComputeOp, Read, ScanOp, Tensor, axes_of, spatial_axes
+from te.lang.tensor import ComputeOp, Read, ScanOp, Tensor, spatial_axes
 from te.operator.graph import copy_of
 
 # From some tensors with their gradients, to those of the tensors that they are computed from. It
@@ -141,9 +142,7 @@ class _Steps:
         return checked_compute(step.name, axes, substituted(rewrite(step.body, redirect), values))
 
     def _axes(self, x: Tensor, count: Index) -> list[Axis]:
-        axes = axes_of(x)
-        [axes[self.axis]] = spatial_axes([axes[self.axis].name], [count])
-        return axes
+        return resized_axes(x, self.axis, count)
 
     def _at(self, indices: Sequence[Expr], row: Expr) -> list[Expr]:
         return [*indices[: self.axis], row, *indices[self.axis + 1 :]]

@@ -10,9 +10,17 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from te.arith import ZERO, Index, invert, product, row_major, unravel
+from te.arith import ZERO, invert, product, row_major, unravel
 from te.autodiff.derivatives import Activity, Term, terms_of_reads
-from te.autodiff.formulas import as_formula, declared, holds, reduce_axis, replaced, substituted
+from te.autodiff.formulas import (
+    as_formula,
+    declared,
+    holds,
+    reduce_axis,
+    replaced,
+    resized_axes,
+    substituted,
+)
 from te.autodiff.strides import transposed_by_phases
 from te.autodiff.transpose import Terms
 from te.lang import dtypes, isnan, placeholder, reductions
@@ -99,7 +107,7 @@ def as_scan(op: ComputeOp) -> Sequence[Tensor]:
     reduction = op.reduction
     assert reduction is not None
     reducer, extents = reduction.reducer, [x.extent for x in op.reduce_axis]
-    t, *axes = spatial_axes(["t", *(x.name for x in op.axis)], [product(extents), *_extents(op)])
+    [t], axes = spatial_axes(["t"], [product(extents)]), axes_of(op.output(0))
     steps = zip(op.reduce_axis, unravel(t.var.index, extents), strict=True)
     values = {x: as_formula(x.start + step) for x, step in steps} | dict(zip(op.axis, axes))  # noqa: B905
     where, *terms = substituted([reduction.where, *reduction.sources], values)
@@ -125,8 +133,7 @@ def from_nothing(
     """A scan with no initial rows, whose updates guard their reads of the states."""
     inits = []
     for state in states:
-        axes = axes_of(state)
-        [axes[axis]] = spatial_axes([axes[axis].name], [ZERO])
+        axes = resized_axes(state, axis, ZERO)
         inits.append(declared(f"{name}.init", axes, Const(0, state.dtype)))
     return checked_scan(name, inits, list(updates), list(states), axis, reverse).outputs
 
@@ -203,10 +210,6 @@ def _takes_last(reduction: Reduce) -> bool:
 
 def _is_costly(formula: Expr) -> bool:
     return isinstance(formula, Call) and formula.op in _MAY_BE_INFINITE
-
-
-def _extents(op: ComputeOp) -> list[Index]:
-    return [axis.extent for axis in op.axis]
 
 
 def _redeclared(name: str, op: ComputeOp, body: Sequence[Expr]) -> ComputeOp:

@@ -49,10 +49,8 @@ class PortableCode(NamedTuple):
     @staticmethod
     def of(code: Compilation, workload: Workload) -> PortableCode:
         variables = workload.size_variables
-        sizes, workspace = (
-            list(map(variables.index, code.sizes)),
-            as_data(code.workspace, variables),
-        )
+        sizes = list(map(variables.index, code.sizes))
+        workspace = as_data(code.workspace, variables)
         return PortableCode(code.binary, sizes, workspace, code.constants_for_prepare_alone())
 
     def compilation(self, schedule: Schedule, workload: Workload) -> Compilation:

@@ -73,10 +73,8 @@ def tune_layers(
     """
     with connect(options) as workers:
         retiming = Retiming(tasks, link, options.db, settled)
-        draft, deadline = (
-            retiming.before.engine,
-            time.monotonic() + seconds - final_seconds(seconds),
-        )
+        draft = retiming.before.engine
+        deadline = time.monotonic() + seconds - final_seconds(seconds)
         gains = {x: y for x, y in _gains(tasks, draft).items() if x not in settled}
         _search(tasks, gains, draft, workers, options, deadline, report)
     retiming.keep_the_fastest(final_seconds(seconds))

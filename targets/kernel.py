@@ -131,8 +131,33 @@ class Kernel(ABC):
     def launches(self) -> tuple[Any, ...]:
         """What is known of each `__global__` function of a GPU's kernel; empty for a CPU's.
 
-        Each has a `name`, a `grid`, `threads` and `shared_bytes`. It also has the `registers` and
-        the `spill_bytes` of one thread, which are `None` under emulation.
+        Each has a `name`, a `grid`, `threads` and `shared_bytes`. From ptxas it has the
+        `registers` and the `spill_bytes` of one thread, and the `occupancy`. Under emulation it
+        also has the `counts` that `count_accesses` gives, unless those depend on the arrays.
+        """
+        return ()
+
+    def count_accesses(self, *arrays: Any, sample: bool = True) -> tuple[Any, ...]:
+        """The `launches`, each with the `counts` of what it asks of a GPU's memory.
+
+        The emulator does the counting, whatever the target's options, so this needs no GPU.
+
+        Args:
+            *arrays: The inputs, on the host. They may be left out if the sizes are fixed, and are
+                then zeros.
+            sample: Whether a large launch is counted on some of its blocks, and scaled up.
+
+        Raises:
+            te.ArgumentError: An array has the wrong dtype or shape, or the sizes are not known.
+            TargetError: There is no C++ compiler.
+
+        Examples:
+            >>> X = te.placeholder((4096,), name="X")
+            >>> Y = te.compute((2048,), lambda i: X[2 * i], name="Y")
+            >>> kernel = targets.build(schedules.create_schedule(Y), [X, Y], "cuda -emulate")
+            >>> [launch] = kernel.count_accesses()
+            >>> launch.counts.loads.sectors, launch.counts.loads.used_bytes
+            (512, 8192)
         """
         return ()
 

@@ -9,4 +9,6 @@
     kernel        checking arguments and moving them; `sequence` for several steps
     queue         what does the work: the `driver`, or `emulation`
     launcher      an export, in place of the last three
+
+`launches` describes a kernel's functions, with what `counters` has the emulator count of them.
 """

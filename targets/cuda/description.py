@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Self
+from typing import NamedTuple, Self
+
+import numpy as np
 
 from schedules.lower import gpu
 from schedules.lower.gpu.bindings import WARP
@@ -17,6 +19,7 @@ from targets.cuda.instructions import LANE_TABLE, TILE_TABLE
 from targets.device import Device, Rates
 from targets.errors import TargetError
 from targets.instruction import Instruction
+from te.lang.dtypes import Array
 from te.lang.opcodes import Op
 
 MOST_THREADS = 1024
@@ -27,19 +30,29 @@ REGISTERS_PER_BLOCK = 65536
 MOST_LOCAL_BYTES = 64 << 10
 
 SANITIZERS = ("address", "thread")
-# For each architecture: the KiB of shared memory that a block may have, and a typical GPU's SMs.
+
+
+class _Architecture(NamedTuple):
+    shared_kib: int  # that a block may have
+    multiprocessors: int  # of a typical GPU
+    resident_warps: int  # the most that a multiprocessor holds
+    resident_blocks: int
+
+
 _ARCHITECTURES = {
-    "sm_75": (64, 40),
-    "sm_80": (163, 108),
-    "sm_86": (99, 82),
-    "sm_87": (163, 16),
-    "sm_89": (99, 128),
-    "sm_90": (227, 132),
-    "sm_100": (227, 148),
-    "sm_103": (227, 148),
-    "sm_120": (99, 170),
-    "sm_121": (99, 48),
+    "sm_75": _Architecture(64, 40, 32, 16),
+    "sm_80": _Architecture(163, 108, 64, 32),
+    "sm_86": _Architecture(99, 82, 48, 16),
+    "sm_87": _Architecture(163, 16, 48, 16),
+    "sm_89": _Architecture(99, 128, 48, 24),
+    "sm_90": _Architecture(227, 132, 64, 32),
+    "sm_100": _Architecture(227, 148, 64, 32),
+    "sm_103": _Architecture(227, 148, 64, 32),
+    "sm_120": _Architecture(99, 170, 48, 24),
+    "sm_121": _Architecture(99, 48, 48, 24),
 }
+# Each quarter of a multiprocessor has its own registers, and gives a warp so many at a time.
+_QUARTERS, _REGISTER_UNIT = 4, 256
 _EMULATED = "sm_80"
 
 
@@ -75,12 +88,41 @@ class GpuDescription(Device):
 
     @property
     def shared_bytes(self) -> int:
-        return _ARCHITECTURES[self.arch][0] << 10
+        return _ARCHITECTURES[self.arch].shared_kib << 10
 
     @property
     def multiprocessors(self) -> int:
         """Of a typical GPU, so that a default schedule depends on the architecture alone."""
-        return _ARCHITECTURES[self.arch][1]
+        return _ARCHITECTURES[self.arch].multiprocessors
+
+    @property
+    def resident_warps(self) -> int:
+        """The most that a multiprocessor holds."""
+        return _ARCHITECTURES[self.arch].resident_warps
+
+    def resident_blocks(
+        self, threads: Array | float, registers: Array | float, shared_bytes: Array | float
+    ) -> Array:
+        """How many such blocks a multiprocessor holds at once, by the rules of cuda_occupancy.h."""
+
+        def in_units(amount: Array | float, unit: int) -> Array:
+            return np.asarray(np.maximum(np.ceil(amount / unit), 1) * unit)
+
+        warps, of_warp = np.ceil(threads / WARP), in_units(registers * WARP, _REGISTER_UNIT)
+        # From sm_80 on, the driver takes some shared memory in each block.
+        reserved, unit = (0, 256) if self.arch == "sm_75" else (1024, 128)
+        room = np.broadcast_arrays(
+            _ARCHITECTURES[self.arch].resident_blocks,
+            self.resident_warps / warps,
+            np.floor(REGISTERS_PER_BLOCK / _QUARTERS / of_warp) * _QUARTERS / warps,
+            (self.shared_bytes + reserved) / in_units(shared_bytes + reserved, unit),
+        )
+        return np.asarray(np.floor(np.min(room, axis=0)))
+
+    def occupancy(self, threads: int, registers: int, shared_bytes: int) -> float:
+        """The share of a multiprocessor's warps that those blocks are."""
+        blocks = self.resident_blocks(threads, registers, shared_bytes)
+        return float(blocks * -(-threads // WARP) / self.resident_warps)
 
     @property
     def nominal_rates(self) -> Rates:

@@ -11,9 +11,10 @@ instruction that a whole warp makes together:
 Each warp runs as far as it can before the next starts, and fresh memory is full of NaNs. Without
 the barrier, warp 0 would therefore read NaNs on every run, where a real GPU is often lucky. With
 `-sanitize`, AddressSanitizer checks the accesses, or ThreadSanitizer looks for races between
-fibers. What the tensor cores and `ldmatrix` do is taken from NVIDIA's PTX manual.
+fibers while emulator_races.h looks for those between blocks. What the tensor cores and `ldmatrix`
+do is taken from NVIDIA's PTX manual.
 
-The emulator checks results. Its times say nothing about a GPU's.
+The emulator checks results, and counts accesses for `counters`. Its times say nothing of a GPU's.
 """
 
 from __future__ import annotations
@@ -26,7 +27,8 @@ import signal
 import subprocess
 import tempfile
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -40,12 +42,18 @@ from te.lang.dtypes import Array
 _HERE = Path(__file__).parent
 _FLAGS = ["-std=c++17", "-O1", "-w", f"-I{_HERE}"]
 _FLAGS += ["-fno-strict-aliasing", "-fno-exceptions", "-ffp-contract=off"]
+_KERNEL = ["-include", "emulator.h", "kernel.cpp"]
 _CHECKS: dict[str | None, list[str]] = {
     None: [],
     # AddressSanitizer alone would miss an index just before a shared buffer.
     "address": ["-fsanitize=address,bounds", "-fno-sanitize-recover", "-DEMULATOR_ADDRESS", "-g1"],
     "thread": ["-fsanitize=thread", "-g1"],
 }
+# emulator.cpp hears of each access before ThreadSanitizer does.
+_WATCHED = [f"-Wl,--wrap=__tsan_{x}{size}" for x in ("read", "write") for size in (1, 2, 4, 8, 16)]
+# The counters need those reports too, but none of the rest of ThreadSanitizer.
+_COUNTED = ["-O0", "-fsanitize=thread", "-fsanitize-coverage=trace-pc", "-DEMULATOR_COUNTS"]
+_UNHEARD = ["init", "func_entry", "func_exit", "read_range", "write_range"]
 _REPORT_LINES = 25
 
 
@@ -53,13 +61,26 @@ def compile_source(
     source: str, functions: Iterable[GlobalFunction], sanitizer: str | None
 ) -> bytes:
     """An executable. A sanitizer's reports give the lines of `source`."""
+    with _folder_with(source, functions) as folder:
+        return _built(folder, [*_CHECKS[sanitizer], *_WATCHED, *_KERNEL, "emulator.o"])
+
+
+def compile_to_count(source: str, functions: Iterable[GlobalFunction]) -> bytes:
+    """An executable for `Emulator.count`."""
+    with _folder_with(source, functions) as folder:
+        Path(folder, "kernel.o").write_bytes(_built(folder, ["-c", *_COUNTED, *_KERNEL]))
+        unheard = [f"-Wl,--defsym=__tsan_{name}=emulator_ignore" for name in _UNHEARD]
+        return _built(folder, [*_WATCHED, *unheard, "kernel.o", "emulator.o"])
+
+
+@contextmanager
+def _folder_with(source: str, functions: Iterable[GlobalFunction]) -> Iterator[str]:
     entries = map(_entry, functions)
     table = ["void (*const emulator::kernels[])(void* const*) = {", *entries, "nullptr};"]
-    checks = _CHECKS[sanitizer]
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "kernel.cpp").write_text("\n".join([source, *table]), encoding="ascii")
         Path(folder, "emulator.o").write_bytes(_runtime())
-        return _built(folder, [*checks, "-include", "emulator.h", "kernel.cpp", "emulator.o"])
+        yield folder
 
 
 def _entry(function: GlobalFunction) -> str:
@@ -70,7 +91,8 @@ def _entry(function: GlobalFunction) -> str:
 @functools.cache
 def _runtime() -> bytes:
     with tempfile.TemporaryDirectory() as folder:
-        return _built(folder, ["-c", str(_HERE / "emulator.cpp")])
+        # A report that is passed on by a jump still seems to come from the kernel.
+        return _built(folder, ["-c", "-foptimize-sibling-calls", str(_HERE / "emulator.cpp")])
 
 
 def _built(folder: str, arguments: Sequence[str]) -> bytes:
@@ -114,27 +136,48 @@ class Emulator(Queue):
         memory[:size] = byte
 
     def launcher(self, calls: Sequence[BoundLaunch]) -> Callable[[Sequence[Memory]], None]:
-        words = [len(calls)]
-        for call in calls:
-            words += [call.function, *call.grid, *call.threads, call.dynamic_bytes]
-            words.append(len(call.arguments))
-            for x in call.arguments:
-                words += (1, x.number) if isinstance(x, Slot) else (0, x)
-        return functools.partial(self._run, np.array(words, np.int64).tobytes())
+        return functools.partial(self._run, _encoded(calls))
 
     def seconds(self, work: Callable[[], object]) -> float:
         return wall_clock(work)
 
+    def count(
+        self, calls: Sequence[BoundLaunch], memories: Sequence[Array | int], budget: int
+    ) -> Array:
+        """A row for each launch, as emulator.cpp has it. A number stands for so many zero bytes."""
+        rows = np.frombuffer(self._answer(_encoded(calls), memories, str(budget)), np.float64)
+        return rows.reshape(len(calls), -1)
+
     def _run(self, launches: bytes, memories: Sequence[Memory]) -> None:
-        parts = [part.tobytes() for x in memories for part in (np.int64(x.size), x)]
-        request = b"".join([np.int64(len(memories)).tobytes(), *parts, launches])
-        options = os.environ | {"TSAN_OPTIONS": "halt_on_error=1", "ASAN_OPTIONS": "detect_leaks=0"}
-        done = subprocess.run([self._path], input=request, capture_output=True, env=options)
-        if done.returncode:
-            raise DeviceError(f"the emulated kernel failed: {_cause(done)}")
-        results, start = np.frombuffer(done.stdout, np.uint8), 0
+        results, start = np.frombuffer(self._answer(launches, memories), np.uint8), 0
         for memory in memories:
             memory[:] = results[start : (start := start + memory.size)]
+
+    def _answer(self, launches: bytes, memories: Sequence[Array | int], *options: str) -> bytes:
+        parts: list[np.int64 | Array] = [np.int64(len(memories))]
+        for x in memories:
+            parts += [np.int64(-x)] if isinstance(x, int) else [np.int64(x.nbytes), x]
+        request = b"".join([*(part.tobytes() for part in parts), launches])
+        settings = {"TSAN_OPTIONS": "halt_on_error=1", "ASAN_OPTIONS": "detect_leaks=0"}
+        done = subprocess.run(
+            [str(self._path), *options],
+            input=request,
+            capture_output=True,
+            env=os.environ | settings,
+        )
+        if done.returncode:
+            raise DeviceError(f"the emulated kernel failed: {_cause(done)}")
+        return done.stdout
+
+
+def _encoded(calls: Sequence[BoundLaunch]) -> bytes:
+    words = [len(calls)]
+    for call in calls:
+        words += [call.function, *call.grid, *call.threads, call.dynamic_bytes]
+        words.append(len(call.arguments))
+        for x in call.arguments:
+            words += (1, x.number) if isinstance(x, Slot) else (0, x)
+    return np.array(words, np.int64).tobytes()
 
 
 def _cause(done: subprocess.CompletedProcess[bytes]) -> str:

@@ -3,12 +3,17 @@
 //   count, then for each buffer: size, bytes
 //   count, then for each launch: kernel, grid[3], block[3], shared bytes, count, (is buffer, word)...
 //
+// Given a budget of events as its argument, it counts instead. A buffer whose size is negated then
+// comes without bytes, and is zeros. For each launch it writes the share of the blocks that it has
+// run, and their `Counts`.
+//
 // This file is compiled without sanitizers, which then see only what the kernels themselves do.
 #include "emulator.h"
 
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/mman.h>
 #include <ucontext.h>
 #include <unistd.h>
@@ -23,13 +28,19 @@ WEAK void __tsan_switch_to_fiber(void* fiber, unsigned flags);
 WEAK void __tsan_acquire(void* address), __tsan_release(void* address);
 WEAK void __sanitizer_start_switch_fiber(void** saved, const void* bottom, size_t size);
 WEAK void __sanitizer_finish_switch_fiber(void* saved, const void** bottom, size_t* size);
+WEAK void __sanitizer_symbolize_pc(void* site, const char* format, char* text, size_t room);
 }
+
+#include "emulator_memory.h"
+
+#include "emulator_counters.h"
+#include "emulator_races.h"
 
 EmulatorIndex blockIdx, threadIdx;
 
 namespace {
 
-constexpr int WARP = 32, MOST_THREADS = 1024, MOST_FETCHES = 1024;
+constexpr int MOST_FETCHES = 1024;
 constexpr size_t STACK_BYTES = 1 << 20;
 constexpr unsigned WITHOUT_ORDERING = 1;  // a switch that tells ThreadSanitizer nothing
 
@@ -47,6 +58,8 @@ struct Thread {
   unsigned words[6];  // what it offers the other lanes of its warp
   Fetch fetches[MOST_FETCHES];
   int fetch_count;
+  const void* latest_site;
+  bool is_active;  // whether it has touched global or shared memory
 };
 
 Thread threads[MOST_THREADS], scheduler, *current = &scheduler;
@@ -54,17 +67,9 @@ int thread_count;
 size_t scheduler_stack_bytes;
 void (*kernel)(void* const*);
 void** arguments;
-char* dynamic_memory;
+long long budget;  // of events for each launch, if it is to be counted
 // ThreadSanitizer orders what comes before a release of one of these before what follows an acquire.
 char arrivals[2], generation;
-
-[[noreturn]] void stop(const char* format, ...) {
-  va_list values;
-  va_start(values, format);
-  vfprintf(stderr, format, values);
-  fprintf(stderr, ", in block (%u, %u, %u)\n", blockIdx.x, blockIdx.y, blockIdx.z);
-  _exit(1);
-}
 
 void arrived(void* saved) {
   if (!__sanitizer_finish_switch_fiber) return;
@@ -107,11 +112,11 @@ void thread_main() {
 }
 
 void prepare(Thread& thread) {
+  const bool is_between_blocks = thread.state == DONE;
   thread.state = READY, thread.fetch_count = 0;
-  if (thread.stack) return;
-  thread.stack = (char*)mmap(nullptr, STACK_BYTES, PROT_READ | PROT_WRITE,
-                             MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-  if (thread.stack == MAP_FAILED) stop("there is no memory for a thread's stack");
+  thread.latest_site = nullptr, thread.is_active = false;
+  if (is_between_blocks) return;
+  if (!thread.stack) thread.stack = (char*)zero_pages(STACK_BYTES);
   getcontext(&thread.context);
   thread.context.uc_stack = {thread.stack, 0, STACK_BYTES};
   makecontext(&thread.context, thread_main, 0);
@@ -122,10 +127,13 @@ void prepare(Thread& thread) {
 void run_warp(Thread* lanes, int count) {
   for (;;) {
     int waiting = 0;
+    unsigned paused = 0;  // until their traces have been replayed
     for (int n = 0; n < count; n++) {
-      if (lanes[n].state == READY) switch_to(&lanes[n]);
+      if (lanes[n].state == READY && counters::is_drained(n)) switch_to(&lanes[n]);
       waiting += lanes[n].state == AT_WARP;
+      paused |= unsigned(lanes[n].state == READY) << n;
     }
+    if (budget && counters::replay((lanes - threads) / WARP, paused)) continue;
     if (!waiting) return;
     if (waiting < WARP) stop("only %d lanes of a warp reach a shuffle or an mma", waiting);
     for (int n = 0; n < count; n++) lanes[n].state = READY;
@@ -134,6 +142,9 @@ void run_warp(Thread* lanes, int count) {
 
 void run_block() {
   for (int n = 0; n < thread_count; n++) prepare(threads[n]);
+  const long long earlier_events = counters::events;
+  block_number++;
+  if (budget) counters::start_block();
   release(&block_start);
   for (;;) {
     for (int n = 0; n < thread_count; n += WARP)
@@ -145,29 +156,50 @@ void run_block() {
     if (!waiting) break;
     if (waiting < thread_count)
       stop("only %d of %d threads reach the barrier on line %d", waiting, thread_count, line);
-    generation ^= 1;
+    generation ^= 1, counters::barriers_passed++;
+    // A block that is too long for the budget is the last. Its first warp goes on for them all.
+    if (budget && counters::events - earlier_events > budget && thread_count > WARP)
+      counters::weight = double(thread_count) / WARP, thread_count = WARP;
     for (int n = 0; n < thread_count; n++) threads[n].state = READY;
   }
   acquire(&block_end);
 }
 
 // All ones is NaN to every float.
-void poison(volatile char* from, volatile char* to) { while (from < to) *from++ = -1; }
+void poison(const Buffer& buffer) {
+  for (volatile char* x = buffer.bytes; x < buffer.bytes + buffer.size; x++) *x = -1;
+}
 
-void run_launch(const long long* grid, const long long* block, size_t shared_bytes) {
+// Steps of about the golden ratio visit every block once, and any first few are spread evenly.
+long long scattering_step(long long count) {
+  for (long long step = count * 0.618 + 1;; step++) {
+    long long a = step, b = count;
+    while (b) a %= b, a ^= b, b ^= a, a ^= b;
+    if (a == 1) return step;
+  }
+}
+
+// The share of the blocks that have run.
+double run_launch(const long long* grid, const long long* block, size_t shared_bytes) {
   thread_count = block[0] * block[1] * block[2];
   for (unsigned n = 0; n < (unsigned)thread_count; n++)
     threads[n].index = {n % (unsigned)block[0], unsigned(n / block[0] % block[1]),
                         unsigned(n / block[0] / block[1])};
-  dynamic_memory = (char*)malloc(shared_bytes);
-  for (blockIdx.z = 0; blockIdx.z < grid[2]; blockIdx.z++)
-    for (blockIdx.y = 0; blockIdx.y < grid[1]; blockIdx.y++)
-      for (blockIdx.x = 0; blockIdx.x < grid[0]; blockIdx.x++) {
-        poison(__start_emulator_shared, __stop_emulator_shared);
-        poison(dynamic_memory, dynamic_memory + shared_bytes);
-        run_block();
-      }
-  free(dynamic_memory);
+  dynamic_shared_buffer = {(char*)malloc(shared_bytes), shared_bytes};
+  counters::counts = {}, counters::weight = 1, counters::events = block_number = 0;
+  const long long count = grid[0] * grid[1] * grid[2], step = budget ? scattering_step(count) : 1;
+  long long done = 0;
+  for (long long n = budget ? step % count : 0; done < count; n = (n + step) % count, done++) {
+    if (budget && counters::events > budget) break;
+    blockIdx = {unsigned(n % grid[0]), unsigned(n / grid[0] % grid[1]),
+                unsigned(n / grid[0] / grid[1])};
+    poison(static_shared_buffer), poison(dynamic_shared_buffer);
+    run_block();
+    counters::events += thread_count;  // so that even idle blocks use up the budget
+  }
+  free(dynamic_shared_buffer.bytes);
+  drop_shadows();
+  return double(done) / count;
 }
 
 Thread* own_warp() { return threads + (current - threads) / WARP * WARP; }
@@ -189,9 +221,55 @@ long long read_word() {
   return word;
 }
 
+// The sanitizers watch memcpy wherever it is called.
+void* (*volatile watched_copy)(void*, const void*, size_t) = memcpy;
+
+#define CALLER ((const char*)__builtin_return_address(0))
+
+void record(const Access& event) {
+  if (!counters::record((current - threads) % WARP, event)) wait(READY);
+}
+
+// Whatever reads or writes memory for a kernel reports it here, with a site of its own.
+void observe(const void* site, const void* address, int size, Kind kind) {
+  Buffer* buffer = budget || __tsan_acquire ? buffer_at(address) : nullptr;
+  if (!buffer) return;
+  const size_t offset = (const char*)address - buffer->bytes;
+  const Access access = {site, buffer, offset, (unsigned char)size, kind};
+  if (!budget) return races::check(access);
+  if (!current->is_active) counters::counts.active_threads += counters::weight;
+  current->is_active = true;
+  record(access);
+}
+
 }  // namespace
 
+// With -fsanitize=thread the compiler reports each plain load and store, and the linker sends the
+// reports here first. ThreadSanitizer gets them next, unless the kernel is only being counted.
+#define WATCH(name, size, kind)                                  \
+  extern "C" WEAK void __real_##name##size(void* address);       \
+  extern "C" void __wrap_##name##size(void* address) {           \
+    observe(CALLER, address, size, kind);                        \
+    if (__real_##name##size) return __real_##name##size(address); \
+  }
+#define WATCH_BOTH(size) WATCH(__tsan_read, size, LOAD) WATCH(__tsan_write, size, STORE)
+WATCH_BOTH(1) WATCH_BOTH(2) WATCH_BOTH(4) WATCH_BOTH(8) WATCH_BOTH(16)
+
+extern "C" void emulator_ignore() {}  // what the counters make of the other reports
+
+// With -fsanitize-coverage=trace-pc it reports each basic block. A jump back ends an iteration.
+extern "C" void __sanitizer_cov_trace_pc() {
+  const void* before = current->latest_site;
+  current->latest_site = CALLER;
+  if (CALLER <= before) record({before});
+}
+
 void atomicMax(int* place, int value) { if (value > *place) *place = value; }
+
+void emulator::copy(void* to, const void* from, int size) {
+  observe(CALLER, from, size, LOAD), observe(CALLER + 1, to, size, STORE);
+  watched_copy(to, from, size);
+}
 
 void emulator::barrier(int line) {
   char* point = &arrivals[(int)generation];
@@ -261,13 +339,11 @@ void mma(bool signed_a, bool signed_b, int* c, const unsigned* a, const unsigned
   });
 }
 
-// The sanitizers watch memcpy wherever it is called.
-void* (*volatile watched_copy)(void*, const void*, size_t) = memcpy;
-
 // From the description of ldmatrix in the PTX manual.
 void load_matrices(int count, bool transposed, unsigned* words, const void* row) {
   const int lane = (current - threads) % WARP;
   emulator::check_aligned(row, 16);
+  if (lane < 8 * count) observe(CALLER, row, 16, LOAD);
   if (lane < 8 * count) watched_copy(current->words, row, 16);
   wait(AT_WARP);
   for (int n = 0; n < count; n++) {
@@ -284,6 +360,7 @@ void fetch(void* to, const void* from, int size) {
   static const long long ones[] = {-1, -1};
   emulator::check_aligned(to, size);
   emulator::check_aligned(from, size);
+  observe(CALLER, from, size, LOAD), observe(CALLER + 1, to, size, STORE);
   if (current->fetch_count == MOST_FETCHES) finish_fetches();
   watched_copy(to, ones, size);
   current->fetches[current->fetch_count++] = {to, from, size};
@@ -295,31 +372,40 @@ void finish_fetches() {
   current->fetch_count = 0;
 }
 
-char* dynamic_shared() { return dynamic_memory; }
+char* dynamic_shared() { return dynamic_shared_buffer.bytes; }
 
 }  // namespace tw::hardware
 
-int main() {
+int main(int word_count, char** words) {
+  budget = word_count > 1 ? atoll(words[1]) : 0;
+  static_shared_buffer = {__start_emulator_shared,
+                          size_t(__stop_emulator_shared - __start_emulator_shared)};
   if (__tsan_get_current_fiber) scheduler.sanitizer_fiber = __tsan_get_current_fiber();
   const long long count = read_word();
-  struct Buffer { size_t size; void* bytes; }* buffers = (Buffer*)calloc(count, sizeof(Buffer));
+  Buffer* buffers = (Buffer*)calloc(count, sizeof(Buffer));
   for (Buffer* buffer = buffers; buffer < buffers + count; buffer++) {
-    buffer->bytes = malloc(buffer->size = read_word());
-    if (fread(buffer->bytes, 1, buffer->size, stdin) != buffer->size) stop("the input ends early");
+    const long long size = read_word();
+    *buffer = {(char*)(size < 0 ? zero_pages(-size) : malloc(size)), (size_t)llabs(size)};
+    if (size > 0 && fread(buffer->bytes, 1, size, stdin) != size) stop("the input ends early");
   }
   for (long long launches = read_word(); launches; launches--) {
     long long header[9];
     for (long long& word : header) word = read_word();
     kernel = emulator::kernels[header[0]];
     arguments = (void**)calloc(header[8], sizeof(void*));
+    global_buffers = (Buffer*)calloc(header[8], sizeof(Buffer)), global_buffer_count = 0;
     for (int n = 0; n < header[8]; n++) {
       const bool is_buffer = read_word();
-      arguments[n] = is_buffer ? buffers[read_word()].bytes : (void*)read_word();
+      const long long word = read_word();
+      if (is_buffer) global_buffers[global_buffer_count++] = buffers[word];
+      arguments[n] = is_buffer ? buffers[word].bytes : (void*)word;
     }
-    run_launch(header + 1, header + 4, header[7]);
-    free(arguments);
+    const double share = run_launch(header + 1, header + 4, header[7]);
+    if (budget) fwrite(&share, sizeof share, 1, stdout);
+    if (budget) fwrite(&counters::counts, sizeof counters::counts, 1, stdout);
+    free(arguments), free(global_buffers);
   }
-  for (Buffer* buffer = buffers; buffer < buffers + count; buffer++)
+  for (Buffer* buffer = buffers; buffer < buffers + count && !budget; buffer++)
     fwrite(buffer->bytes, 1, buffer->size, stdout);
   fflush(stdout);
   _exit(0);

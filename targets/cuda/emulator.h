@@ -2,6 +2,11 @@
 // as fibers, each until it has to wait for others; emulator.cpp switches between them.
 #pragma once
 
+// To be counted, each access must have a place of its own in the kernel's machine code.
+#ifdef EMULATOR_COUNTS
+#define inline inline __attribute__((always_inline))
+#endif
+
 #define __global__
 #define __device__
 #define __forceinline__ inline
@@ -52,6 +57,7 @@ extern void (*const kernels[])(void* const* arguments);
 
 void barrier(int line);
 void check_aligned(const void* address, int size);
+void copy(void* to, const void* from, int size);
 
 }  // namespace emulator
 
@@ -78,7 +84,7 @@ template <int size> inline void fetch(void* to, const void* from) { fetch(to, fr
 template <int size> inline void copy(void* to, const void* from) {
   emulator::check_aligned(to, size);
   emulator::check_aligned(from, size);
-  memcpy(to, from, size);
+  emulator::copy(to, from, size);
 }
 
 }  // namespace tw::hardware

@@ -18,8 +18,6 @@ class GpuFigures(NamedTuple):
 
     # On paper.
     hertz: float = 1.5e9
-    resident_threads: int = 2048  # at most
-    resident_blocks: int = 32  # at most
     line_bytes: int = 128  # that a warp takes from L1 or shared memory in one cycle
     sector_bytes: int = 32  # the least that is fetched from L2
     instructions_per_cycle: float = 4.0  # each for a whole warp

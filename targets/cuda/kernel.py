@@ -8,18 +8,17 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import numpy as np
 
 from schedules.lower.gpu.vectors import WIDEST_ACCESS
-from schedules.state import BLOCKS
-from targets.cuda import nvrtc
+from targets.cuda import launches, nvrtc
 from targets.cuda.arrays import DeviceArray, empty_like, on_device
-from targets.cuda.compilation import compilation_of
 from targets.cuda.description import GpuDescription
 from targets.cuda.driver import DriverQueue
 from targets.cuda.executable import GpuExecutable, Run, check_all
+from targets.cuda.launches import LaunchInfo
 from targets.cuda.queue import Memory, Queue
 from targets.errors import TargetError
 from targets.export.interface import Location
@@ -29,22 +28,10 @@ from targets.steps import Routine
 from targets.timing import Timing
 from te.errors import ArgumentError
 from te.lang.dtypes import Array
-from te.lang.indexing import int_or_expr
 from te.lang.shapes import Sizes, check_array
 
 Argument = Array | DeviceArray
 Launcher = Callable[[Sequence[Memory]], None]
-
-
-class LaunchInfo(NamedTuple):
-    """One `__global__` function. Under emulation nothing is known of its registers."""
-
-    name: str
-    grid: tuple[Any, ...]
-    threads: tuple[int, ...]
-    shared_bytes: int
-    registers: int | None
-    spill_bytes: int | None
 
 
 class GpuKernel(Kernel):
@@ -70,14 +57,25 @@ class GpuKernel(Kernel):
 
     @property
     def launches(self) -> tuple[LaunchInfo, ...]:
-        found, code = [], compilation_of(self._routine.calls[0])
-        for launch, function in code.functions.items():
-            grid = tuple(int_or_expr(launch.extent(kind)) for kind in BLOCKS)
-            usage = code.usage.get(function.name, (None, None))
-            found.append(
-                LaunchInfo(function.name, grid, function.threads, function.shared_bytes, *usage)
-            )
-        return tuple(found)
+        return self._launches
+
+    def count_accesses(self, *arrays: Any, sample: bool = True) -> tuple[LaunchInfo, ...]:
+        given = dict(zip(self._given(arrays), arrays, strict=True)) if arrays else {}
+        inputs = {x: host_argument(value, x) for x, value in given.items() if not x.is_output}
+        shapes = tuple(x.shape for x in inputs.values())
+        if not arrays and self._routine.sizes:
+            raise ArgumentError("the kernel has symbolic sizes, so counting takes its inputs")
+        version, sizes, shapes = self._plan_for(list(inputs), shapes) if arrays else (self, {}, ())
+        for x, shape in zip(self.parameters, shapes, strict=False):
+            if x in inputs:
+                check_array(inputs[x], x.name, x.dtype, shape)
+                inputs[x] = in_memory_order(inputs[x], x)
+        arguments = [inputs.get(x) for x in self.parameters]
+        return launches.counted(version._routine, self._gpu, sizes, arguments, sample)
+
+    @functools.cached_property
+    def _launches(self) -> tuple[LaunchInfo, ...]:
+        return launches.described(self._routine, self._gpu)
 
     def source(self, language: str | None = None) -> str:
         if language not in (None, "cuda", "ptx"):

@@ -190,7 +190,7 @@ def _summary(kernel: Kernel, outcome: Outcome) -> dict[str, Any]:
         "operators": [choice._asdict() for choice in kernel.choices],
         "reformats": [reformat._asdict() for reformat in kernel.reformats],
         "workspace_bytes": kernel.workspace_bytes,
-        "launches": [x._asdict() | {"grid": list(map(str, x.grid))} for x in kernel.launches],
+        "launches": [x.as_data() for x in kernel.launches],
         "schedule": kernel.schedule,
     }
 

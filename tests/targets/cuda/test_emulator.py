@@ -53,6 +53,23 @@ def test_without_either_barrier_there_is_a_race_and_a_wrong_answer(n, run_edited
     assert not np.array_equal(got, whole_numbers(5, 64).sum(axis=0)[::-1])
 
 
+@pytest.mark.parametrize(
+    ("old", "new", "words"),
+    [
+        ("B[32 * bx + tx]", "B[31 * bx + tx]", "byte 124 of a buffer is written, and another"),
+        (BARRIER, f"{BARRIER} if (bx && !tx) B[63] = B[0];", "is read, and another block has writ"),
+        (
+            BARRIER,
+            f"{BARRIER} if (!bx && !tx) B[0] = B[40];",
+            "written, and another block has read",
+        ),
+    ],
+)
+def test_a_race_between_blocks_is_reported(old, new, words, run_edited):
+    with pytest.raises(targets.DeviceError, match=rf"between blocks at kernel\.cpp:\d+.*{words}"):
+        run_edited(reversed_through_shared(threads=32), "-sanitize=thread", old, new)
+
+
 def test_a_fetch_that_is_not_waited_for_leaves_poison(run_edited):
     got = run_edited(tiled_matmul(64, 64, 16, True), "", "tw::finish_fetches();", "")
     assert np.isnan(got).all()

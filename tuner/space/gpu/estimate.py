@@ -20,7 +20,7 @@ from typing import NamedTuple
 import numpy as np
 
 from schedules.lower.gpu.bindings import WARP
-from targets.cuda.description import MOST_THREADS, REGISTERS_PER_BLOCK
+from targets.cuda.description import MOST_THREADS
 from targets.cuda.gpu import Gpu
 from te.lang.dtypes import Array
 from tuner.space.fusion import Group
@@ -56,13 +56,8 @@ FEATURES = ("sketch", *Cost._fields, "resident warps", *_BOUNDS)
 def estimate(c: Cost, group: Group, gpu: Gpu) -> tuple[Array, Features]:
     """The seconds that each candidate takes, and its features. Bounds are given as percentages."""
     figures, warps = gpu.figures, np.ceil(c.threads / WARP)
-    room = np.broadcast_arrays(
-        figures.resident_blocks,
-        figures.resident_threads / (warps * WARP),
-        REGISTERS_PER_BLOCK / (c.registers * warps * WARP),
-        gpu.shared_bytes / np.maximum(c.shared_bytes, 1),
-    )
-    resident, busiest = np.floor(np.min(room, axis=0)), np.ceil(c.blocks / gpu.multiprocessors)
+    resident = gpu.resident_blocks(c.threads, c.registers, c.shared_bytes)
+    busiest = np.ceil(c.blocks / gpu.multiprocessors)
     waves = np.ceil(busiest / np.maximum(resident, 1))
     bandwidth = figures.memory_bytes_per_cycle * gpu.multiprocessors
     stalls = c.waits * figures.latency_cycles + c.barriers * figures.barrier_cycles

@@ -1,0 +1,98 @@
+"""What is known of each `__global__` function: from its code, from ptxas and from the emulator."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from schedules.lower import ir
+from schedules.state import BLOCKS
+from targets.cuda import counters, nvrtc
+from targets.cuda.compilation import GpuCompilation, compilation_of
+from targets.cuda.counters import Counts
+from targets.cuda.description import GpuDescription
+from targets.errors import TargetError
+from targets.routes import Router
+from targets.steps import Place, Routine
+from te.arith import ZERO
+from te.lang.dtypes import Array
+from te.lang.indexing import int_or_expr
+from te.lang.shapes import Sizes
+
+
+class LaunchInfo(NamedTuple):
+    """One `__global__` function. What ptxas reports is None if NVRTC is not installed."""
+
+    name: str
+    grid: tuple[Any, ...]
+    threads: tuple[int, ...]
+    shared_bytes: int
+    registers: int | None
+    spill_bytes: int | None
+    occupancy: float | None = None
+    """The share of a multiprocessor's warps that its blocks can fill at once."""
+    counts: Counts | None = None
+
+    def as_data(self) -> dict[str, Any]:
+        """For JSON."""
+        return _as_data(self._replace(grid=tuple(map(str, self.grid))))
+
+
+def described(routine: Routine, gpu: GpuDescription) -> tuple[LaunchInfo, ...]:
+    """Under emulation they are counted, if that takes no arrays."""
+    codes = list(map(compilation_of, routine.calls))
+    if gpu.is_emulated and not routine.sizes and not any(map(_addresses_depend_on_data, codes)):
+        return counted(routine, gpu, {}, [None] * len(routine.args), samples=True)
+    return tuple(x for code in codes for x in _infos(code, gpu, {}))
+
+
+def counted(
+    routine: Routine,
+    gpu: GpuDescription,
+    sizes: Sizes,
+    arguments: Sequence[Array | None],
+    samples: bool,
+) -> tuple[LaunchInfo, ...]:
+    """Each call is counted by itself, so it finds zeros in what earlier ones would have written."""
+    found = []
+    for call in Router(routine).route(sizes).calls:
+        code = compilation_of(call)
+        given = [arguments[x.region] if _is_whole(x, routine) else None for x in call.places]
+        given += call.constants if _addresses_depend_on_data(code) else ()
+        found += _infos(code, gpu, counters.count(code, call.own_sizes(sizes), given, samples))
+    return tuple(found)
+
+
+def _is_whole(place: Place, routine: Routine) -> bool:
+    """Whether it starts where an argument of the routine does."""
+    return place.region < len(routine.args) and place.start == ZERO
+
+
+def _infos(
+    code: GpuCompilation, gpu: GpuDescription, counts: Mapping[str, Counts]
+) -> list[LaunchInfo]:
+    usage, found = code.usage, []
+    if gpu.is_emulated and code.functions:
+        with contextlib.suppress(TargetError):
+            usage = nvrtc.compile_source(code.source, gpu.arch).usage
+    for launch, function in code.functions.items():
+        name, threads, shared = function.name, function.threads, function.shared_bytes
+        grid = tuple(int_or_expr(launch.extent(kind)) for kind in BLOCKS)
+        registers, spills = usage.get(name, (None, None))
+        occupancy = registers and gpu.occupancy(math.prod(threads), registers, shared)
+        own = counts.get(name)
+        found.append(LaunchInfo(name, grid, threads, shared, registers, spills, occupancy, own))
+    return found
+
+
+def _addresses_depend_on_data(code: GpuCompilation) -> bool:
+    return any(
+        ir.contains(launch, ir.Bind) or any(isinstance(x, ir.Let) for x in ir.values(launch))
+        for launch in code.functions
+    )
+
+
+def _as_data(record: Any) -> dict[str, Any]:
+    return {k: _as_data(x) if hasattr(x, "_asdict") else x for k, x in record._asdict().items()}

@@ -1,6 +1,7 @@
 """The primitives that rewrite formulas. Most of them add a stage.
 
     cache_read     B[i] = f(A[i])            ->   A'[i] = A[i];  B[i] = f(A'[i])
+      by axes      B[i] = f(A[i + k])        ->   A'[i, k] = A[i + k];  B[i] = f(A'[i, k])
     cache_write    B[i] = f(A[i])            ->   B'[i] = f(A[i]);  B[i] = B'[i]
     rfactor        B = sum(A[4 * ko + ki])   ->   R[ki] = sum(A[4 * ko + ki]);  B = sum(R[ki])
 
@@ -15,9 +16,9 @@ from functools import reduce
 
 from schedules.errors import ScheduleError
 from schedules.state import Fuse, Graph, Split, StageState, axis_offsets
-from te.arith import ZERO, product
+from te.arith import ZERO, product, row_major, unravel
 from te.lang import dtypes
-from te.lang.expr import TRUE, Axis, Call, Expr, Op, from_index, rewrite, select
+from te.lang.expr import TRUE, Axis, Call, Expr, Op, from_index, nodes, rewrite, select
 from te.lang.reductions import Pick, Reduce, plain_reducer
 from te.lang.sharing import merged
 from te.lang.tensor import ComputeOp, Read, Safety, ScanOp, Tensor, axes_of, spatial_axes
@@ -61,6 +62,61 @@ def _chosen_reads(tensor: Tensor, readers: Sequence[StageState], reads: Sequence
             f"of some of the numbers in {own}."
         )
     return {own[n] for n in reads}
+
+
+def cache_by_axes(
+    graph: Graph, tensor: Tensor, scope: str, reader: StageState, axes: Sequence[Sequence[Axis]]
+) -> StageState:
+    """A copy of what one read takes at each value of some axes. For a window, that is im2col."""
+    op, action = _formula(reader, "cache a read of"), f"cache '{tensor.name}' for '{reader.name}'"
+    are_lists = isinstance(axes, list | tuple) and all(isinstance(x, list | tuple) for x in axes)
+    listed = [axis for group in axes for axis in group] if are_lists else []
+    own = {*op.axis, *op.reduce_axis}
+    are_own = are_lists and all(isinstance(x, Axis) and x in own for x in listed)
+    if not (are_own and all(axes) and len(set(listed)) == len(listed)):
+        raise ScheduleError(
+            f"cannot {action}: for each dimension, axes= takes a list of some of "
+            f"{[*op.axis, *op.reduce_axis]}, with none twice, and not {axes!r}."
+        )
+    body = _through_inlined(graph, op.body, graph.producer(tensor))
+    others = {axis for axis in own.difference(listed) if axis.extent.value != 1}
+    reads = (x for x in nodes(body) if isinstance(x, Read) and x.tensor is tensor)
+    chosen = [x for x in reads if others.isdisjoint(y for y in nodes([x]) if isinstance(y, Axis))]
+    if len(chosen) != 1 or chosen[0].needs_guard:
+        why = f"{len(chosen)} of its reads of that need only the axes {listed}, and one must"
+        why = why if len(chosen) != 1 else "the read is safe only under a condition or a check"
+        raise ScheduleError(f"cannot {action}: {why}.")
+
+    names = ("_".join(x.name for x in group) for group in axes)
+    dimensions = spatial_axes(names, (product(x.extent for x in group) for group in axes))
+    variables = {x.var: x for x in (*listed, *dimensions)}
+    values: dict[Axis, Expr] = {axis: from_index(axis.start) for axis in own}
+    place = []
+    for group, dimension in zip(axes, dimensions, strict=True):
+        extents = [axis.extent for axis in group]
+        digits = zip(group, unravel(dimension.var.index, extents), strict=True)
+        values |= {axis: from_index(axis.start + digit, variables) for axis, digit in digits}
+        offset = row_major([x.var.index - x.start for x in group], extents)
+        place.append(from_index(offset, variables))
+    cache = graph.add(ComputeOp(f"{tensor.name}.{scope}", dimensions, substitute(chosen, values)))
+    cache.scope, copy = scope, Read(cache.outputs[0], place)
+    body = rewrite(body, lambda node, _: copy if node is chosen[0] else None)
+    graph.set_formula(reader, ComputeOp(op.name, op.axis, body))
+    return cache
+
+
+def _through_inlined(graph: Graph, body: Sequence[Expr], source: StageState) -> Sequence[Expr]:
+    """A formula with those of the inlined stages in it that lead to `source`."""
+
+    def expanded(node: Expr, operands: list[Expr]) -> Expr | None:
+        if isinstance(node, Read) and node.safety is not Safety.CHECKED:
+            stage = graph.producer(node.tensor)
+            if stage.inlined and graph.feeds(source, stage) and not stage.formula.needs_a_scan:
+                element = element_of(stage.formula, Read(node.tensor, operands, node.safety))
+                return _through_inlined(graph, [element], source)[0]
+        return None
+
+    return merged(rewrite(body, expanded))
 
 
 def cache_write(graph: Graph, stage: StageState, scope: str) -> StageState:

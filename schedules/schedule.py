@@ -84,6 +84,7 @@ class Schedule:
         scope: str,
         readers: Source | Sequence[Source],
         reads: Sequence[int] | None = None,
+        axes: Sequence[Sequence[Axis]] | None = None,
     ) -> Tensor:
         """Make some stages read a copy of a tensor, which can be attached and laid out at will.
 
@@ -104,13 +105,18 @@ class Schedule:
             reads: Which of one reader's reads are to use the copy, if not all. Its distinct reads,
                 of any tensor, are numbered from 0 as they are written: in `A[i, k] * A[j, k]`,
                 `[1]` is `A[j, k]`. A read inside an index comes before the one that it indexes.
+            axes: In place of `reads`: for each dimension of the copy, the axes of one reader that
+                it counts through. The copy then has an element for each of their values, from the
+                one read that needs no other axis, even if it is made through inlined stages. For
+                `X[i + r, c]`, `[[i], [r, c]]` gives the matrix that makes a convolution a product.
 
         Returns:
             The copy.
 
         Raises:
             ScheduleError: If there are no readers, if one does not read the tensor directly, if
-                `reads` are not one reader's reads of the tensor, or if the scope is unknown.
+                `reads` or `axes` do not pick reads of the tensor in one reader, if a read by `axes`
+                needs a guard, or if the scope is unknown.
 
         Examples:
             >>> A = te.placeholder((10,), name="A")
@@ -124,9 +130,18 @@ class Schedule:
         states = list(dict.fromkeys(map(self._find, _listed(readers))))
         if not states:
             raise ScheduleError(f"cannot cache '{tensor.name}': no readers were given.")
-        cache = dataflow.cache_read(self._graph, tensor, checked_scope(scope), states, reads)
-        arguments = [tensor, scope, [x.outputs[0] for x in states]]
-        self._record("cache_read", arguments if reads is None else [*arguments, [*reads]], cache)
+        arguments: list[Any] = [tensor, checked_scope(scope), [x.outputs[0] for x in states]]
+        if axes is None:
+            cache = dataflow.cache_read(self._graph, tensor, scope, states, reads)
+            arguments += [] if reads is None else [[*reads]]
+        elif reads is not None or len(states) > 1:
+            raise ScheduleError(
+                f"cannot cache '{tensor.name}' by axes: give one reader, and no reads=."
+            )
+        else:
+            cache = dataflow.cache_by_axes(self._graph, tensor, scope, states[0], axes)
+            arguments += [None, [[AxisRef.of(states[0], x) for x in group] for group in axes]]
+        self._record("cache_read", arguments, cache)
         return cache.outputs[0]
 
     def cache_write(self, tensor: Tensor | Sequence[Tensor], scope: str) -> Any:

@@ -16,6 +16,7 @@ from schedules.layout import Layout, format_of
 from schedules.state import (
     SCOPES,
     THREADS,
+    Alignment,
     Attachment,
     Fuse,
     Graph,
@@ -43,7 +44,8 @@ _IDLE_PRAGMAS = (
     "parallel_barrier_when_finish",
 )
 _PRAGMAS = ("auto_unroll_max_step", "unroll", "vectorize", *_IDLE_PRAGMAS)
-_ONE_BUFFER = "a stage slides through one buffer, or takes turns between two. Choose one of them"
+_ONE_BUFFER = "a stage slides through one buffer, or takes turns among several. Choose one of them"
+_MOST_STAGES = 8
 _VERBS = {
     LoopKind.REVERSED: "reverse",
     LoopKind.UNROLLED: "unroll",
@@ -512,8 +514,8 @@ class Stage:
             threads: Ignored.
         """
 
-    def double_buffer(self) -> None:
-        """In a GPU's shared memory, fill the next iteration's region while this one's is read.
+    def double_buffer(self, stages: int = 2) -> None:
+        """In a GPU's shared memory, fill the next iterations' regions while this one's is read.
 
         ```text
         for k in range(n):   ->   fill S[0] for 0
@@ -524,8 +526,12 @@ class Stage:
 
         It has no effect on a CPU, nor if the stage needs what the same iteration computes.
 
+        Args:
+            stages: The buffers of the pipeline, of which all but one are being filled. The stages
+                at one attach point all get as many as any of them asks for.
+
         Raises:
-            ScheduleError: If the stage cannot move, or if it slides.
+            ScheduleError: If the stage cannot move or slides, or if `stages` is not from 2 to 8.
 
         Examples:
             >>> A, k = te.placeholder((4, 16), name="A"), te.reduce_axis((0, 16), name="k")
@@ -541,8 +547,11 @@ class Stage:
         self._check_movable("double-buffer")
         if self._state.slides:
             self._refuse("double-buffer", None, _ONE_BUFFER)
-        self._state.double_buffered = True
-        self._record("double_buffer")
+        if type(stages) is not int or not 2 <= stages <= _MOST_STAGES:
+            why = f"stages must be a whole number from 2 to {_MOST_STAGES}, not {stages!r}"
+            self._refuse("double-buffer", None, why)
+        self._state.pipeline_stages = stages
+        self._record("double_buffer", *[stages] * (stages > 2))
 
     def compute_at(self, parent: Stage, scope: Axis) -> None:
         """Compute, in each iteration of a consumer's loop, just the region that it reads.
@@ -640,7 +649,7 @@ class Stage:
         """
         if not self._state.attachment:
             self._refuse("slide", None, "it is not attached to a loop. Call compute_at first")
-        if self._state.double_buffered:
+        if self._state.pipeline_stages > 1:
             self._refuse("slide", None, _ONE_BUFFER)
         self._state.slides = True
         self._record("slide")
@@ -714,10 +723,12 @@ class Stage:
         Args:
             scope: `"shared"` by a block, `"local"` to a thread, or `"global"`. An attached
                 `"global"` stage is shared if threads divide its elements, and is otherwise local.
+                A `"local"` one that they divide stays in their registers, unless some read the
+                elements of others.
 
         Raises:
             ScheduleError: If the scope is unknown, or the stage cannot move. At lowering for a GPU,
-                if other threads would need the elements of a local stage.
+                if a shared stage would need what each thread has of a local one.
 
         Examples:
             >>> A = te.placeholder((9,), name="A")
@@ -784,7 +795,7 @@ class Stage:
         self._record("transform_layout", given, results=layout.stored_axes)
         return layout.stored_axes
 
-    def storage_align(self, axis: Axis, factor: int, offset: int) -> None:
+    def storage_align(self, axis: Axis, factor: int, offset: int, swizzle: bool = False) -> None:
         """Pad the storage so that the stride of `axis`, modulo `factor`, is `offset`.
 
         ```text
@@ -792,15 +803,23 @@ class Stage:
         ```
 
         The elements of a column then fall in different banks of a GPU's shared memory, or in
-        different sets of a CPU's cache.
+        different sets of a CPU's cache. A swizzle gets the same banks with no padding: each row is
+        rotated by `offset` more than the one before, within every `factor` of its elements.
+
+        ```text
+        B[i, j] is at 32 * i + j   ->   B[i, j] is at 32 * i + (j + i) % 32
+        ```
 
         Args:
             axis: One of the stored dimensions.
             factor: The modulus.
             offset: The remainder.
+            swizzle: Whether to rotate the rows in place of padding them. Rows of a symbolic length
+                stay as they are.
 
         Raises:
-            ScheduleError: If the stage cannot move, or `axis` is not one of its stored dimensions.
+            ScheduleError: If the stage cannot move, or `axis` is not one of its stored dimensions;
+                for a swizzle, the last but one.
 
         Examples:
             >>> B = te.compute((32, 32), lambda i, j: i + j, name="B")
@@ -816,8 +835,12 @@ class Stage:
             self._refuse("align", axis, why)
         factor = self._count("align", axis, "factor", factor)
         offset = self._count("align", axis, "offset", offset, least=0)
-        self._state.alignments[axis] = factor, offset
-        self._record("storage_align", axis, factor, offset)
+        if type(swizzle) is not bool:
+            self._refuse("align", axis, f"swizzle must be True or False, not {swizzle!r}")
+        if swizzle and axis not in Axes(self._state.stored_axes[-2:-1]):
+            self._refuse("align", axis, "a swizzle rotates rows, so it takes the last axis but one")
+        self._state.alignments[axis] = Alignment(factor, offset, swizzle)
+        self._record("storage_align", axis, factor, offset, **{"swizzle": True} if swizzle else {})
 
     def prefetch(self, tensor: Tensor, var: Axis, offset: int) -> None:
         """In each iteration of a loop, ask the cache for what a later iteration will use.

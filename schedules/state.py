@@ -87,6 +87,14 @@ class Attachment(NamedTuple):
     axis: Axis
 
 
+class Alignment(NamedTuple):
+    """The arguments of `storage_align`."""
+
+    factor: int
+    offset: int
+    swizzles: bool
+
+
 class PrefetchRequest(NamedTuple):
     tensor: Tensor
     axis: Axis
@@ -115,14 +123,14 @@ class StageState:
     attachment: Attachment | None = None
     attached: list[StageState] = field(default_factory=list)  # the stages inside its loops
     scope: str = "global"
-    double_buffered: bool = False
+    pipeline_stages: int = 1  # the buffers that it is filled into by turns
     slides: bool = False  # along its attach point
     # If it unpacks constants, at each call: for each dimension, the elements that share a word.
     unpacking_periods: tuple[int, ...] | None = None
     layout: Layout | None = None
     # The outputs of an extern have a shape each, and so a layout each.
     output_layouts: dict[Tensor, Layout] = field(default_factory=dict)
-    alignments: dict[Axis, tuple[int, int]] = field(default_factory=dict)
+    alignments: dict[Axis, Alignment] = field(default_factory=dict)
     prefetches: list[PrefetchRequest] = field(default_factory=list)
     unroll_limits: dict[Axis, int] = field(default_factory=dict)
     intrinsic: tuple[Axis, TensorIntrin] | None = None  # in place of that loop and those inside

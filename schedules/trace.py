@@ -189,7 +189,7 @@ class _PythonWriter:
                 return f"te.thread_axis({json.dumps(tag)})"
             case list():
                 return _list(list(map(self._value, value)))
-        return json.dumps(value)
+        return "None" if value is None else json.dumps(value)
 
     def _index(self, expr: Expr, local: Names) -> Snippet:
         match expr:

@@ -11,7 +11,7 @@ A vectorized loop is still a loop, whose variable is the lane. A *guard* is an `
 branch, or the index that it tests. A GPU's programs also have
 
     stmt  := Launch(stmt) | CooperativeFetch(buffers, stmt) | AllReduce(Load, ...) | Barrier
-           | Copy(Load = Load) | Fragment(value, ...)
+           | CommitFetches | Copy(Load = Load) | Fragment(Load = Load)
     value := Shuffle(value)
 """
 
@@ -288,13 +288,15 @@ class Launch:
     """One stage with all that is attached to it, as a GPU kernel.
 
     Once its loops are mapped onto the hardware, `body` is what each thread runs, `indices` has the
-    variable of each block and thread index in use, and `shared` all the block's buffers.
+    variable of each block and thread index in use, and `shared` all the block's buffers. If some
+    of those take turns in the same memory, `offsets` has the first byte of each.
     """
 
     name: str
     body: Stmt
     indices: Mapping[LoopKind, Var] = field(default_factory=dict)
     shared: tuple[Buffer, ...] = ()
+    offsets: tuple[int, ...] = ()
 
     def extent(self, kind: LoopKind) -> Index:
         var = self.indices.get(kind)
@@ -305,12 +307,13 @@ class Launch:
 class CooperativeFetch:
     """A block's threads fill shared buffers together, so all of them must get here.
 
-    One that runs `ahead` fills the half of a double buffer that nothing reads meanwhile.
+    It asks for so many `stages` of a pipeline. One that runs `ahead` fills a buffer of that
+    pipeline which nothing reads meanwhile.
     """
 
     buffers: tuple[Buffer, ...]
     body: Stmt
-    wants_double_buffer: bool = False
+    stages: int = 1
     ahead: bool = False
 
 
@@ -323,8 +326,19 @@ class AllReduce:
     across: frozenset[LoopKind]
 
 
+@dataclass(frozen=True, eq=False)
 class Barrier:
-    """No thread of the block goes on before all have arrived."""
+    """No thread of the block goes on before all have arrived.
+
+    Each first waits for its fetches, but for the latest groups that may stay `in_flight`. With
+    None, it waits for none.
+    """
+
+    in_flight: int | None = 0
+
+
+class CommitFetches:
+    """A thread's fetches since the last such statement become one group."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -334,23 +348,22 @@ class Copy:
     target: Load
     source: Load
     size: int
-    is_fetch: bool = False  # it may go on until the next barrier
+    is_fetch: bool = False  # it may go on until a barrier waits for it
 
 
 @dataclass(frozen=True, eq=False)
 class Fragment:
-    """A warp takes an operand of tensor cores into its lanes' registers.
+    """A warp takes so many 8×8 matrices from shared memory, for tensor cores: `ldmatrix`.
 
-    The arguments are the registers, the first element, the stride of rows, and the last row of a
-    left operand or column of a right one.
+    The arguments are a lane's registers, and the start of the row that it names.
     """
 
-    is_left: bool
+    count: int
     is_transposed: bool
     arguments: tuple[Value, ...]
 
 
-_GpuStmt = Launch | CooperativeFetch | AllReduce | Barrier | Copy | Fragment
+_GpuStmt = Launch | CooperativeFetch | AllReduce | Barrier | CommitFetches | Copy | Fragment
 Stmt = For | If | Block | Bind | Assign | Prefetch | Invoke | _GpuStmt
 
 NOTHING = Block(())

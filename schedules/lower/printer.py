@@ -30,6 +30,7 @@ class LoopPrinter:
         self.lines: list[str] = []
         self.names = Names()
         self.depth = 0
+        self._offsets: dict[ir.Buffer, int] = {}
 
     def function(
         self, name: str, parameters: Sequence[ir.Buffer], body: Stmt, remark: str = ""
@@ -63,7 +64,8 @@ class LoopPrinter:
             case ir.Block(body, buffers):
                 for buffer in buffers:
                     make = f"{buffer.scope}_buffer"
-                    self._line(f"{self._name(buffer)} = {make}({self._type(buffer)})")
+                    at = f", offset={self._offsets[buffer]}" if buffer in self._offsets else ""
+                    self._line(f"{self._name(buffer)} = {make}({self._type(buffer)}{at})")
                 for inner in body:
                     self._statement(inner)
                 if not body:
@@ -79,9 +81,10 @@ class LoopPrinter:
                 self._line(f"{', '.join(texts[:n])} = {', '.join(texts[n:])}")
             case ir.Invoke(callee, arguments):
                 self._call(self.names.of(callee, callee.name), arguments)
-            case ir.Fragment(is_left, _, arguments):
-                self._call("load_left" if is_left else "load_right", arguments)
-            case ir.Launch(name, body, indices, shared):
+            case ir.Fragment(count, is_transposed, arguments):
+                self._call(f"load_{count}_matrices{'_transposed' * is_transposed}", arguments)
+            case ir.Launch(name, body, indices, shared, offsets):
+                self._offsets |= zip(shared, offsets, strict=False)
                 extents = (
                     f"{self.names.of(x, x.name)} in {kind.value}({self._index(stmt.extent(kind))})"
                     for kind, x in indices.items()
@@ -95,8 +98,10 @@ class LoopPrinter:
             case ir.AllReduce(totals, _, across):
                 along = sorted(kind.value for kind in across)
                 self._line(f"all_reduce({', '.join([*self._texts(*totals), *along])})")
-            case ir.Barrier():
-                self._line("barrier()")
+            case ir.Barrier(in_flight):
+                self._line(f"barrier(in_flight={in_flight})" if in_flight else "barrier()")
+            case ir.CommitFetches():
+                self._line("commit_fetches()")
             case ir.Copy(target, source, size, is_fetch):
                 to, origin = self._texts(target, source)
                 verb = "fetch" if is_fetch else "copy"

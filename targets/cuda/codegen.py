@@ -18,6 +18,7 @@ host's compiler can build the very same text for the emulator.
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence, Set
 from contextlib import contextmanager
@@ -26,8 +27,9 @@ from typing import NamedTuple
 
 from schedules.errors import ScheduleError
 from schedules.lower import ir
-from schedules.lower.gpu.fragments import COLUMNS, TRANSPOSED, tensor_core
-from schedules.lower.gpu.vectors import WIDEST_ACCESS, common_factor
+from schedules.lower.gpu.fragments import TRANSPOSED, tensor_core
+from schedules.lower.gpu.overlays import aligned_bytes
+from schedules.lower.gpu.vectors import WIDEST_ACCESS
 from schedules.lower.program import Program
 from schedules.state import THREADS, LoopKind
 from targets.cuda.description import MOST_LOCAL_BYTES, STATIC_SHARED_BYTES, GpuDescription
@@ -131,16 +133,19 @@ class _KernelWriter:
 
     def _declare_shared(self) -> tuple[int, int]:
         """The bytes in all, and those that are dynamic: all or none of them."""
-        sizes = [-(-self._bytes(x) // WIDEST_ACCESS) * WIDEST_ACCESS for x in self.launch.shared]
-        is_dynamic = sum(sizes) > STATIC_SHARED_BYTES
-        for n, buffer in enumerate(self.launch.shared):
+        shared = self.launch.shared
+        sizes = [self._bytes(x) and aligned_bytes(x) for x in shared]
+        offsets = self.launch.offsets or [0, *itertools.accumulate(sizes)]
+        total = max(map(sum, zip(offsets, sizes, strict=False)), default=0)
+        is_dynamic = total > STATIC_SHARED_BYTES or total < sum(sizes)
+        for buffer, offset in zip(shared, offsets, strict=False):
             if is_dynamic:
                 pointer = f"{STORED_TYPES[buffer.dtype]}*"
-                address = f"({pointer})(tw::dynamic_shared() + {sum(sizes[:n])})"
+                address = f"({pointer})(tw::dynamic_shared() + {offset})"
                 self._line(f"{pointer} const {self._name(buffer)} = {address};")
             else:
                 self._line(f"__shared__ {_ALIGNED}{self._array(buffer)};")
-        return sum(sizes), sum(sizes) * is_dynamic
+        return total, total * is_dynamic
 
     def _bytes(self, buffer: ir.Buffer) -> int:
         if buffer.size.terms:
@@ -195,20 +200,19 @@ class _KernelWriter:
                 self._assign(stmt)
             case ir.Copy(target, source, size, is_fetch):
                 self._call(f"{'fetch' if is_fetch else 'copy'}<{size}>", [target, source])
-            case ir.Barrier():
-                if self.fetches:
-                    self._line("tw::finish_fetches();")
+            case ir.Barrier(in_flight):
+                if self.fetches and in_flight is not None:
+                    self._call(f"finish_groups<{in_flight}>" if in_flight else "finish_fetches", [])
                 self._line("__syncthreads();")
-            case ir.Fragment(is_left, is_transposed, arguments):
-                flags = [_is_in_rows(stmt)] + ([] if is_left else [is_transposed])
-                name = f"load_{'left' if is_left else 'right'}<{', '.join(map(str, flags))}>"
-                self._call(name.lower(), arguments)
+            case ir.CommitFetches() if self.fetches:
+                self._call("commit_fetches", [])
+            case ir.Fragment(count, is_transposed, arguments):
+                self._call(f"load_matrices<{count}, {str(is_transposed).lower()}>", arguments)
             case ir.Invoke(callee, arguments):
                 self._call(callee.name.removesuffix(TRANSPOSED), arguments)
 
     def _call(self, function: str, arguments: Sequence[ir.Value]) -> None:
         texts = [f"&{self.values.element(x)}" for x in arguments if isinstance(x, ir.Load)]
-        texts += [self.values.index(x.index).text for x in arguments if isinstance(x, ir.Position)]
         self._line(f"tw::{function}({', '.join(texts)});")
 
     def _declare_private(self, buffer: ir.Buffer) -> None:
@@ -245,19 +249,6 @@ class _KernelWriter:
             case _:
                 for target, text in zip(stmt.targets, self.values.stored(stmt.values), strict=True):
                     self._line(f"{self.values.element(target)} = {text};")
-
-
-def _is_in_rows(fragment: ir.Fragment) -> bool:
-    """Whether one instruction can load it: that takes whole, aligned rows of shared memory."""
-    _, first, stride, last = fragment.arguments
-    assert isinstance(first, ir.Load)
-    assert isinstance(stride, ir.Position) and isinstance(last, ir.Position)
-    run = WIDEST_ACCESS // dtypes.size_of(first.dtype)
-    is_aligned = all(common_factor(x) % run == 0 for x in (first.indices[0], stride.index))
-    # It can transpose only 16-bit elements, and then takes all the columns.
-    can_transpose = first.dtype in dtypes.HALVES and last.index.low == COLUMNS - 1
-    is_in_order = fragment.is_left or fragment.is_transposed or can_transpose
-    return first.buffer.scope == "shared" and is_aligned and is_in_order
 
 
 def _parameter_type(x: ir.Buffer | Var, written: Set[ir.Buffer]) -> str:

@@ -46,7 +46,7 @@ constexpr unsigned WITHOUT_ORDERING = 1;  // a switch that tells ThreadSanitizer
 
 enum State { READY, AT_BARRIER, AT_WARP, DONE };
 
-struct Fetch { void* to; const void* from; int size; };
+struct Fetch { void* to; const void* from; int size, group; };
 
 struct Thread {
   ucontext_t context;
@@ -57,7 +57,7 @@ struct Thread {
   int line;
   unsigned words[6];  // what it offers the other lanes of its warp
   Fetch fetches[MOST_FETCHES];
-  int fetch_count;
+  int fetch_count, groups;
   const void* latest_site;
   bool is_active;  // whether it has touched global or shared memory
 };
@@ -113,7 +113,7 @@ void thread_main() {
 
 void prepare(Thread& thread) {
   const bool is_between_blocks = thread.state == DONE;
-  thread.state = READY, thread.fetch_count = 0;
+  thread.state = READY, thread.fetch_count = thread.groups = 0;
   thread.latest_site = nullptr, thread.is_active = false;
   if (is_between_blocks) return;
   if (!thread.stack) thread.stack = (char*)zero_pages(STACK_BYTES);
@@ -363,14 +363,21 @@ void fetch(void* to, const void* from, int size) {
   observe(CALLER, from, size, LOAD), observe(CALLER + 1, to, size, STORE);
   if (current->fetch_count == MOST_FETCHES) finish_fetches();
   watched_copy(to, ones, size);
-  current->fetches[current->fetch_count++] = {to, from, size};
+  current->fetches[current->fetch_count++] = {to, from, size, current->groups};
 }
 
-void finish_fetches() {
+void commit_fetches() { current->groups++; }
+
+// From cp.async.wait_group in the PTX manual. Nothing arrives before it has to.
+void finish_groups(int in_flight) {
+  int left = 0;
   for (Fetch* x = current->fetches; x < current->fetches + current->fetch_count; x++)
-    watched_copy(x->to, x->from, x->size);
-  current->fetch_count = 0;
+    if (x->group < current->groups - in_flight) watched_copy(x->to, x->from, x->size);
+    else current->fetches[left++] = *x;
+  current->fetch_count = left;
 }
+
+void finish_fetches() { commit_fetches(), finish_groups(0); }
 
 char* dynamic_shared() { return dynamic_shared_buffer.bytes; }
 

@@ -71,13 +71,15 @@ void mma(bool signed_a, bool signed_b, int* c, const unsigned* a, const unsigned
 int dot(bool signed_a, bool signed_b, unsigned a, unsigned b, int c);
 void load_matrices(int count, bool transposed, unsigned* words, const void* row);
 void fetch(void* to, const void* from, int size);
-void finish_fetches();
+void finish_fetches(), commit_fetches(), finish_groups(int in_flight);
 char* dynamic_shared();
 
 template <int count, bool transposed>
-inline void load_matrices(unsigned* words, const void* first, int offset) {
-  load_matrices(count, transposed, words, (const char*)first + offset);
+inline void load_matrices(unsigned* words, const void* row) {
+  load_matrices(count, transposed, words, row);
 }
+
+template <int in_flight> inline void finish_groups() { finish_groups(in_flight); }
 
 template <int size> inline void fetch(void* to, const void* from) { fetch(to, from, size); }
 

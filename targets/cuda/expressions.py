@@ -177,6 +177,14 @@ class ExpressionWriter:
         assert isinstance(node, ir.Apply)
         if (chain := words.dot_chain(node)) and all(x.op in LANE_TABLE for x in chain.dots):
             return (yield from self._dots(chain))
+        if node.op is Op.WORD and all(_is_rounded_float(x) for x in node.operands):
+            floats = yield from each(self._value(x.operands[0]) for x in node.operands)
+            name = f"tw::to_{STORED_TYPES[node.operands[0].dtype]}_pair"
+            return Snippet(f"{name}({', '.join(x.text for x in floats)})")
+        first = node.operands[0]
+        if node.op is Op.VIEW and isinstance(first, ir.Load) and first.dtype in HALVES:
+            bits = f"tw::bits_as<{STORED_TYPES[node.dtype]}>({self.element(first)})"
+            return _widened(Snippet(bits), node.dtype)  # with no trip through a float
         if node.op in words.OPERATIONS:
             self._uses.update(node.operands)  # each word is read once for each of its fields
             return (yield from self._value(words.written_out(node)))
@@ -237,6 +245,11 @@ class ExpressionWriter:
         if function := functions.get(type(atom)):
             return Snippet(f"tw::{function}<{c_type}>({', '.join(code.text for code in codes)})")
         return Snippet(f"({c_type})" + " * ".join(code.within(UNARY) for code in codes), PRODUCT)
+
+
+def _is_rounded_float(value: ir.Value) -> bool:
+    is_cast = isinstance(value, ir.Apply) and value.op is Op.CAST
+    return is_cast and value.dtype in HALVES and value.operands[0].dtype == "float32"
 
 
 def _is_wide(atom: Atom) -> bool:

@@ -34,6 +34,16 @@ TW_INLINE u16 to_float16(float x) {
   return bits;
 }
 
+#if __CUDA_ARCH__ >= 800
+#define TW_ROUNDS_PAIRS
+TW_INLINE u32 round_pair(bool brain, float low, float high) {
+  u32 word;
+  if (brain) asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  else asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  return word;
+}
+#endif
+
 TW_INLINE u32 shuffle(u32 word, int distance) { return __shfl_xor_sync(~0u, word, distance); }
 
 #define TW_MMA(kind, sum)                                                        \
@@ -65,20 +75,20 @@ TW_INLINE i32 dot(bool signed_a, bool signed_b, u32 a, u32 b, i32 c) {
   return c;
 }
 
-// 8×8 matrices of 16-bit elements from shared memory. Lane n names row n % 8 of matrix n / 8, by
-// its `offset` in bytes. It gets a word of each: the pair n % 4 of row n / 4, or if `transposed` of
-// that column.
-template <int count, bool transposed>
-TW_INLINE void load_matrices(u32* words, const void* first, int offset) {
-  const u32 address = (u32)__cvta_generic_to_shared(first) + offset;
+// 8×8 matrices of 16-bit elements from shared memory. Lane n names `row` n % 8 of matrix n / 8. It
+// gets a word of each: the pair n % 4 of row n / 4, or if `transposed` of that column.
+template <int count, bool transposed> TW_INLINE void load_matrices(u32* words, const void* row) {
 #define TW_LOAD(shape, operands, ...)                                      \
   asm volatile("ldmatrix.sync.aligned.m8n8." shape ".shared.b16 " operands \
-               : __VA_ARGS__ : "r"(address) : "memory")
-  if (count == 4)
-    TW_LOAD("x4", "{%0, %1, %2, %3}, [%4];",
-            "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]));
-  else if (transposed) TW_LOAD("x2.trans", "{%0, %1}, [%2];", "=r"(words[0]), "=r"(words[1]));
-  else TW_LOAD("x2", "{%0, %1}, [%2];", "=r"(words[0]), "=r"(words[1]));
+               : __VA_ARGS__ : "r"((u32)__cvta_generic_to_shared(row)) : "memory")
+#define TW_LOAD_2(shape) TW_LOAD(shape, "{%0, %1}, [%2];", "=r"(words[0]), "=r"(words[1]))
+#define TW_LOAD_4(shape)                    \
+  TW_LOAD(shape, "{%0, %1, %2, %3}, [%4];", \
+          "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3]))
+  if (count == 4 && transposed) TW_LOAD_4("x4.trans");
+  else if (count == 4) TW_LOAD_4("x4");
+  else if (transposed) TW_LOAD_2("x2.trans");
+  else TW_LOAD_2("x2");
 }
 
 template <int size> struct Bytes;
@@ -112,6 +122,19 @@ TW_INLINE void finish_fetches() {
 #endif
 }
 
+// Fetches may also be waited for by groups, oldest first. Those in no group yet are not.
+TW_INLINE void commit_fetches() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.commit_group;" ::: "memory");
+#endif
+}
+
+template <int in_flight> TW_INLINE void finish_groups() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.wait_group %0;" :: "n"(in_flight) : "memory");
+#endif
+}
+
 TW_INLINE char* dynamic_shared() {
   extern __shared__ __align__(16) char memory[];
   return memory;
@@ -120,10 +143,13 @@ TW_INLINE char* dynamic_shared() {
 }  // namespace hardware
 #endif
 
+using hardware::commit_fetches;
 using hardware::copy;
 using hardware::dynamic_shared;
 using hardware::fetch;
 using hardware::finish_fetches;
+using hardware::finish_groups;
+using hardware::load_matrices;
 
 template <class To, class From> TW_INLINE To bits_as(From x) {
   To y;
@@ -145,10 +171,20 @@ TW_INLINE float widen(f16 x) { return hardware::from_float16(x.bits); }
 TW_INLINE float widen(bf16 x) { return bits_as<float>((u32)x.bits << 16); }
 TW_INLINE f16 to_f16(float x) { return {hardware::to_float16(x)}; }
 TW_INLINE f16 to_f16(double x) { return to_f16(to_odd(x)); }
+
+// A pair is a word, with the first number in its lower half.
+#ifdef TW_ROUNDS_PAIRS
+TW_INLINE u32 to_f16_pair(float a, float b) { return hardware::round_pair(false, a, b); }
+TW_INLINE u32 to_bf16_pair(float a, float b) { return hardware::round_pair(true, a, b); }
+TW_INLINE bf16 to_bf16(float x) { return {(u16)to_bf16_pair(x, 0)}; }
+#else
 TW_INLINE bf16 to_bf16(float x) {
   const u32 bits = bits_as<u32>(x);
   return {(u16)(x != x ? 0x7FC0 : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16)};
 }
+TW_INLINE u32 to_f16_pair(float a, float b) { return to_f16(a).bits | (u32)to_f16(b).bits << 16; }
+TW_INLINE u32 to_bf16_pair(float a, float b) { return to_bf16(a).bits | (u32)to_bf16(b).bits << 16; }
+#endif
 TW_INLINE bf16 to_bf16(double x) { return to_bf16(to_odd(x)); }
 
 // Integers wrap around. Arithmetic on unsigned words says so, where C++ would leave it undefined.
@@ -270,47 +306,8 @@ TW_INLINE i32 dot_int8(u32 a, u32 b, i32 c) { return hardware::dot(true, true, a
 TW_INLINE i32 dot_uint8(u32 a, u32 b, i32 c) { return hardware::dot(false, false, a, b, c); }
 TW_INLINE i32 dot_uint8_int8(u32 a, u32 b, i32 c) { return hardware::dot(false, true, a, b, c); }
 
-TW_INLINE u32 bits_of(f16 x) { return x.bits; }
-TW_INLINE u32 bits_of(bf16 x) { return x.bits; }
-TW_INLINE u32 bits_of(i8 x) { return (u8)x; }
-TW_INLINE u32 bits_of(u8 x) { return x; }
-TW_INLINE u32 bits_of(u32 x) { return x; }
-
-// The nth word along a row or a column, whose elements are `step` apart.
-template <class T> TW_INLINE u32 word_at(const T* first, int n, i64 step) {
-  constexpr int count = 4 / sizeof(T);
-  u32 word = 0;
-  for (int k = 0; k < count; k++) word |= bits_of(first[(n * count + k) * step]) << k * 32 / count;
-  return word;
-}
-
-// The whole warp calls what follows. Each lane holds a few words of each operand and 4 of the
-// sums, as PTX's mma lays down. Rows and columns beyond the `last` are not read, and their sums
-// mean nothing. `in_rows` promises shared memory, in whole rows aligned to 16 bytes.
-
-// 16 rows of 8 words.
-template <bool in_rows, class T>
-TW_INLINE void load_left(u32* words, const T* a, i64 stride, int last) {
-  const int lane = threadIdx.x % 32, row_bytes = (int)(stride * sizeof(T));
-  if (in_rows)
-    return hardware::load_matrices<4, false>(
-        words, a, minimum(lane % 16, last) * row_bytes + lane / 16 * 16);
-  for (int n = 0; n < 4; n++)
-    words[n] = word_at(a + minimum(lane / 4 + n % 2 * 8, last) * stride, lane % 4 + n / 2 * 4, 1);
-}
-
-// 8 columns of 8 words, each of which is a row in memory if it is `transposed`.
-template <bool in_rows, bool transposed, class T>
-TW_INLINE void load_right(u32* words, const T* b, i64 stride, int last) {
-  const int lane = threadIdx.x % 32, row_bytes = (int)(stride * sizeof(T));
-  const int row = transposed ? minimum(lane % 8, last) : lane % 16;
-  if (in_rows)
-    return hardware::load_matrices<2, !transposed>(
-        words, b, row * row_bytes + transposed * (lane & 8) * 2);
-  b += minimum(lane / 4, last) * (transposed ? stride : 1);
-  for (int n = 0; n < 2; n++) words[n] = word_at(b, lane % 4 + n * 4, transposed ? 1 : stride);
-}
-
+// The whole warp calls these. Each lane holds a few words of each operand and 4 of the sums, as
+// PTX's mma lays down.
 #define TW_TILE_PRODUCT(name, Sum, ...)                               \
   TW_INLINE void name(const u32* left, const u32* right, Sum* sums) { \
     hardware::mma(__VA_ARGS__, sums, left, right);                    \

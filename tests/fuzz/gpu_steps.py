@@ -2,6 +2,7 @@
 
 import te
 from schedules.state import BLOCKS, BOUND, THREADS, LoopKind
+from te.lang.expr import nodes
 from tests.fuzz import steps
 
 THREAD_COUNTS = (2, 3, 4, 8, 16, 32, 32, 48, 64)
@@ -65,7 +66,43 @@ def stage_in_shared(pick):
 
 def double_buffer(pick):
     _, stage = pick.stage(lambda x: x.attachment and x.scope == "shared")
-    stage.double_buffer()
+    stage.double_buffer(pick.rng.choice((2, 2, 3, 4)))
+
+
+def swizzle(pick):
+    state, stage = pick.stage(lambda x: x.attachment and len(x.stored_axes) > 1)
+    factor, offset = pick.rng.choice((2, 4, 6, 8, 32)), pick.rng.choice((1, 1, 2, 3, 4))
+    stage.storage_align(pick.one(state.stored_axes[-2:-1]), factor, offset, swizzle=True)
+
+
+def stage_by_axes(pick):
+    """A copy with an element for each value of a reader's axes, some of them fused."""
+    state, stage = pick.stage(lambda x: x.op.input_tensors and x.loops)
+    read = pick.one(getattr(state.op, "reads", ()), lambda x: x.operands)
+    axes = [x for x in nodes([read]) if isinstance(x, te.Axis)]
+    pick.rng.shuffle(axes)
+    cut = pick.rng.randrange(len(axes) + 1)
+    groups = [group for group in (axes[:cut], axes[cut:]) if group]
+    copy = pick.s[pick.s.cache_read(read.tensor, "shared", [state.op], axes=groups)]
+    yield
+    copy.compute_at(stage, pick.loop(state))
+
+
+def divide_alike(pick):
+    """Threads divide a stage and its local producer, so that each may read only its own part."""
+    state, stage = pick.stage(lambda x: x.op.input_tensors and x.loops and not x.kinds)
+    tensor, count = pick.one(state.op.input_tensors, lambda x: x.ndim), pick.rng.choice((2, 4, 8))
+    copy = pick.s[pick.s.cache_read(tensor, "local", [state.op])]
+    yield
+    outer, inner = stage.split(pick.free_loop(state, lambda x: not x.is_reduction), count)
+    yield
+    stage.bind(inner, _index(THREADS[0]))
+    yield
+    copy.compute_at(stage, pick.rng.choice((outer, inner)))
+    yield
+    _, inner = copy.split(pick.rng.choice(copy.leaf_iter_vars), count)
+    yield
+    copy.bind(inner, _index(THREADS[0]))
 
 
 def _index(kind):
@@ -87,5 +124,8 @@ GPU_STEPS = {
     virtual_threads: (4, 1),
     share_reduction: (8, 4),
     stage_in_shared: (3, 14),
-    double_buffer: (1, 14),
+    double_buffer: (2, 30),
+    swizzle: (1, 8),
+    stage_by_axes: (4, 4),
+    divide_alike: (6, 2),
 }

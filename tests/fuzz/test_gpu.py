@@ -17,7 +17,7 @@ def passed(seeds, target):
 def test_random_schedules_and_points_of_the_tuners_space_give_the_evaluators_answer(gpu):
     outcomes = passed(range(100), gpu)
     own = {name: n for name, n in kernels_changed(outcomes).items() if hasattr(gpu_steps, name)}
-    assert len(own) == 6 and min(own.values()) >= 3, own
+    assert len(own) == 9 and min(own.values()) >= 3, own
     assert min((features := kernels_with(outcomes)).values()) >= 3, features
 
 

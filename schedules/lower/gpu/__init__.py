@@ -1,7 +1,18 @@
 """Lowering for a GPU: from loops bound to blocks and threads to the program of one thread."""
 
 from schedules.lower import data_bounds, passes, words
-from schedules.lower.gpu import barriers, fetches, guards, shuffles, threads, vectors, virtual
+from schedules.lower.gpu import (
+    barriers,
+    fetches,
+    guards,
+    overlays,
+    pipelining,
+    registers,
+    shuffles,
+    threads,
+    vectors,
+    virtual,
+)
 from schedules.lower.gpu.backend import GpuBackend
 from schedules.lower.pipeline import Pipeline, on_launches, on_loops
 
@@ -14,12 +25,14 @@ def pipeline() -> Pipeline:
             on_launches(threads.bind_free_loops),
             on_launches(guards.sink_guards),
             on_launches(guards.drop_idle_guards),
+            on_launches(registers.keep_in_registers),
             # From here on the body of a launch is what one thread runs.
             on_launches(threads.map_threads),
             on_launches(virtual.inject_virtual_threads),
             on_loops(passes.check_unrolling),
             on_launches(shuffles.expand_all_reduces),
-            on_launches(barriers.double_buffer),
+            on_launches(pipelining.double_buffer),
+            on_launches(overlays.overlay_buffers),
             # Every access to shared memory is now in its place.
             on_launches(barriers.insert_barriers),
             on_loops(data_bounds.hoist_data_bounds),

@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 
 from schedules.lower.gpu.bindings import (
+    DIVIDED,
     check_attached_scan,
     check_bindings,
     memory_of,
@@ -42,7 +43,15 @@ class GpuBackend(Backend):
         return self.longest_run if is_large else LONGEST_RUN
 
     def scope(self, stage: StageState) -> str:
-        return memory_of(stage)
+        memory = memory_of(stage)
+        return (
+            DIVIDED
+            if memory == "shared" and stage.scope == "local" and not stage.slides
+            else memory
+        )
+
+    def serves_block(self, stage: StageState) -> bool:
+        return memory_of(stage) == "shared"
 
     def check(self, nest: Nest, readers: Sequence[Reader]) -> None:
         check_bindings(nest, readers)
@@ -57,7 +66,7 @@ class GpuBackend(Backend):
 
     def attached(self, stage: StageState, buffers: Sequence[Buffer], loops: Stmt) -> Stmt:
         if memory_of(stage) == "shared":
-            return CooperativeFetch(tuple(buffers), loops, stage.double_buffered)
+            return CooperativeFetch(tuple(buffers), loops, stage.pipeline_stages)
         return loops
 
     def reduce(
@@ -69,4 +78,4 @@ class GpuBackend(Backend):
     ) -> Stmt:
         if runs_on_tensor_cores(stage):
             return in_fragments(stage, reduction, loops, guards)
-        return reduction.statement(loops, guards)
+        return reduction.with_invariants(loops, guards, in_tile=True).statement(loops, guards)

@@ -1,27 +1,27 @@
 """Which memory holds a stage on a GPU, and which bindings leave every thread the right values.
 
     a stage at the root                                   global
-    an attached one whose elements threads divide         shared
+    an attached one whose elements threads divide         shared, or if it asks: see `registers`
     an attached one that asks to be shared                shared
     any other attached one                                local: each thread has its own
 
 A schedule may not change the answer, so bindings that would are refused here. One example is a
-local stage that thread 0 computes a part of, and thread 1 reads that part.
+local stage that differs from thread to thread, and that a shared stage needs for them all.
 """
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Iterator, Sequence
 from typing import NoReturn
 
 from schedules.errors import ScheduleError
 from schedules.lower.nest.nests import Nest, Reader
-from schedules.state import BLOCKS, BOUND, THREADS, WITHIN_BLOCK, LoopKind, StageState, loop_offsets
-from te.arith import ZERO
+from schedules.state import BLOCKS, BOUND, THREADS, WITHIN_BLOCK, StageState
 from te.lang.expr import Axis
 
-WARP = 32
+WARP, QUAD = 32, 4  # the lanes of a quad hold a row of the sums of tensor cores
+# The scope of a local stage whose elements threads divide, until it is known who reads each.
+DIVIDED = "divided"
 TENSOR_CORE_PREFIX = "mma_"
 
 
@@ -36,6 +36,11 @@ def runs_on_tensor_cores(stage: StageState) -> bool:
     return stage.intrinsic is not None and stage.intrinsic[1].name.startswith(TENSOR_CORE_PREFIX)
 
 
+def keeps_sums_in_lanes(stage: StageState) -> bool:
+    """If so, its quads take threadIdx.x and their rows threadIdx.y, which readers can bind too."""
+    return runs_on_tensor_cores(stage) and stage.scope == "local" and bool(stage.attachment)
+
+
 def check_bindings(nest: Nest, readers: Sequence[Reader]) -> None:
     """Refuse bindings under which some thread would compute or read the wrong values."""
     stage = nest.stage
@@ -45,15 +50,16 @@ def check_bindings(nest: Nest, readers: Sequence[Reader]) -> None:
             _refuse(stage, axis, why)
     _check_reduction_is_inside(stage)
     if runs_on_tensor_cores(stage):
+        count = 2 if keeps_sums_in_lanes(stage) else 1
+        lanes, warps = (
+            " and ".join(x.value for x in xs) for xs in (THREADS[:count], THREADS[count:])
+        )
         for axis, kind in stage.kinds.items():
-            if kind is LoopKind.THREAD_X or (kind in THREADS and axis.is_reduction):
-                why = "its intrinsic takes threadIdx.x for the lanes of a warp, and the whole sum"
-                _refuse(stage, axis, f"{why}. Bind warps to threadIdx.y and threadIdx.z")
+            if kind in THREADS[:count] or (kind in THREADS and axis.is_reduction):
+                why = f"its intrinsic takes {lanes} for the lanes of a warp, and the whole sum"
+                _refuse(stage, axis, f"{why}. Bind warps to {warps}")
     if memory_of(stage) == "local":
         _check_local(stage, [reader.nest.stage for reader in readers])
-    if stage.scope == "local" and stage.attachment and _divided(stage):
-        for reader in readers:
-            _check_reads_own_element(nest, reader)
 
 
 def check_attached_scan(
@@ -70,24 +76,6 @@ def check_attached_scan(
                 "scan at the root, where each step is a launch."
             )
     _check_local(scan, [reader.nest.stage for reader in readers])
-
-
-def _check_reads_own_element(nest: Nest, reader: Reader) -> None:
-    """Where threads divide a local stage, the one that reads an element has computed it."""
-    stage, access = nest.stage, reader.nest.in_loops(reader.indices)
-    starts = (first for first, _ in nest.region.bounding_box)
-    roots = dict(zip(stage.stored_axes, map(operator.sub, access, starts), strict=True))
-    offsets = loop_offsets(stage.relations, nest.extents, roots)
-    thread = {loop.kind: loop.index for loop in reader.nest.around + reader.nest.loops}
-    if runs_on_tensor_cores(stage) or any(
-        offsets[axis] != thread.get(kind, ZERO)
-        for axis, kind in stage.kinds.items()
-        if kind in THREADS and not axis.is_reduction
-    ):
-        raise ScheduleError(
-            f"cannot keep '{stage.name}' in local memory: threads divide its elements, and some "
-            "read those of others. Use set_scope('shared')."
-        )
 
 
 def _check_reduction_is_inside(stage: StageState) -> None:

@@ -2,18 +2,19 @@
 
 The rows and the columns are 32 bytes deep: 16 floats of 16 bits, or 32 bytes. The operands
 and the sums are *fragments*: matrices that are spread over the registers of a warp's 32 lanes, in
-an arrangement that the PTX manual gives, and that is the same for both. So a tensorized tile is
-not just a call. Its sums stay in the lanes for the whole reduction:
+an arrangement that the PTX manual gives. So a tensorized tile is not just a call. Its sums stay in
+the lanes for the whole reduction:
 
     for ko in range(n):                 ->   sums = 0
         for i, j, k in 16 × 8 × 16:          for ko in range(n):
-            C[i, j] += A[..] * B[..]             load_left(a, &A[...])
-                                                 load_right(b, &B[...])
+            C[i, j] += A[..] * B[..]             a, b = each lane's words of A and of B
                                                  mma(a, b, sums)
                                              each lane stores its 4 sums in C
 
-Tiles side by side share the operands that they have in common. Where the reduction ends within a
-tile, each lane adds the remaining terms to its own sums with ordinary arithmetic.
+Tiles side by side share the operands that they have in common; `operands` loads those. A term that
+does not count, as past the end of the reduction, is 0 in both. That will not do if it counts for
+some sums and not for others, since 0 times infinity is NaN. A tile that such a mask cuts takes its
+terms one at a time, and each lane adds only the products that count.
 
 Bytes that `pack_terms` has put into words are the same to the instruction, so such a stage is
 matched with the pattern in words: 8 terms, each a dot.
@@ -24,20 +25,33 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NoReturn
 
 import te
 from schedules.errors import ScheduleError
 from schedules.lower import ir
-from schedules.lower.build import all_of, block, holds, substitute, when
-from schedules.lower.gpu.bindings import TENSOR_CORE_PREFIX, WARP
+from schedules.lower.build import (
+    all_of,
+    block,
+    choose,
+    conjuncts,
+    holds,
+    holds_throughout,
+    is_zero,
+    substitute,
+    when,
+)
+from schedules.lower.gpu.bindings import QUAD, TENSOR_CORE_PREFIX, WARP, keeps_sums_in_lanes
+from schedules.lower.gpu.operands import Operand, Warp, new_loop
 from schedules.lower.ir import Stmt, Value
-from schedules.lower.nest.loops import Loop, necessary, wrap
+from schedules.lower.nest.conditions import somewhere, split_condition
+from schedules.lower.nest.loops import Loop, wrap
 from schedules.lower.nest.reductions import Reduction
 from schedules.lower.nest.tensorize import PatternMatcher
-from schedules.lower.words import dot_chain
+from schedules.lower.words import DOT_OPERATIONS
 from schedules.state import LoopKind, StageState
 from schedules.words.dots import DOTS, WORD
-from te.arith import ZERO, Index, Var, lowest, minimum
+from te.arith import ZERO, Index
 from te.lang.dtypes import HALVES, size_of
 from te.lang.expr import Call, Op
 from te.lang.intrinsic import TensorIntrin
@@ -45,7 +59,6 @@ from te.lang.intrinsic import TensorIntrin
 ROWS, COLUMNS, DEPTH_BYTES = 16, 8, 32
 TRANSPOSED = "_transposed"
 
-_LEFT_WORDS, _RIGHT_WORDS = 4, 2
 _DOT_OF: dict[tuple[str, ...], Op] = {dot[:2]: op for op, dot in DOTS.items()}
 
 
@@ -53,7 +66,9 @@ def tensor_core_name(fields: Sequence[str]) -> str:
     return TENSOR_CORE_PREFIX + "_".join(dict.fromkeys(fields))
 
 
-def tensor_core(fields: tuple[str, ...], transposed: bool, in_words: bool = False) -> TensorIntrin:
+def tensor_core(
+    fields: tuple[str, ...], transposed: bool = False, in_words: bool = False
+) -> TensorIntrin:
     """`c[i, j] += a[i, k] * b[k, j]` in 32 bits; or if it is `transposed`, with `b[j, k]`."""
     left, right = (WORD, WORD) if in_words else fields
     depth, wide = DEPTH_BYTES // size_of(left), "float32" if fields[0] in HALVES else "int32"
@@ -76,74 +91,167 @@ def in_fragments(
     stage: StageState, reduction: Reduction, loops: Sequence[Loop], guards: Sequence[Index]
 ) -> Stmt:
     """The reduction over `loops`, of which the innermost are tensorized."""
-    tile, r = [loop for loop in loops if loop.tensorized], reduction
     outer = [_unrolled(loop) for loop in loops if not loop.tensorized]
-    tiles = [loop for loop in outer if not loop.reduces]
-    own = [loop for loop in tile if not loop.reduces and loop.extent.value != 1]
-    depth = [loop for loop in tile if loop.reduces and loop.extent.value != 1]
-    terms = [_fused(source) for source in r.sources]
-    accumulator = ir.Buffer.dense("c", terms[0].dtype, [x.extent for x in own])
-    whole = ir.Load(accumulator, [x.index for x in own])
-    if not (isinstance(r.where, ir.Literal) and r.where.number) or len(terms) != 1:
-        raise ScheduleError(
-            f"cannot tensorize '{stage.name}': tensor cores take one sum of all its terms, with "
-            "no where= and no padded layout."
-        )
-    call = _call(stage, tile, r.merge([whole], terms))
-
-    lane = _loop(own[0], "lane", WARP, LoopKind.THREAD_X)
-    held = [
-        _loop(own[0], "half", 2, LoopKind.UNROLLED),
-        _loop(own[1], "pair", 2, LoopKind.VECTORIZED),
-    ]
-    elements = [*tiles, *held]
-    sums = ir.Buffer.dense(f"{r.name}.sum", whole.dtype, [x.extent for x in elements], ir.REGISTER)
-    total = ir.Load(sums, [x.index for x in elements])
-    first = ir.Load(sums, [*(x.index for x in tiles), ZERO, ZERO])
-    # Where PTX's mma keeps each sum.
-    places = {
-        own[0].var: lane.index // 4 + held[0].index * 8,
-        own[1].var: lane.index % 4 * 2 + held[1].index,
-    }
-
-    def in_lanes(around: Sequence[Loop], tests: Sequence[Index], body: Stmt) -> Stmt:
-        tests = [test.substitute(places) for test in tests]
-        return wrap([*around, lane, *held], tests, substitute(body, places))
-
+    tiles = _Tiles(stage, reduction, outer, [loop for loop in loops if loop.tensorized])
     ours = [guard for guard in guards if guard.variables & {x.var for x in loops}]
-    inner = _side_by_side(stage, outer, ours)
-    inside, reducing = {x.var for x in tile}, {x.var for x in loops if x.reduces}
-    within = inside | {x.var for x in inner}
-    edges = [guard for guard in ours if guard.variables & within]
-    # Sums past an edge are never stored, so they may come from any memory that can be read.
-    ends = [] if terms[0].speculatable else [x for x in edges if not x.variables & reducing]
-    lasts, tests = _last_read(own, [x for x in ends if x.variables & inside])
-    worst = [lowest(x, within) for x in (*tests, *(x for x in edges if x.variables & reducing))]
-    present = [*lasts, *(x for x in ends if not x.variables & inside)]
-    update = when(
-        all_of(holds(Index.of(-1) if x is None else x) for x in worst),
-        wrap([lane], [], _multiplied(call, first, inner, lasts, present)),
-        in_lanes([*inner, *depth], edges, r.merge([total], terms)),
-    )
-    around, tests = outer[: len(outer) - len(inner)], [x for x in ours if x not in edges]
-    body, total, buffers = _summed(r, around, tests, update, total, elements)
-    stored = [guard for guard in ours if not guard.variables & reducing]
-    return block([body, in_lanes(tiles, stored, r.store([total]))], buffers)
+    edges = [guard for guard in ours if guard.variables & tiles.running]
+    around = outer[: len(outer) - len(tiles.side_by_side)]
+    tests, update = [x for x in ours if x not in edges], tiles.step(edges)
+    body, total, buffers = _summed(reduction, around, tests, update, tiles.sum, tiles.elements)
+    stored = [guard for guard in ours if not guard.variables & {x.var for x in loops if x.reduces}]
+    return block([body, tiles.in_lanes(tiles.spatial, stored, reduction.store([total]))], buffers)
 
 
-def _call(stage: StageState, tile: Sequence[Loop], update: ir.Assign) -> ir.Invoke:
-    """Of the stage's intrinsic, whether its operands are as declared or in words."""
-    assert stage.intrinsic
-    _, declared = stage.intrinsic
-    fields = tuple(x.dtype for x in declared.op.input_tensors)
-    is_dot = fields in _DOT_OF or fields[::-1] in _DOT_OF
-    if not (is_dot and dot_chain(update.values[0])):
-        return PatternMatcher(stage, tile).call(update)
-    form = tensor_core(fields, declared.name.endswith(TRANSPOSED), in_words=True)
-    a, b, c, a_stride, b_stride, c_stride = PatternMatcher(stage, tile, form).call(update).arguments
-    if fields not in _DOT_OF:  # the dot reads `b` first
-        a, b, a_stride, b_stride = b, a, b_stride, a_stride
-    return ir.Invoke(declared, (a, b, c, a_stride, b_stride, c_stride), stage.position)
+class _Tiles:
+    """The tiles of one warp. `sum` is one that a lane holds, for each iteration of `elements`."""
+
+    def __init__(
+        self, stage: StageState, r: Reduction, outer: Sequence[Loop], tile: Sequence[Loop]
+    ) -> None:
+        assert stage.intrinsic
+        self.stage, self.r, self.intrinsic = stage, r, stage.intrinsic[1]
+        self.spatial = [loop for loop in outer if not loop.reduces]
+        self.side_by_side = _side_by_side(stage, outer)
+        self.running = {loop.var for loop in (*self.side_by_side, *tile)}
+        self.reducing = {loop.var for loop in (*outer, *tile) if loop.reduces}
+        fields = tuple(x.dtype for x in self.intrinsic.op.input_tensors)
+        factors = self._factors(fields)
+        in_words = bool(factors) and factors[0][0].dtype == WORD
+        # It refuses loops of other extents.
+        PatternMatcher(stage, tile, tensor_core(fields, in_words=True) if in_words else None)
+        long = sorted((x for x in tile if x.extent.value != 1), key=lambda loop: loop.reduces)
+        if len(long) != 3:
+            self._refuse("its pattern is not a product of matrices")
+        self.row, self.column, self.term = long
+        self.warp = _warp(stage, self.row)
+        self.left, self.right = self._operands(factors, fields)
+        self.held = [
+            new_loop(self.row, "half", 2, LoopKind.UNROLLED),
+            new_loop(self.column, "pair", 2, LoopKind.VECTORIZED),
+        ]
+        self.elements = [*self.spatial, *self.held]
+        self.sum = self._sums("sum", self.spatial)
+
+    def in_lanes(self, around: Sequence[Loop], guards: Sequence[Index], body: Stmt) -> Stmt:
+        """A statement at each sum, in the lane where PTX's mma keeps it."""
+        places = {
+            self.row.var: self.warp.group + self.held[0].index * 8,
+            self.column.var: self.warp.member * 2 + self.held[1].index,
+        }
+        guards = [guard.substitute(places) for guard in guards]
+        return wrap([*around, *self.warp.loops, *self.held], guards, substitute(body, places))
+
+    def step(self, edges: Sequence[Index]) -> Stmt:
+        """Take the terms of one instruction into all the tiles that are side by side."""
+        limits, rest = split_condition(self.r.where, lambda _: True)
+        ends = [x for x in edges if x.variables & self.reducing]
+        tests = [*map(holds, (*ends, *limits)), *conjuncts(rest)]
+        masks = [x for x in tests if ir.variables_of(x) & (self.running - {self.term.var})]
+        counts = [x for x in tests if x not in masks]
+        operands = self.left, self.right
+        if masks and not all(
+            isinstance(x.value, ir.Load) or x.value.speculatable for x in operands
+        ):
+            self._refuse("its where= depends on the element, and may guard a factor. Cache that")
+
+        loads = [x.load(edges, counts) for x in operands]
+        is_whole = self._throughout(counts)
+        cuts = [x.mask(x.words, counts, edges) for x in operands] if is_whole is not ir.TRUE else []
+        multiply = self._multiply(self.left.words, self.right.words, self.sum, self.side_by_side)
+        if masks:
+            multiply = when(self._throughout(masks), multiply, self._term_by_term(masks, edges))
+        body = block(
+            [*loads, when(is_whole, ir.NOTHING, block(cuts)), multiply],
+            [x.words.buffer for x in operands],
+        )
+        return when(all_of(map(holds, somewhere([*edges, *limits], self.running))), body)
+
+    def _term_by_term(self, masks: Sequence[Value], edges: Sequence[Index]) -> Stmt:
+        turn = new_loop(self.term, "term", int(self.term.extent), LoopKind.SERIAL)
+        is_its_turn = [is_zero(self.term.index - turn.index)]
+        operands = self.left, self.right
+        left, right = alone = [replace(x.words.buffer) for x in operands]
+        words = [ir.Load(x, y.words.indices) for x, y in zip(alone, operands, strict=True)]
+        picks = [x.mask(to, is_its_turn, []) for x, to in zip(operands, words, strict=True)]
+        product = self._sums("product", [])
+        [added] = self.r.merge([self.sum], [product]).values
+        for mask in reversed(masks):
+            added = choose(mask, added, self.sum)
+        at_turn = {self.term.var: turn.index}
+        add = substitute(ir.Assign((self.sum,), (added,)), at_turn)
+        each = [
+            wrap(self.held, [], self.r.start([product], self.r.identity)),
+            self._multiply(words[0], words[1], product, []),
+            self.in_lanes([], [x.substitute(at_turn) for x in edges], add),
+        ]
+        tiles = wrap(self.side_by_side, [], block(each, [product.buffer]))
+        return wrap([turn], [], block([*picks, tiles], [left, right]))
+
+    def _multiply(self, a: ir.Load, b: ir.Load, sums: ir.Load, tiles: Sequence[Loop]) -> Stmt:
+        first = ir.Load(sums.buffer, [*sums.indices[:-2], ZERO, ZERO])
+        call = ir.Invoke(self.intrinsic, (a, b, first), self.stage.position)
+        return wrap([*self.warp.loops, *tiles], [], call)
+
+    def _throughout(self, tests: Sequence[Value]) -> Value:
+        return all_of(x if x is ir.TRUE else holds_throughout(x, self.running) for x in tests)
+
+    def _sums(self, role: str, tiles: Sequence[Loop]) -> ir.Load:
+        loops, dtype = [*tiles, *self.held], self.r.identity[0].dtype
+        shape = [x.extent for x in loops]
+        buffer = ir.Buffer.dense(f"{self.r.name}.{role}", dtype, shape, ir.REGISTER)
+        return ir.Load(buffer, [x.index for x in loops])
+
+    def _factors(self, fields: Sequence[str]) -> list[tuple[Value, str]]:
+        """Those of a term, each with the dtype of its fields, if the stage is a sum of products."""
+        total, term = (Value(self.intrinsic.op.output(0).dtype) for _ in range(2))
+        if [x.dtype for x in self.r.sources] != [total.dtype]:
+            return []
+        match self.r.combine([total], [term]):
+            case [ir.Apply(op=Op.ADD, operands=added)] if set(added) == {total, term}:
+                pass
+            case _:
+                return []
+        match self.r.sources[0]:
+            case ir.Apply(op=op, operands=words) if op in DOT_OPERATIONS:
+                is_dot = tuple(fields) in _DOT_OF or tuple(fields[::-1]) in _DOT_OF
+                return list(zip(words, DOTS[op][:2], strict=True)) if is_dot else []
+            case ir.Apply(op=Op.MUL, operands=(ir.Apply(op=Op.CAST), ir.Apply(op=Op.CAST)) as wide):
+                return [(x.operands[0], x.operands[0].dtype) for x in wide]
+            # A multiply-add that is fused does not round its product, to 16 bits or at all.
+            case ir.Apply(op=Op.CAST, operands=(ir.Apply(op=Op.MUL) as x,)) if x.dtype in HALVES:
+                return [(factor, x.dtype) for factor in x.operands]
+        return []
+
+    def _operands(
+        self, factors: Sequence[tuple[Value, str]], fields: tuple[str, ...]
+    ) -> tuple[Operand, Operand]:
+        fitting = [
+            (a, b)
+            for (a, of_a), (b, of_b) in itertools.permutations(factors, 2)
+            if (of_a, of_b) == fields
+            and self.column.var not in ir.variables_of(a)
+            and self.row.var not in ir.variables_of(b)
+        ]
+        if not fitting:
+            self._refuse(
+                f"its formula is not the pattern, {self.intrinsic.op.body[0]}, in the same dtypes "
+                "and with one factor for the rows and one for the columns"
+            )
+        (a, b), common = fitting[0], (self.term, self.side_by_side, self.running, self.warp)
+        return Operand("left", a, self.row, *common), Operand("right", b, self.column, *common)
+
+    def _refuse(self, why: str) -> NoReturn:
+        name = self.intrinsic.name
+        raise ScheduleError(f"cannot tensorize '{self.stage.name}' with '{name}': {why}.")
+
+
+def _warp(stage: StageState, like: Loop) -> Warp:
+    if keeps_sums_in_lanes(stage):
+        group = new_loop(like, "group", WARP // QUAD, LoopKind.THREAD_Y)
+        member = new_loop(like, "member", QUAD, LoopKind.THREAD_X)
+        return Warp([group, member], group.index, member.index)
+    lane = new_loop(like, "lane", WARP, LoopKind.THREAD_X)
+    return Warp([lane], lane.index // QUAD, lane.index % QUAD)
 
 
 def _summed(
@@ -171,74 +279,19 @@ def _summed(
     return body, total, [partial.buffer, *buffers, *(x.buffer for x in lost.values())]
 
 
-def _side_by_side(stage: StageState, loops: Sequence[Loop], guards: Sequence[Index]) -> list[Loop]:
-    """The innermost loops over tiles. If any of their tiles is within the guards, the first is."""
+def _side_by_side(stage: StageState, loops: Sequence[Loop]) -> list[Loop]:
+    """The innermost loops over tiles, with any short loops over terms that lie among them."""
 
     def is_plain(loop: Loop) -> bool:
-        strides = [guard.stride(loop.var) for guard in guards]
-        only_ends = all(stride is not None and stride <= 0 for stride in strides)
-        is_attach_point = stage.attached_at(loop.axis)
-        return (
-            loop.kind is LoopKind.UNROLLED and only_ends and not (loop.reduces or is_attach_point)
-        )
+        is_marked = loop.begins_run or stage.attached_at(loop.axis)
+        return (loop.kind is LoopKind.UNROLLED or loop.extent.value == 1) and not is_marked
 
-    return list(itertools.takewhile(is_plain, reversed(loops)))[::-1]
-
-
-def _multiplied(
-    call: ir.Invoke,
-    sums: ir.Load,
-    tiles: Sequence[Loop],
-    lasts: Sequence[Index],
-    guards: Sequence[Index],
-) -> Stmt:
-    """Each operand is loaded once, for all the tiles that share it."""
-    a, b, _, a_stride, b_stride, _ = call.arguments
-    is_transposed = call.callee.name.endswith(TRANSPOSED)
-    loads, fragments = [], []
-    operands = (a, a_stride, lasts[0], True), (b, b_stride, lasts[1], False)
-    for source, stride, last, is_left in operands:
-        assert isinstance(source, ir.Load)
-        loops = [x for x in tiles if x.var in ir.variables_of(source) | last.variables]
-        shape = [*(x.extent for x in loops), Index.of(_LEFT_WORDS if is_left else _RIGHT_WORDS)]
-        words = ir.Buffer.dense(f"{source.buffer.name}.words", "uint32", shape, ir.REGISTER)
-        fragments.append(ir.Load(words, [*(x.index for x in loops), ZERO]))
-        arguments = fragments[-1], source, stride, ir.Position(last)
-        load = ir.Fragment(is_left, is_transposed, arguments)
-        firsts = {x.var: ZERO for x in tiles if x not in loops}
-        loads.append(wrap(loops, necessary(x.substitute(firsts) for x in guards), load))
-    multiply = wrap(tiles, [], replace(call, arguments=(*fragments, sums)))
-    return block([*loads, multiply], [x.buffer for x in fragments])
-
-
-def _last_read(own: Sequence[Loop], guards: Sequence[Index]) -> tuple[list[Index], list[Index]]:
-    """A tile's last row and last column to read, and the guards that those do not stand for."""
-    lasts, others = {loop.var: loop.extent - 1 for loop in own}, []
-    for guard in guards:
-        match [var for var in lasts if var in guard.variables]:
-            case [var] if guard.stride(var) == -1:
-                lasts[var] = minimum(lasts[var], guard + var.index)
-            case _:
-                others.append(guard)
-    return list(lasts.values()), others
+    plain = list(itertools.takewhile(is_plain, reversed(loops)))[::-1]
+    first = next((n for n, loop in enumerate(plain) if not loop.reduces), len(plain))
+    return plain[first:]
 
 
 def _unrolled(loop: Loop) -> Loop:
     """Registers have no addresses."""
     is_free = loop.kind is LoopKind.SERIAL and not loop.reduces and not loop.extent.terms
     return replace(loop, kind=LoopKind.UNROLLED) if is_free else loop
-
-
-def _loop(like: Loop, name: str, extent: int, kind: LoopKind) -> Loop:
-    return Loop(like.axis, Var(name, 0, extent - 1), Index.of(extent), kind)
-
-
-def _fused(term: Value) -> Value:
-    """A multiply-add that is fused does not round its product, to 16 bits or at all."""
-    match term:
-        case ir.Apply(op=Op.CAST, dtype="float32", operands=(ir.Apply(op=Op.MUL) as product,)) if (
-            product.dtype in HALVES
-        ):
-            factors = (ir.Apply(Op.CAST, "float32", x) for x in product.operands)
-            return ir.Apply(Op.MUL, "float32", *factors)
-    return term

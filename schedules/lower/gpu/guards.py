@@ -6,8 +6,9 @@ from collections.abc import Sequence, Set
 from dataclasses import replace
 
 from schedules.lower import ir
-from schedules.lower.build import all_of, conjuncts, map_children, when
+from schedules.lower.build import all_of, conjuncts, holds, map_children, when
 from schedules.lower.ir import Stmt, Value
+from schedules.lower.nest.conditions import somewhere
 from schedules.state import THREADS, WITHIN_BLOCK
 from te.arith import Var
 
@@ -21,10 +22,12 @@ def sink_guards(launch: ir.Launch) -> ir.Launch:
 
     A thread that skipped the fetch would leave its part unfilled, and miss the barrier after it. A
     shared stage needs no such guard: its region is the same for every thread, and it has guards of
-    its own. Afterwards none is around a cooperative fetch or a reduction across threads.
+    its own. Afterwards none is around a cooperative fetch or a reduction across threads. But the
+    block still skips the steps of a reduction that none of its threads takes.
     """
     divergent = {loop.var for loop in ir.loops(launch) if loop.kind in WITHIN_BLOCK}
     divergent |= {var for kind, var in launch.indices.items() if kind in THREADS}
+    steps = {loop.var for loop in ir.loops(launch) if loop.reduces} - divergent
 
     def sink(stmt: Stmt, guards: Sequence[Value]) -> Stmt:
         if not needs_all_threads(stmt):
@@ -32,7 +35,9 @@ def sink_guards(launch: ir.Launch) -> ir.Launch:
         if ir.is_guard(stmt):
             parts = conjuncts(stmt.condition)
             moving = [part for part in parts if ir.variables_of(part) & divergent]
-            uniform = all_of(part for part in parts if part not in moving)
+            limits = (x.index for x in moving if isinstance(x, ir.Predicate))
+            for_any = (holds(x) for x in somewhere(limits, divergent) if x.variables & steps)
+            uniform = all_of([*(part for part in parts if part not in moving), *for_any])
             return when(uniform, sink(stmt.then, [*guards, *moving]))
         kept = () if isinstance(stmt, ir.CooperativeFetch) else guards
         return map_children(stmt, lambda child: sink(child, kept))
@@ -66,7 +71,7 @@ def drop_idle_guards(launch: ir.Launch) -> ir.Launch:
 
 def needs_all_threads(stmt: Stmt) -> bool:
     """Whether it holds a barrier or a shuffle, or will once those are inserted."""
-    return ir.contains(stmt, ir.CooperativeFetch, ir.AllReduce)
+    return ir.contains(stmt, ir.CooperativeFetch, ir.AllReduce, ir.Barrier)
 
 
 def _only_fills_registers(stmt: Stmt) -> bool:

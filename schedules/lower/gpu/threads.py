@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Set
+from collections.abc import Mapping, Set
 from dataclasses import replace
 
 from schedules.errors import ScheduleError
 from schedules.lower import ir
 from schedules.lower.build import all_of, block, holds, map_children, substitute, when
-from schedules.lower.gpu.bindings import WARP
+from schedules.lower.gpu.bindings import QUAD, WARP
 from schedules.lower.gpu.guards import needs_all_threads, sink_guards
 from schedules.lower.ir import Stmt
 from schedules.state import BLOCKS, BOUND, THREADS, LoopKind
@@ -67,7 +67,8 @@ def map_threads(launch: ir.Launch) -> ir.Launch:
     threads that no loop tells apart, only the first stores a stage's elements. Halide's
     `fuse_gpu_thread_loops` merges thread loops in the same way.
     """
-    indices = _indices(launch)
+    indices = hardware_indices(launch)
+    _check_warps(launch, indices)
     shared: list[ir.Buffer] = []
 
     def visit(stmt: Stmt, bound: Set[LoopKind], stored: Set[ir.Buffer]) -> Stmt:
@@ -92,16 +93,30 @@ def map_threads(launch: ir.Launch) -> ir.Launch:
     return sink_guards(ir.Launch(launch.name, body, indices, tuple(shared)))
 
 
-def _indices(launch: ir.Launch) -> dict[LoopKind, Var]:
+def hardware_indices(launch: ir.Launch) -> dict[LoopKind, Var]:
+    """A variable for each index that some loop is bound to."""
     extents: dict[LoopKind, Index] = {}
     for loop in ir.loops(launch):
         if loop.kind in (*BLOCKS, *THREADS):
             extents[loop.kind] = maximum(extents.get(loop.kind, loop.stop), loop.stop)
-    lanes = int(extents.get(LoopKind.THREAD_X, ZERO))
-    if lanes % WARP and ir.contains(launch, ir.Invoke):
-        raise ScheduleError(
-            f"cannot use tensor cores in '{launch.name}': threadIdx.x has extent {lanes}, and its "
-            f"warps would be mixed. Bind it to loops of {WARP}, or of a multiple."
-        )
     used = [kind for kind in BOUND if kind in extents]
     return {kind: Var(kind.value[0] + kind.value[-1], 0, extents[kind] - 1) for kind in used}
+
+
+def _check_warps(launch: ir.Launch, indices: Mapping[LoopKind, Var]) -> None:
+    """The loops over the lanes of tensor cores must be those of real warps."""
+    across, down = (int(replace(launch, indices=indices).extent(x)) for x in THREADS[:2])
+    for loop in (x for x in ir.loops(launch) if x.kind is LoopKind.THREAD_X):
+        if needs_all_threads(loop) or not ir.contains(loop, ir.Invoke):
+            continue
+        if loop.count == WARP and across % WARP:
+            raise ScheduleError(
+                f"cannot use tensor cores in '{launch.name}': threadIdx.x has extent {across}, and "
+                f"its warps would be mixed. Bind it to loops of {WARP}, or of a multiple."
+            )
+        if loop.count == QUAD and (across != QUAD or across * down % WARP):
+            raise ScheduleError(
+                f"cannot keep sums of tensor cores in the lanes of '{launch.name}': that takes "
+                f"{QUAD} threads along threadIdx.x and {WARP // QUAD} along threadIdx.y, and there "
+                f"are {across} and {down}. Bind the warps of every stage to threadIdx.z."
+            )

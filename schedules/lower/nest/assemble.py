@@ -19,7 +19,6 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence, Set
-from dataclasses import replace
 
 from schedules.errors import ScheduleError
 from schedules.lower.build import all_of, assuming, block, holds, rewrite_values, substitution, when
@@ -35,6 +34,7 @@ from schedules.lower.ir import (
     Value,
     parts,
 )
+from schedules.lower.nest.alignment import padded, swizzled
 from schedules.lower.nest.conditions import (
     Guards,
     can_fail,
@@ -56,7 +56,7 @@ from schedules.lower.nest.scans import ScanNest
 from schedules.lower.nest.tensorize import tensorize
 from schedules.lower.program import Program
 from schedules.state import LoopKind, PrefetchRequest, StageState
-from te.arith import ONE, ZERO
+from te.arith import ZERO
 from te.lang.expr import Axis
 from te.lang.foreign import extern_sizes
 from te.lang.interleaving import interleaving, term_position
@@ -123,7 +123,7 @@ class _Assembler:
             elif stage in self.nests:
                 nest, scope = self.nests[stage], self.placement.scope(stage)
                 dense = Buffer.dense(tensor.name, tensor.dtype, nest.region.shape, scope)
-                self._buffers[tensor] = _aligned(dense, nest)
+                self._buffers[tensor] = padded(dense, nest)
             else:
                 extents = stage.stored_extents(tensor) if stage else tensor.extents
                 self._buffers[tensor] = Buffer.dense(tensor.name, tensor.dtype, extents)
@@ -160,7 +160,8 @@ class _Assembler:
         tensor = self._results.get(tensor, tensor)
         nest = self.nests.get(self.graph.producer(tensor))
         region = nest.region if nest else self._folded.get(tensor)
-        return Load(self.buffer(tensor), region.local(indices) if region else indices)
+        element = Load(self.buffer(tensor), region.local(indices) if region else indices)
+        return swizzled(element, nest.stage) if nest else element
 
     def _scan(self, scan: ScanNest) -> Stmt:
         """Its steps, after its initial rows unless an earlier iteration has left it a state."""
@@ -335,16 +336,3 @@ class _StageHooks(LoopHooks):
                 accesses.append(nest.in_loops(indices))
         fixed = {x.var for x in self.nest.down_to(loop.axis)}
         return prefetch(self.assembler.buffer(tensor), accesses, fixed, loop.var, request.distance)
-
-
-def _aligned(buffer: Buffer, nest: Nest) -> Buffer:
-    """The buffer with the strides that `storage_align` asks for."""
-    wanted = {axis.var.index: pair for axis, pair in nest.stage.alignments.items()}
-    if not wanted:
-        return buffer
-    strides, stride = [], ONE
-    for coordinate, extent in zip(nest.region.coordinates[::-1], buffer.shape[::-1], strict=True):
-        factor, offset = wanted.get(coordinate, (1, 0))
-        strides.append(stride + (offset - stride) % factor)
-        stride = strides[-1] * extent
-    return replace(buffer, strides=tuple(reversed(strides)))

@@ -29,6 +29,10 @@ class Backend:
         """The memory that holds a stage's buffer."""
         return stage.scope
 
+    def serves_block(self, stage: StageState) -> bool:
+        """Whether an attached stage is computed for all the threads of a block at once."""
+        return stage.scope == "shared"
+
     def check(self, nest: Nest, readers: Sequence[Reader]) -> None:
         """Refuse a stage whose readers would not get its values on this device."""
 

@@ -174,7 +174,7 @@ class Placement:
         if not around:
             return Region.whole(stage.stored_axes)
         # What a block shares must serve all its threads at once.
-        running = WITHIN_BLOCK if self.backend.scope(stage) == "shared" else ()
+        running = WITHIN_BLOCK if self.backend.serves_block(stage) else ()
         fixed = {loop.var for loop in around if loop.kind not in running}
         region = infer_region(stage.stored_axes, list(self._accesses(stage, around)), fixed)
         return sliding(stage, region, around[-1]) if stage.slides else region

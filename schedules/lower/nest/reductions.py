@@ -103,11 +103,18 @@ class Reduction:
     position: Value | None = None  # of the term, in the declared order
     invariants: Invariants = field(default_factory=Invariants)
 
-    def with_invariants(self, loops: Sequence[Loop], guards: Sequence[Index]) -> Reduction:
-        """The same, with elements sharing the totals that they have in common, if not in a tile."""
-        if len(self.identity) == 1 or self.finish is None or self.chosen.guards:
+    def with_invariants(
+        self, loops: Sequence[Loop], guards: Sequence[Index], in_tile: bool = False
+    ) -> Reduction:
+        """The same, with elements sharing the totals that they have in common.
+
+        Those of a register tile do so only with `in_tile`.
+        """
+        if len(self.identity) == 1 or self.chosen.guards or not (self.finish or in_tile):
             return self
-        if _ReductionBuilder(self, loops, guards).tile is not None:
+        if not in_tile and _ReductionBuilder(self, loops, guards).tile is not None:
+            return self
+        if any(loop.reduces and loop.is_side_by_side for loop in loops) and in_tile:
             return self
         step = self.step(self.scratch("any", [], "local")[0])
         found = find_invariants(step, loops, guards, self.counts, self.hooks)

@@ -23,7 +23,10 @@ def fetch_together(stage, x, y=1, vector=1):
 
 
 def tiled_matmul(m, n, k, double_buffer=False):
-    """64 threads compute 64×64 sums, as 2×2 virtual threads with 4×4 each."""
+    """64 threads compute 64×64 sums, as 2×2 virtual threads with 4×4 each.
+
+    `double_buffer` may also be the number of iterations to fetch ahead.
+    """
     A, B, C = args = matmul(m, n, k)
     s = schedules.create_schedule(C)
     copies = [s.cache_read(x, "shared", [C]) for x in (A, B)]
@@ -38,7 +41,7 @@ def tiled_matmul(m, n, k, double_buffer=False):
         s[copy].compute_at(s[C], ko)
         fetch_together(s[copy], 8, 8, vector=4)
         if double_buffer:
-            s[copy].double_buffer()
+            s[copy].double_buffer(1 + double_buffer)
     return s, list(args)
 
 

@@ -75,6 +75,20 @@ def test_a_fetch_that_is_not_waited_for_leaves_poison(run_edited):
     assert np.isnan(got).all()
 
 
+@pytest.mark.parametrize(
+    ("old", "new", "n"),
+    [("finish_groups<1>", "finish_groups<2>", 0), ("tw::commit_fetches();", "", 2)],
+)
+def test_a_pipeline_that_miscounts_its_groups_reads_poison(old, new, n, run_edited):
+    assert np.isfinite(run_edited(tiled_matmul(64, 64, 40, 2), "", old, old, n)).all()
+    assert np.isnan(run_edited(tiled_matmul(64, 64, 40, 2), "", old, new, n)).all()
+
+
+def test_a_pipeline_without_its_barrier_has_a_race(run_edited):
+    with pytest.raises(targets.DeviceError, match="race"):
+        run_edited(tiled_matmul(64, 64, 40, 2), "-sanitize=thread", BARRIER, "")
+
+
 def test_a_barrier_that_some_threads_miss_is_reported(run_edited):
     with pytest.raises(targets.DeviceError, match="only 48 of 64 threads reach the barrier"):
         run_edited(reversed_through_shared(), "", BARRIER, f"if (tx < 48) {BARRIER}")

@@ -23,7 +23,7 @@ from tests.targets.cuda.common import (
 )
 
 
-@pytest.mark.parametrize("double_buffer", [False, True])
+@pytest.mark.parametrize("double_buffer", [0, 1, 3])
 @pytest.mark.parametrize("shape", [(64, 128, 32), (100, 72, 20), (70, 130, 33)])
 def test_a_tiled_product_is_right_at_any_shape(shape, double_buffer, gpu):
     s, args = tiled_matmul(*shape, double_buffer)
@@ -338,7 +338,8 @@ REFUSED = [
     ("c.unroll(i); bind(c, tx=i)", "cannot bind axis 'i'"),
     ("bind(c, tx=i, ty=r); c.reorder(r, i)", "inside 'r', a reduction that threads share"),
     ("p.compute_at(c, i); bind(p, bx=p.op.axis[1])", "computed inside 'C', within one block"),
-    ("p.compute_at(c, i); bind(p, tx=p.op.axis[1])", "threads divide its elements"),
+    ("p.double_buffer(1)", "stages must be a whole number from 2 to 8, not 1"),
+    ("p.storage_align(p.op.axis[1], 32, 4, swizzle=True)", "takes the last axis but one"),
 ]
 
 

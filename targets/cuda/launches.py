@@ -34,6 +34,8 @@ class LaunchInfo(NamedTuple):
     occupancy: float | None = None
     """The share of a multiprocessor's warps that its blocks can fill at once."""
     counts: Counts | None = None
+    runs_at_build: bool = False
+    """Whether it prepares constants, once, and so is no part of a call."""
 
     def as_data(self) -> dict[str, Any]:
         """For JSON."""
@@ -73,7 +75,7 @@ def _is_whole(place: Place, routine: Routine) -> bool:
 def _infos(
     code: GpuCompilation, gpu: GpuDescription, counts: Mapping[str, Counts]
 ) -> list[LaunchInfo]:
-    usage, found = code.usage, []
+    usage, preparing, found = code.usage, ir.statements(code.program.prepare), []
     if gpu.is_emulated and code.functions:
         with contextlib.suppress(TargetError):
             usage = nvrtc.compile_source(code.source, gpu.arch).usage
@@ -82,8 +84,8 @@ def _infos(
         grid = tuple(int_or_expr(launch.extent(kind)) for kind in BLOCKS)
         registers, spills = usage.get(name, (None, None))
         occupancy = registers and gpu.occupancy(math.prod(threads), registers, shared)
-        own = counts.get(name)
-        found.append(LaunchInfo(name, grid, threads, shared, registers, spills, occupancy, own))
+        facts = registers, spills, occupancy, counts.get(name), launch in preparing
+        found.append(LaunchInfo(name, grid, threads, shared, *facts))
     return found
 
 

@@ -138,11 +138,16 @@ def recurrence(axis: int) -> Callable[..., te.Tensor]:
 
     def formula(a: te.Tensor, b: te.Tensor) -> te.Tensor:
         def step(*i: Any) -> Any:
-            return a[i] * state[tuple(x - (n == axis) for n, x in enumerate(i))] + b[i]
+            before = tuple(x - 1 if n == axis else x for n, x in enumerate(i))
+            return a[before] * state[before] + b[before]
 
-        state = te.placeholder(a.shape)
-        first = te.compute([1 if n == axis else x for n, x in enumerate(a.shape)], lambda *i: b[i])
-        return te.scan(first, te.compute(a.shape, step), state, axis=axis)
+        def with_rows(count: int) -> list[int]:
+            return [count if n == axis else x for n, x in enumerate(a.shape)]
+
+        state = te.placeholder(with_rows(a.shape[axis] + 1))
+        first = te.compute(with_rows(1), lambda *_: 0.0)
+        h = te.scan(first, te.compute(state.shape, step), state, axis=axis)
+        return te.compute(a.shape, lambda *i: h[tuple(x + int(n == axis) for n, x in enumerate(i))])
 
     return formula
 
@@ -158,9 +163,7 @@ CASES = {
     "nhwc to nchw, 3": Case(permuted(0, 3, 1, 2), (16, 512, 512, 3)),
     "add transposed": Case(lambda a, b: ops.add(a, permuted(1, 0)(b)), (2048, 3072), (3072, 2048)),
     "depth-to-space": Case(lambda x: ops.depth_to_space(x, 4, layout="NHWC"), (4, 270, 480, 48)),
-    "append to cache": Case(
-        lambda *x: ops.concat(x, 2), half(4, 8, 2047, 128), half(4, 8, 1, 128)
-    ),
+    "append to cache": Case(lambda *x: ops.concat(x, 2), half(4, 8, 2047, 128), half(4, 8, 1, 128)),
     "embedding": Case(ops.gather, (32000, 768), indices(8192, 32000)),
     # Reductions.
     "sum": Case(total(), (1 << 26,)),

@@ -24,10 +24,13 @@ class GpuFigures(NamedTuple):
     mmas_per_cycle: float = 0.5  # tensor-core instructions
     l2_bytes_per_cycle: float = 40.0
     memory_bytes_per_cycle: float = 12.0
+    l2_bytes: int = 20 << 20  # of the whole GPU, that any one multiprocessor can count on
     latency_cycles: float = 500.0  # of a load from global memory
 
     # Guessed.
     launch_cycles: float = 4000.0  # to start a kernel
+    refetched_share: float = 0.9  # of the bytes that a request leaves unused, L1 has lost these
+    block_cycles: float = 100.0  # between the starts of two blocks
     barrier_cycles: float = 30.0
     double_buffer_weight: float = 0.3  # share of a fetch's latency that a second buffer leaves
     comfortable_registers: float = 168.0  # for a thread; with more, the compiler tends to spill

@@ -59,6 +59,7 @@ class Producer:
     users: list[Producer] = field(default_factory=list)  # the producers that read it
     anchor_reads: bool = False  # in each term of its reduction
     read_after_reducing: bool = False
+    seconds_alone: float = 0  # as a nest of its own, where the policy has those scheduled
 
     @property
     def sources(self) -> list[Access]:

@@ -1,11 +1,13 @@
 """An outline: one way to divide a computation into loop nests, and the knobs of them all.
 
 The plain outline stores each nest's result whole. The others cut `chains` into blocks, each in its
-own style. Its groups are independent: each has its own estimate, and is optimized by itself.
+own style, or factor the reductions that have few results. Its groups are independent: each has its
+own estimate, and is optimized by itself.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -22,10 +24,10 @@ from te.lang.tensor import Tensor
 from tuner.space.analysis import Block, Summary
 from tuner.space.base import Estimate, Knob, Space
 from tuner.space.chains import Chain, Cutter, Style, always_pays, find_chains, stage_bytes
-from tuner.space.fusion import form_groups
+from tuner.space.fusion import Group, Producer, form_groups
 from tuner.space.hill_climbing import hill_climb
 from tuner.space.products import pack_products
-from tuner.space.rules import apply_rules, factor_reductions, keep_weights_narrow
+from tuner.space.rules import apply_rules, factor_reductions, is_untouched, keep_weights_narrow
 from tuner.space.sketch import GroupSpace, Policy
 
 # A chain is tried if the tensor that it spares is at least this part of a core's cache, and this
@@ -61,6 +63,23 @@ def problems_to_try(problem: Problem) -> list[Problem]:
 
 def outlines_to_try(plain: Outline) -> list[Outline]:
     """Those that may pay, and that fit in the workspace if any does."""
+    outlines, limit = [*_with_chains(plain), *_factored(plain)], plain.problem.workspace_limit
+    fitting = [x for x in outlines if limit == math.inf or x.workspace_bytes <= limit]
+    return fitting or [min(outlines, key=lambda x: x.workspace_bytes)]
+
+
+def _factored(plain: Outline) -> Iterator[Outline]:
+    problem = plain.problem
+    for name, factorings in problem.policy.factorings(plain.groups, problem.device).items():
+        schedule = schedules.replay(problem.outputs, problem.start)
+        declared = len(graph_of(schedule).stages)  # the rules add more
+        for factoring in (x for x in factorings if x.position < declared):
+            factoring.apply(schedule)
+        name = ", ".join(filter(None, (problem.name, name)))
+        yield Outline(problem._replace(start=schedule.to_json(), name=name))
+
+
+def _with_chains(plain: Outline) -> list[Outline]:
     _, _, device, policy, sizes, limit, *_ = plain.problem
     if not policy.styles:
         return [plain]
@@ -77,8 +96,7 @@ def outlines_to_try(plain: Outline) -> list[Outline]:
     grown = find_chains(plain.groups, plain.movable, longer, least) if chains and sizes else []
     if not any(always_pays(x.spared_bytes, x.outside_bytes, cache) for x in (*chains, *grown)):
         outlines.insert(0, plain)
-    fitting = [x for x in outlines if x.workspace_bytes <= limit]
-    return fitting or [min(outlines, key=lambda x: x.workspace_bytes)]
+    return outlines
 
 
 class Outline(Space):
@@ -105,7 +123,20 @@ class Outline(Space):
             for chain in chains:
                 blocks |= cutter.cut(chain, self.movable)
         self._start, graph = schedule.to_json(), graph_of(schedule)
-        self.groups = form_groups(graph, sizes, self.movable, policy.fuses_selectors, scans, blocks)
+        while True:
+            self.groups = form_groups(
+                graph, sizes, self.movable, policy.fuses_selectors, scans, blocks
+            )
+            apart = (x for group in self.groups for x in policy.producers_apart(group, device))
+            if not (leaving := {x.summary.stage.position for x in apart if x.summary}):
+                break
+            self.movable -= leaving
+        self._alone = [
+            self._best_alone(group, producer)
+            for group in self.groups
+            for producer in group.producers
+            if policy.schedules_producers and producer.summary
+        ]
         for group in self.groups:
             group.shares_constants = shares_constants
         self.spaces = [
@@ -140,6 +171,10 @@ class Outline(Space):
         schedule = schedules.replay(self.problem.outputs, self._start)
         for space, part in self._split(point[None]):
             space.emit(schedule, part[0])
+        for stage, space, best in self._alone:
+            twin = graph_of(schedule).stages[stage.position]
+            if is_untouched(twin, but_for_layout=True) and len(twin.axes) == len(stage.axes):
+                space.emit(schedule, best)
         return schedule
 
     def rough_seconds(self) -> float:
@@ -153,6 +188,16 @@ class Outline(Space):
         ranked = [points for points, _ in found] or [np.zeros((1, 0), np.int64)]
         count = max(map(len, ranked))
         return np.hstack([points[np.arange(count) % len(points)] for points in ranked])
+
+    def _best_alone(self, group: Group, producer: Producer) -> tuple[StageState, GroupSpace, Array]:
+        """The producer learns its time, so that a sketch can weigh that against taking it in."""
+        summary = producer.summary
+        assert summary is not None
+        problem, own = self.problem, Group(group.graph, group.constants, summary, summary)
+        space = GroupSpace(own, problem.device, problem.policy, problem.workspace_limit)
+        points, seconds = hill_climb(space, samples=400, climbers=2, steps=3)
+        producer.seconds_alone = seconds[0]
+        return summary.stage, space, points[0]
 
     def _split(self, points: Array) -> Iterator[tuple[GroupSpace, Array]]:
         first = 0

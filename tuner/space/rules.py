@@ -20,7 +20,7 @@ import functools
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -30,7 +30,7 @@ from schedules.dataflow import MOST_UNROLLED_TERMS
 from schedules.narrow import Operand, is_cheap, narrow_operands
 from schedules.schedule import graph_of
 from schedules.state import Graph, StageState
-from te.arith import ZERO, Div, Index, Mod, Var
+from te.arith import ZERO, Div, Index, Mod, Var, row_major
 from te.lang import dtypes
 from te.lang.expr import Axis, Call, Op, nodes
 from te.lang.indexing import exact_index
@@ -69,9 +69,9 @@ def factor_reductions(schedule: Schedule, sizes: Sizes, device: D, policy: Polic
 
     It cuts a reduction's first axis, which keeps the terms in order.
     """
-    graph = graph_of(schedule)
-
-    size = functools.partial(element_count, sizes=sizes)
+    if (is_narrow := policy.is_narrow) is None:
+        return
+    graph, size = graph_of(schedule), functools.partial(element_count, sizes=sizes)
 
     def adds_up_rows(stage: StageState, rows: Axis) -> bool:
         """Whether it reads a large reduction that has many results for each step of this axis."""
@@ -97,7 +97,7 @@ def factor_reductions(schedule: Schedule, sizes: Sizes, device: D, policy: Polic
                 schedule.rfactor(stage.outputs[0], parts)
         elif policy.styles and size(stage) == 1 and adds_up_rows(stage, long[0]):
             schedule.rfactor(stage.outputs[0], long[0])  # so that the rows' totals can end a chain
-        elif device.threads > 1 and policy.is_narrow(size(stage), terms, device):
+        elif device.threads > 1 and is_narrow(size(stage), terms, device):
             parts, _ = schedule[stage.op].split(long[0], nparts=PARTS_PER_THREAD * device.threads)
             schedule.rfactor(stage.outputs[0], parts)
 
@@ -169,7 +169,7 @@ def apply_rules(
     """
     graph = graph_of(schedule)
     kept = {graph.stages[n] for n in ends}
-    _inline(schedule, sizes, kept)
+    _inline(schedule, sizes, kept, policy.recomputations)
     free = [x for x in graph.stages if isinstance(x.op, ComputeOp) and is_untouched(x)]
     scans = scan_groups(schedule, sizes, set(free) - kept, _pinned(graph), policy.largest_state)
     constant, pinned = constant_stages(graph), _pinned(graph) | kept
@@ -205,7 +205,7 @@ def apply_rules(
     return {stage.position for stage in movable}, scans
 
 
-def _inline(schedule: Schedule, sizes: Sizes, kept: set[StageState]) -> None:
+def _inline(schedule: Schedule, sizes: Sizes, kept: set[StageState], recomputations: int) -> None:
     """Consumers come first, so that it is known how often each stage would be evaluated.
 
     An element that one formula reaches along several paths counts once, as x does in x·sigmoid(x).
@@ -244,6 +244,10 @@ def _inline(schedule: Schedule, sizes: Sizes, kept: set[StageState]) -> None:
         if is_small and is_free and op.reduction is None:
             is_view = not any(isinstance(x, Call) and x.reads_data for x in nodes(op.body))
             is_rare = evaluations[stage] <= (2 if is_view else 1) * elements
+            if not is_rare and evaluations[stage] <= recomputations * elements:
+                read_bytes = sum(stage_bytes(x, sizes) for x in dict.fromkeys(graph.inputs(stage)))
+                times, own_bytes = evaluations[stage] / elements, stage_bytes(stage, sizes)
+                is_rare = (times - 1) * read_bytes <= (times + 1) * own_bytes
             if (
                 is_rare
                 or is_positions(op)
@@ -340,6 +344,35 @@ def periods(reads: list[Access], axes: dict[Var, Axis], with_quotients: bool) ->
         and (period := atom.operands[1].value)
         and (isinstance(atom, Mod) or with_quotients)
     }
+
+
+def fuse_short_rows(
+    schedule: Schedule, summary: Summary, sizes: Sizes, is_short: Callable[[int], bool]
+) -> None:
+    """Fuse a short innermost loop with those around it, while every access runs on across them.
+
+    for i in range(500):            ->      for ij in range(1500):
+        for j in range(3):                      Y[ij] = 2 * X[ij]
+            Y[i, j] = 2 * X[i, j]
+    """
+    state, stage = summary.stage, schedule[summary.stage.op]
+    while len(summary.axes) > 1 and not (state.is_update or summary.is_selector.any()):
+        *_, outer, inner = summary.axes
+        length, accesses = inner.extent.value, [*summary.accesses, summary.store]
+        if not (length and is_short(length)):
+            return
+        if summary.step.tested[-2:].any() or any(x.strides[-1] > 1 for x in accesses):
+            return
+        var, extent = summary.variables[-2], int(summary.extents[-2])
+        period = periods(accesses, {var: outer}, with_quotients=True).get(outer, extent)
+        block, run = Var("block", 0, extent // period), Var("run", 0, period - 1)
+        place = {var: block.index * period + run.index}
+        offsets = [row_major(x.indices, [Index.of(int(n)) for n in x.shape]) for x in accesses]
+        steps = [offset.substitute(place).stride(run) for offset in offsets]
+        if outer.extent.terms or steps != [x.strides[-1] * length for x in accesses]:
+            return
+        stage.fuse(stage.split(outer, period)[1] if period < extent else outer, inner)
+        summary = summarize(graph_of(schedule), state, sizes)
 
 
 def _loop_like(schedule: Schedule, summary: Summary, read: Access, sizes: Sizes) -> bool:

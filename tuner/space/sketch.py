@@ -36,7 +36,8 @@ from tuner.space.analysis import Summary
 from tuner.space.base import Estimate, Knob, Knobs
 from tuner.space.chains import Style
 from tuner.space.emitter import Emitter
-from tuner.space.fusion import Group
+from tuner.space.factoring import Factoring
+from tuner.space.fusion import Group, Producer
 
 D = TypeVar("D", bound=Device)
 
@@ -103,7 +104,8 @@ class Policy(Generic[D]):
     # give them all, and "sketch" is its place in the list above.
     features: Sequence[str]
     # Whether a reduction to so many elements, each of so many terms, would leave the device idle.
-    is_narrow: Callable[[int, int, D], bool]
+    # Such a one is always factored. None leaves all that to `factorings`.
+    is_narrow: Callable[[int, int, D], bool] | None
     # Whether a finished schedule can serve as the default. It may raise ScheduleError instead.
     is_usable: Callable[[Schedule, Sequence[Tensor], D], bool]
     # Whether a stage with selectors may share a nest.
@@ -115,6 +117,14 @@ class Policy(Generic[D]):
     # The ways to cut chains into blocks, and the bytes that a block should stay within.
     styles: Sequence[Style] = ()
     cache_bytes: Callable[[D], float] = lambda _: 0
+    # By name, the ways to factor the reductions of some groups that are worth an outline each.
+    factorings: Callable[[Sequence[Group], D], Mapping[str, Sequence[Factoring]]] = lambda *_: {}
+    # The producers of a group that no sketch could compute within its nest.
+    producers_apart: Callable[[Group, D], Sequence[Producer]] = lambda *_: ()
+    # Whether a producer that a sketch leaves at the root gets the best nest for it alone.
+    schedules_producers: bool = False
+    # How often an elementwise stage may be computed again, if that moves less data than storing it.
+    recomputations: int = 1
     # Whether its sketches can place the stages that unpack narrow constants.
     unpacks_weights: bool = False
     # More rules that always apply: to an elementwise stage that will be alone in its nest; to a

@@ -13,11 +13,19 @@ between the copies and the loop as it was.
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import cast
 
 from schedules.lower import ir
-from schedules.lower.build import all_of, block, conjuncts, holds_throughout, map_children, when
+from schedules.lower.build import (
+    all_of,
+    block,
+    conjuncts,
+    holds_throughout,
+    map_children,
+    rewrite_values,
+    when,
+)
 from schedules.lower.ir import Stmt, Value
 from schedules.lower.passes import strip_mined
 from schedules.state import LoopKind
@@ -57,6 +65,10 @@ def _widened(loop: ir.For) -> Stmt:
             _is_same_in_all_lanes(condition, loop.var)
         ):
             return when(condition, *(over(ir.Assign(targets, (x,))) for x in (taken, other)))
+        case ir.Assign(targets, (ir.Let(var=var, operands=(bound, body)),)) if (
+            loop.var not in ir.variables_of(bound)
+        ):
+            return ir.Bind(var, bound, over(ir.Assign(targets, (body,))))
         case ir.Assign((to,), (ir.Load() as x,)) if width := min(_width(to, loop), _width(x, loop)):
             return _copies(to, x, loop, width)
         case ir.Assign():
@@ -75,8 +87,8 @@ def _is_same_in_all_lanes(condition: Value, lane: Var) -> bool:
 
 
 def _through_registers(loop: ir.For, assign: ir.Assign) -> Stmt:
-    # What is under a lane's own condition, or at an index from data, is read where it stands.
-    certain = postorder(assign.values, lambda x: x.operands if isinstance(x, ir.Apply) else ())
+    # What is under a lane's own condition, or at its own index from data, is read where it stands.
+    certain = postorder(assign.values, lambda x: x.operands[: None if _is_eager(x) else 1])
     lane, shape = [loop.var.index - loop.start], [loop.stop - loop.start]
     buffers: list[ir.Buffer] = []
 
@@ -88,38 +100,37 @@ def _through_registers(loop: ir.For, assign: ir.Assign) -> Stmt:
     held = {x: register(x) for x in certain if isinstance(x, ir.Load) and _width(x, loop)}
     padded = {x: register(inner) for x in certain if (inner := _padded_run(x, loop))}
     kept = {target: register(target) for target in assign.targets if _width(target, loop)}
-    values = _replaced(certain, dict([*held.items(), *padded.items()]))
+    values = rewrite_values(assign.values, lambda x: x, dict([*held.items(), *padded.items()]))
     targets = tuple(kept.get(x, x) for x in assign.targets)
     return block(
         [
             *(_copies(held[x], x, loop, _width(x, loop)) for x in held),
             *(_widened(replace(loop, body=ir.Assign((padded[x],), (x,)))) for x in padded),
-            replace(loop, body=ir.Assign(targets, tuple(values[x] for x in assign.values))),
+            replace(loop, body=ir.Assign(targets, tuple(values))),
             *(_copies(x, kept[x], loop, _width(x, loop)) for x in kept),
         ],
         buffers,
     )
 
 
+def _is_eager(value: Value) -> bool:
+    """Whether it always computes all its operands. The others always compute their first."""
+    return not isinstance(value, ir.IfThenElse | ir.Let)
+
+
 def _padded_run(value: Value, loop: ir.For) -> ir.Load | None:
-    """The read in `x[i] if inside else 0`, if all lanes are inside together and lie in a run."""
+    """The read in `x[i] if inside else 0`, if all lanes are inside together and lie in a run.
+
+    The same for a row that a number from data picks for them all, as in `x[rows[n], i]`.
+    """
     match value:
         case ir.IfThenElse(operands=(condition, ir.Load() as element, _)):
             is_run = _is_same_in_all_lanes(condition, loop.var) and _width(element, loop)
             return element if is_run else None
+        case ir.Let(operands=(bound, body)) if loop.var not in ir.variables_of(bound):
+            is_run = isinstance(body, ir.Load) and _width(body, loop) > 0
+            return cast(ir.Load, body) if is_run else _padded_run(body, loop)
     return None
-
-
-def _replaced(parts: Sequence[Value], registers: Mapping[Value, ir.Load]) -> dict[Value, Value]:
-    """Each part, with what it has in registers taken from there. Operands come first."""
-    new: dict[Value, Value] = {}
-    for x in parts:
-        operands = (new[operand] for operand in x.operands)
-        if isinstance(x, ir.Apply):
-            new[x] = ir.Apply(x.op, x.dtype, *operands, fuses=x.fuses)
-        else:
-            new[x] = registers.get(x, x)
-    return new
 
 
 def _width(element: ir.Load, loop: ir.For) -> int:

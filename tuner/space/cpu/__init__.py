@@ -11,20 +11,18 @@ import math
 from collections.abc import Sequence
 
 from schedules import Schedule
-from schedules.schedule import graph_of
 from schedules.state import StageState
 from targets.llvm.cpu import Cpu
-from te.arith import Index, Var, row_major
 from te.lang.shapes import Sizes
 from te.lang.tensor import ComputeOp, Tensor
-from tuner.space.analysis import Access, Summary, is_stored_whole, join, summarize
+from tuner.space.analysis import Access, Summary, is_stored_whole, join
 from tuner.space.chains import Style
 from tuner.space.cpu.estimate import FEATURES
 from tuner.space.cpu.irregular import Irregular
 from tuner.space.cpu.scan import Scan
 from tuner.space.cpu.scanlines import Scanlines
 from tuner.space.cpu.tiled import Tiled
-from tuner.space.rules import PARTS_PER_THREAD, is_untouched, periods
+from tuner.space.rules import PARTS_PER_THREAD, fuse_short_rows, is_untouched
 from tuner.space.sketch import Policy
 
 _REDUCTION_WORTH_THREADS = 1 << 16  # terms
@@ -44,31 +42,8 @@ def _lowers(schedule: Schedule, args: Sequence[Tensor], cpu: Cpu) -> bool:
 
 
 def _lengthen_rows(schedule: Schedule, summary: Summary, sizes: Sizes, cpu: Cpu) -> None:
-    """Fuse a short innermost loop with those around it, while every access runs on across them.
-
-    for i in range(500):            ->      for ij in range(1500):
-        for j in range(3):                      Y[ij] = 2 * X[ij]
-            Y[i, j] = 2 * X[i, j]
-    """
-    state, stage = summary.stage, schedule[summary.stage.op]
     lanes = cpu.vector_bytes // summary.widest_bytes
-    while len(summary.axes) > 1 and not (state.is_update or summary.is_selector.any()):
-        *_, outer, inner = summary.axes
-        length, accesses = inner.extent.value, [*summary.accesses, summary.store]
-        if not length or length % lanes == 0 or length >= _LONG_ROW * lanes:
-            return
-        if summary.step.tested[-2:].any() or any(x.strides[-1] > 1 for x in accesses):
-            return
-        var, extent = summary.variables[-2], int(summary.extents[-2])
-        period = periods(accesses, {var: outer}, with_quotients=True).get(outer, extent)
-        block, run = Var("block", 0, extent // period), Var("run", 0, period - 1)
-        place = {var: block.index * period + run.index}
-        offsets = [row_major(x.indices, [Index.of(int(n)) for n in x.shape]) for x in accesses]
-        steps = [offset.substitute(place).stride(run) for offset in offsets]
-        if outer.extent.terms or steps != [x.strides[-1] * length for x in accesses]:
-            return
-        stage.fuse(stage.split(outer, period)[1] if period < extent else outer, inner)
-        summary = summarize(graph_of(schedule), state, sizes)
+    fuse_short_rows(schedule, summary, sizes, lambda n: n % lanes > 0 and n < _LONG_ROW * lanes)
 
 
 def _join_rows(schedule: Schedule, product: Summary, epilogue: Summary, cpu: Cpu) -> bool:

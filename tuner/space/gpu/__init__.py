@@ -1,6 +1,7 @@
 """The search space of a GPU. Good kernels have several shapes, so a group chooses among sketches.
 
     flat            a small tile for each thread, straight from global memory; for any group
+    boxes           the same through shared memory, as for a transpose
     across          a reduction that the threads of a block share
     rows            a row and its reductions in one block, as for softmax
     staged          operands staged in shared memory, as for a matrix product
@@ -8,7 +9,8 @@
     scan            a thread for each channel of a scan, through all its steps
     irregular       a thread for a few elements of a scatter, or for one of ragged rows
 
-What they have in common is in `sketch`, and their analytic model is in `estimate`.
+What they have in common is in `sketch`, and their analytic model is in `estimate` and
+`requests`. `launches` decides which reductions are split over blocks, or kept out of a group.
 """
 
 from __future__ import annotations
@@ -20,20 +22,15 @@ from targets.cuda.compilation import checked_source
 from targets.cuda.gpu import Gpu
 from te.lang.tensor import Tensor
 from tuner.space.gpu.across import Across, Rows
+from tuner.space.gpu.boxes import Boxes
 from tuner.space.gpu.estimate import FEATURES
-from tuner.space.gpu.flat import Flat
+from tuner.space.gpu.flat import Flat, lengthen_rows
 from tuner.space.gpu.irregular import Irregular
+from tuner.space.gpu.launches import factorings, producers_apart
 from tuner.space.gpu.scan import Scan
 from tuner.space.gpu.staged import Staged
 from tuner.space.gpu.tensor_cores import TensorCores
 from tuner.space.sketch import Policy
-
-_TERMS_WORTH_BLOCKS = 1 << 16
-
-
-def _is_narrow(elements: int, terms: int, gpu: Gpu) -> bool:
-    """A block can share any one element, so it takes many terms to be worth a second kernel."""
-    return elements < gpu.multiprocessors and terms >= _TERMS_WORTH_BLOCKS
 
 
 def _fits(schedule: Schedule, args: Sequence[Tensor], gpu: Gpu) -> bool:
@@ -44,11 +41,16 @@ def _fits(schedule: Schedule, args: Sequence[Tensor], gpu: Gpu) -> bool:
 
 
 POLICY = Policy(
-    sketches=[Flat, Across, Rows, Staged, TensorCores, Scan, Irregular],
+    sketches=[Flat, Across, Rows, Staged, TensorCores, Scan, Irregular, Boxes],
     features=FEATURES,
-    is_narrow=_is_narrow,
+    is_narrow=None,
     is_usable=_fits,
     fuses_selectors=False,
     finishes_marked_nests=False,
     largest_state=128,
+    factorings=factorings,
+    producers_apart=producers_apart,
+    schedules_producers=True,
+    recomputations=4,
+    elementwise_rules=[lengthen_rows],
 )

@@ -47,6 +47,7 @@ class Cost(NamedTuple):
     results: Count = 1  # elements of the output that a thread computes
     producer_bytes: Count = 0  # moved by the kernels of producers that run first
     producer_kernels: Count = 0
+    reread_bytes: Count = 0  # that a block goes through again, and hopes to find in L2
 
 
 _BOUNDS = [f"{name} bound" for name in ("instruction", "L1", "mma", "L2", "memory", "latency")]
@@ -61,12 +62,18 @@ def estimate(c: Cost, group: Group, gpu: Gpu) -> tuple[Array, Features]:
     waves = np.ceil(busiest / np.maximum(resident, 1))
     bandwidth = figures.memory_bytes_per_cycle * gpu.multiprocessors
     stalls = c.waits * figures.latency_cycles + c.barriers * figures.barrier_cycles
+    issuing = warps * c.instructions / figures.instructions_per_cycle
+    # The busy multiprocessors can take over only some of the bandwidth of the idle ones.
+    imbalance = busiest * gpu.multiprocessors / c.blocks
+    at_once = np.minimum(resident * gpu.multiprocessors, c.blocks)
+    is_lost = c.reread_bytes * at_once > figures.l2_bytes
+    from_memory = _stored_bytes(group) + is_lost * c.reread_bytes * c.blocks
     bounds = np.broadcast_arrays(
-        busiest * warps * c.instructions / figures.instructions_per_cycle,
+        busiest * np.maximum(issuing, figures.block_cycles),
         busiest * warps * c.lines,
         busiest * warps * c.mmas / figures.mmas_per_cycle,
         busiest * c.cached_bytes / figures.l2_bytes_per_cycle,
-        _stored_bytes(group) / bandwidth,
+        from_memory / bandwidth * imbalance**0.5,
         waves * (stalls + c.instructions),
     )
     # A soft maximum: two bounds that are nearly met together are not met.
@@ -77,6 +84,12 @@ def estimate(c: Cost, group: Group, gpu: Gpu) -> tuple[Array, Features]:
     cycles *= np.where((resident < 1) | (c.threads > MOST_THREADS), IMPOSSIBLE, 1)
     shares = {name: 100 * bound / cycles for name, bound in zip(_BOUNDS, bounds, strict=True)}
     return cycles / figures.hertz, c._asdict() | {"resident warps": resident * warps} | shares
+
+
+def bytes_in(seconds: float, gpu: Gpu) -> float:
+    """How many memory moves in the time of a kernel, once that has been launched."""
+    cycles = max(seconds * gpu.figures.hertz - gpu.figures.launch_cycles, 0)
+    return cycles * gpu.figures.memory_bytes_per_cycle * gpu.multiprocessors
 
 
 def _stored_bytes(group: Group) -> float:

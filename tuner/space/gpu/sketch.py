@@ -2,7 +2,7 @@
 
 Each says what one thread does, as a `Cost`, and leaves the time to `estimate`. Each also has a knob
 "inlines n" for every producer n that is not a reduction. One that is not inlined, and that the
-sketch does not keep in the block, is a kernel of its own, with a thread for each element.
+sketch does not keep in the block, is a launch of its own, which the `outline` schedules and prices.
 """
 
 from __future__ import annotations
@@ -21,8 +21,8 @@ from te.lang.dtypes import Array
 from te.lang.tensor import Tensor
 from tuner.space.analysis import NO_AXIS, Access
 from tuner.space.emitter import Emitter, permute
-from tuner.space.fusion import Producer, through
-from tuner.space.gpu.estimate import Cost, Count, estimate
+from tuner.space.fusion import Producer
+from tuner.space.gpu.estimate import Cost, Count, bytes_in, estimate
 from tuner.space.sketch import Choice, Choices, Features, Options, Sketch
 
 BLOCK = te.thread_axis("blockIdx.x")
@@ -78,18 +78,28 @@ class GpuSketch(Sketch[Gpu]):
             inline, use = int(inlines_all) or choices.get(f"inlines {n}", 0), producer.use
             times = inline * sum(k for x, k in reads if x.source is use.source)
             reads = [(x, k * (1 - inline) if x.source is use.source else k) for x, k in reads]
-            reads += [(through(producer, x), times * x.count) for x in producer.sources]
+            reads += [(x, times * x.count) for x in producer.indirect_reads]
             tests = 2 * producer.summary.step.tested.sum()
             instructions = instructions + times * (producer.instructions + tests)
-            moved = moved + (1 - inline) * use.size_bytes * (1 + producer.terms)
+            moved = moved + (1 - inline) * bytes_in(producer.seconds_alone, self.device)
             kernels = kernels + 1 - inline
         return Term(instructions, reads, moved, kernels)
 
     def stride(self, access: Access, axis: Array) -> Array:
         """The step in memory along each candidate's axis. A constant is repacked to have 1."""
-        is_repacked = (producer := self.group.producer_of(access)) and producer.is_constant
         strides = np.where(axis == NO_AXIS, 0, np.append(access.strides, 0)[axis])
-        return np.minimum(strides, 1) if is_repacked else strides
+        return np.minimum(strides, 1) if self.is_repacked(access) else strides
+
+    def is_repacked(self, access: Access) -> bool:
+        return (producer := self.group.producer_of(access)) is not None and producer.is_constant
+
+    def is_tested(self, access: Access) -> Array:
+        """Per axis: whether a condition such as padding may decide if a `Term`'s read is made."""
+        tested = self.anchor.step.tested
+        for x in self.group.producers:
+            if x.summary and access in x.indirect_reads:
+                tested = tested | (x.summary.step.tested[: x.summary.spatial] @ x.use.slopes > 0)
+        return tested
 
     def lines(self, access: Access, stride: Count, vector: Count) -> Array:
         """The lines that a warp touches for one element per lane, with lanes `vector` apart."""

@@ -1,0 +1,26 @@
+"""A way to cut the terms of a reduction into parts, each with partial results of its own."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from schedules import Schedule
+from schedules.schedule import graph_of
+from tuner.space.emitter import in_order
+
+
+class Factoring(NamedTuple):
+    """With the reduce axes in this `order`, a part is one step of each of the first few, and
+    `length` steps of the next. The reduction's stage is at `position`."""
+
+    position: int
+    order: tuple[int, ...]
+    whole: int
+    length: int
+
+    def apply(self, schedule: Schedule) -> None:
+        op = graph_of(schedule).stages[self.position].op
+        stage, axes = schedule[op], [op.reduce_axis[n] for n in self.order]
+        in_order(stage, *axes)
+        parts, _ = stage.split(axes[self.whole], self.length)
+        schedule.rfactor(op.output(0), stage.fuse(*axes[: self.whole], parts))

@@ -1,0 +1,141 @@
+"""Which reductions get launches of their own, and which are split over several blocks.
+
+Only the threads of one block can share a reduction, so one with few results leaves most of a GPU
+idle. `rfactor` cuts its terms into parts, whose partial results a second launch then reduces:
+
+    S = sum(X[k])                     P[p] = sum(X[65536 * p + k])      1,024 blocks
+    for 2²⁶ terms, in 1 block    ->   S = sum(P[p])                     1 block
+
+The partial results are an ordinary stage, for any sketch. For a matrix product this is split-K. It
+costs a launch and a trip through memory, so the space keeps the reductions as they were too, and
+the estimate or the search decides. Unlike atomic additions, it gives the same bits on every run.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from schedules.lower.gpu.bindings import WARP
+from targets.cuda.gpu import Gpu
+from te.walk import postorder
+from tuner.space.analysis import Summary
+from tuner.space.factoring import Factoring
+from tuner.space.fusion import Group, IrregularGroup, Producer
+from tuner.space.gpu.across import in_memory_order, row_axes
+from tuner.space.rules import is_untouched
+
+# For each way to split, the blocks that it would give each multiprocessor.
+_BLOCKS = {"split": 2, "finely split": 8}
+# Of a product: about the side of a block's tile, and the fewest terms that pay for storing it.
+_TILE_SIDE, _LEAST_DEPTH = 90, 64
+_LEAST_TERMS = 4096  # of a block, in all its rows
+_ALIGNED_TERMS = 32  # a part of a multiple of so many starts on a whole vector, and a whole chunk
+_SHORT = 4  # how many times fewer terms a producer has than a row, if it is short
+
+
+def producers_apart(group: Group, gpu: Gpu) -> list[Producer]:
+    """Those that need launches of their own, unless all the reductions are of the group's rows.
+
+    A product cannot wait for a reduction in its loops. It leaves out the whole of such an operand,
+    so that a softmax, say, is still one launch.
+    """
+    reductions = [x for x in group.producers if x.reduces]
+    if _is_product(group.anchor):
+        following = postorder(reductions, lambda x: x.users)
+        return [x for x in following if x.anchor_reads and x.summary] or reductions
+    return [x for x in reductions if not _reduces_rows(group, x, gpu)]
+
+
+def _reduces_rows(group: Group, producer: Producer, gpu: Gpu) -> bool:
+    """Whether each of the group's rows needs one of its results, which is worth computing there."""
+    anchor, use, rows = group.anchor, producer.use, row_axes(group)
+    moving = np.flatnonzero(use.depends & (anchor.extents > 1))
+    if use.spread.any() or not set(moving) <= set(rows):
+        return False
+    count = anchor.extents[rows].prod()
+    is_short = _SHORT * producer.terms < anchor.extents.prod() / count
+    if count > use.shape.prod():  # several rows would compute the same
+        return bool(is_short)
+    # A few long rows are worth a block each only for the sake of their own reductions.
+    is_small = anchor.extents.prod() <= _SHORT * _LEAST_TERMS
+    return bool(anchor.reduces or is_small or count >= gpu.multiprocessors or not is_short)
+
+
+def factorings(groups: Sequence[Group], gpu: Gpu) -> dict[str, list[Factoring]]:
+    """By name, each way to split the reductions that would give too few blocks."""
+    found: dict[str, list[Factoring]] = {}
+    for name, each in _BLOCKS.items():
+        way = [x for group in groups for x in _factorings(group, each, gpu) if x]
+        if way and way not in found.values():
+            found[name] = way
+    return found
+
+
+def _factorings(group: Group, each: int, gpu: Gpu) -> list[Factoring | None]:
+    steps = {stage for scan in group.graph.scans() for stage in group.graph.cell(scan)}
+    members = [x for x in dict.fromkeys(group.members) if x.reduces and x.stage not in steps]
+    free = [x for x in members if is_untouched(x.stage, but_for_layout=True)]
+    if isinstance(group, IrregularGroup):
+        return []
+    return [_factoring(x, each, gpu) for x in free]
+
+
+def _factoring(summary: Summary, each: int, gpu: Gpu) -> Factoring | None:
+    results, reads = summary.extents[: summary.spatial].prod(), summary.step.accesses
+    axes = _terms_of(summary)
+    if summary.commutes:
+        axes = in_memory_order(axes, reads)
+    if _is_product(summary):
+        sharers = (summary.extents[: summary.spatial][~x.depends[: summary.spatial]] for x in reads)
+        sides = sorted(min(x.prod(), _TILE_SIDE) for x in sharers)
+        together, least = math.prod(sides[-2:]), _LEAST_DEPTH
+        if summary.commutes and summary.extents[axes[0]] < _ALIGNED_TERMS:
+            axes.sort(key=lambda n: bool(summary.extents[n] < _LEAST_DEPTH))
+    else:
+        largest = max(reads, key=lambda x: x.size_bytes, default=None)
+        is_along_terms = largest is None or 1 in largest.strides[summary.spatial :]
+        together = 1 if is_along_terms else min(results, WARP)
+        least = int(_LEAST_TERMS / together)
+    blocks = math.ceil(results / together)
+    if blocks >= min(_BLOCKS.values()) * gpu.multiprocessors:
+        return None
+    return _into(summary, axes, min(each * gpu.multiprocessors / blocks, summary.terms / least))
+
+
+def _terms_of(summary: Summary) -> list[int]:
+    return list(range(summary.spatial, len(summary.axes)))
+
+
+def _is_product(summary: Summary) -> bool:
+    """Whether even the largest of its operands serves several elements."""
+    largest = max(summary.step.accesses, key=lambda x: x.size_bytes, default=None)
+    return largest is not None and summary.reuses(largest)
+
+
+def _into(summary: Summary, axes: Sequence[int], parts: float) -> Factoring | None:
+    """About so many parts: the first axes whole, and as much of the next as it takes."""
+    if parts < 2:
+        return None
+    whole = 0
+    while whole < len(axes) - 1 and summary.extents[axes[whole]] * 1.5 < parts:
+        parts, whole = parts / summary.extents[axes[whole]], whole + 1
+    inside = summary.extents[list(axes[whole + 1 :])].prod()
+    length = _part_length(int(summary.extents[axes[whole]]), parts, is_innermost=inside == 1)
+    order = tuple(n - summary.spatial for n in axes)
+    return Factoring(summary.stage.position, order, whole, length)
+
+
+def _part_length(extent: int, parts: float, is_innermost: bool) -> int:
+    """One that divides the extent, if any is near: its terms then need no guard."""
+    wanted = max(extent / parts, 1)
+    unit = _ALIGNED_TERMS if is_innermost or wanted >= _ALIGNED_TERMS else 1
+    counts = range(max(math.ceil(parts / 1.5), 1), math.floor(parts * 1.5) + 1)
+    even = [extent // n for n in counts if extent % (n * unit) == 0]
+    if even:
+        return min(even, key=lambda n: abs(math.log(n / wanted)))
+    # With one significant digit in base 2, or two, the lanes of a block divide it.
+    unit = max(unit, 1 << max(int(math.log2(wanted)) - 1, 0))
+    return math.ceil(wanted / unit) * unit

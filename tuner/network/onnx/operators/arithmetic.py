@@ -13,11 +13,9 @@ from te import ops
 from te.errors import UnsupportedError
 from te.lang import dtypes
 from te.lang.tensor import Tensor
-from te.ops.base import Operand, built_in
 from te.ops.checks import expect, expect_rank, same_shape
-from te.ops.elementwise import broadcast
-from te.ops.formulas import mapped
 from tuner.network.graph.constants import scalar_of
+from tuner.network.graph.operators import bit_cast, filled, pointwise
 from tuner.network.onnx.registry import Context, Dtype, Static, converts
 
 
@@ -92,9 +90,8 @@ _LIBRARY: dict[str, Callable[..., Tensor]] = {
 }
 
 
-@built_in(takes_list=True, is_elementwise=True)
-def elementwise(operands: Sequence[Operand], function: str) -> Tensor:
-    return broadcast((_FORMULAS | _VARIANTS)[function], function.lower(), *operands)
+def elementwise(operands: Sequence[Tensor], function: str) -> Tensor:
+    return pointwise(function.lower(), (_FORMULAS | _VARIANTS)[function], *operands)
 
 
 def _register(op_type: str, function: Callable[..., Tensor]) -> None:
@@ -165,17 +162,6 @@ def _bit_cast(x: Tensor, *, to: Dtype, node: Context) -> Tensor:
     return x if x.dtype == to else bit_cast(x, to)
 
 
-@built_in()
-def bit_cast(x: Operand, dtype: str) -> Tensor:
-    """A bool is a byte that holds 0 or 1."""
-
-    def convert(value: Any) -> Any:
-        bits = value.astype("uint8") if x.dtype == "bool" else value
-        return bits.view("uint8") != 0 if dtype == "bool" else bits.view(dtype)
-
-    return mapped(x, convert, "bit_cast")
-
-
 @converts("Clip")
 def _clip(x: Tensor, min: Any = None, max: Any = None) -> Tensor:
     """Bounds are attributes up to opset 10."""
@@ -236,12 +222,6 @@ def _dropout(
     if training and scalar_of(ratio if isinstance(ratio, Tensor) else None) != 0:
         raise UnsupportedError("Dropout in training mode")
     return x, filled(x.shape, 1, x.dtype) if node.opset < 10 else filled(x.shape, True, "bool")
-
-
-@built_in(inputs=0)
-def filled(shape: Any, value: float, dtype: str) -> Tensor:
-    result: Tensor = te.compute(shape, lambda *i: te.const(value, dtype), "filled")
-    return result
 
 
 @converts("MatMul")

@@ -20,8 +20,7 @@ from te.ops.base import Operand, built_in
 from te.ops.checks import expect, expect_dtype, expect_rank, expect_shape, same, whole
 from te.ops.formulas import exact_quotient, larger, product, simplified, tabulate
 from te.ops.movement import window
-from tuner.network.onnx.operators.arithmetic import filled
-from tuner.network.onnx.operators.constants import arange
+from tuner.network.graph.operators import arange, filled
 from tuner.network.onnx.operators.movement import single
 from tuner.network.onnx.operators.qlinear import Flag, matmul_integer_to_float
 from tuner.network.onnx.registry import Context, converts

@@ -14,7 +14,7 @@ from te.ops.base import Operand, built_in
 from te.ops.checks import axis_of, expect, expect_dtype, expect_extent, expect_rank, expect_shape
 from te.ops.formulas import ceil_div, clamped, product, replaced, tabulate, wrapped
 from tuner.network.graph.constants import holding, value_of
-from tuner.network.onnx.operators.arithmetic import filled
+from tuner.network.graph.operators import filled
 from tuner.network.onnx.operators.quantization import dequantize_by
 from tuner.network.onnx.registry import Context, converts
 

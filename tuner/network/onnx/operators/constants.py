@@ -17,7 +17,7 @@ from te.ops.base import built_in
 from te.ops.checks import expect, expect_rank
 from te.ops.formulas import larger, product, tabulate
 from tuner.network.graph.constants import holding
-from tuner.network.onnx.operators.arithmetic import filled
+from tuner.network.graph.operators import arange, filled
 from tuner.network.onnx.operators.movement import listed, single
 from tuner.network.onnx.registry import Context, Dtype, Static, converts
 
@@ -99,11 +99,6 @@ def _range(
     first, last, step = np.array([start, limit, delta], dtypes.to_numpy(working))
     expect(np.isfinite(count := (last - first) / step), "its length", count, "a finite one")
     return arange(max(math.ceil(count), 0), start, delta, dtype, working)
-
-
-@built_in(inputs=0)
-def arange(count: Any, start: Any, step: Any, dtype: str, working: str) -> Tensor:
-    return tabulate([count], lambda i: (i.astype(working) * step + start).astype(dtype), "range")
 
 
 @converts("EyeLike")

@@ -13,9 +13,9 @@ from te.lang.tensor import Tensor
 from te.ops.checks import axis_of, expect, expect_rank, expect_shape
 from te.ops.formulas import exact_quotient, expect_broadcast, product
 from te.ops.movement import window
+from tuner.network.graph.operators import arange, filled
 from tuner.network.onnx.operators.activations import activated, named
-from tuner.network.onnx.operators.arithmetic import filled, gemm
-from tuner.network.onnx.operators.constants import arange
+from tuner.network.onnx.operators.arithmetic import gemm
 from tuner.network.onnx.operators.normalization import group_norm, layer_norm
 from tuner.network.onnx.operators.qlinear import Flag, real_values
 from tuner.network.onnx.operators.windows import AutoPad, Ints, check_window, geometry

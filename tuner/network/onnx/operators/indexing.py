@@ -9,8 +9,9 @@ import te
 from te import ops
 from te.lang.tensor import Tensor
 from te.ops.base import Operand, built_in
-from te.ops.checks import axis_of, expect, expect_rank, expect_shape
+from te.ops.checks import axis_of, expect, expect_shape
 from te.ops.formulas import replaced, tabulate, wrapped
+from tuner.network.graph.operators import gather_elements
 from tuner.network.onnx.operators.movement import single
 from tuner.network.onnx.registry import Static, converts
 
@@ -20,16 +21,7 @@ def _gather(x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
     return ops.gather(x, indices, axis)
 
 
-@converts("GatherElements")
-@built_in(inputs=2)
-def gather_elements(x: Operand, indices: Operand, *, axis: int) -> Tensor:
-    expect_rank("indices", indices, x.ndim, x.ndim)
-    axis = axis_of(x, axis)
-    return tabulate(
-        indices.shape,
-        lambda *i: x[replaced(i, axis, wrapped(indices[i], x.shape[axis]))],
-        "gather_elements",
-    )
+converts("GatherElements")(gather_elements)
 
 
 @converts("GatherND")

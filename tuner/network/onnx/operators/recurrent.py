@@ -25,8 +25,8 @@ from te.ops.formulas import expect_broadcast, reduce_axes, tabulate
 from te.ops.movement import window
 from tuner.network.graph.constants import folded
 from tuner.network.graph.integers import covering
+from tuner.network.graph.operators import filled
 from tuner.network.onnx.operators.activations import Activation, activate, named
-from tuner.network.onnx.operators.arithmetic import filled
 from tuner.network.onnx.operators.movement import broadcast_to
 from tuner.network.onnx.operators.qlinear import dynamic_quantize_matmul
 from tuner.network.onnx.operators.quantization import dequantize

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import math
-import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import te
@@ -27,59 +26,17 @@ from te.ops.checks import (
 from te.ops.formulas import (
     exact_quotient,
     flat,
-    mapped,
     product,
     replaced,
     simplified,
-    tabulate,
     wrapped,
 )
-from tuner.network.onnx.operators.arithmetic import filled
+from tuner.network.graph.operators import filled, scatter_elements, scattered
 from tuner.network.onnx.operators.movement import listed
 from tuner.network.onnx.operators.windows import Ints
 from tuner.network.onnx.registry import Static, converts
 
 Reduction = Literal["none", "add", "mul", "max", "min", "mean"]
-
-_product = te.comm_reducer(operator.mul, lambda dtype: te.const(1, dtype), name="product")
-_REDUCERS = {"none": None, "add": te.sum, "mul": _product, "max": te.max, "min": te.min}
-
-
-def _scattered(
-    x: Tensor, updates: Tensor, place: Callable[..., Sequence[Any]], reduction: str, name: str
-) -> Tensor:
-    """`x`, where each of the updates has gone to the place for its indices."""
-
-    def into(base: Tensor, reduce: Any, value: Callable[..., Any] = updates) -> Tensor:
-        result: Tensor = te.scatter(
-            base, updates.shape, lambda *i: (place(*i), value(*i)), reduce, name
-        )
-        return result
-
-    if reduction != "mean":
-        if x.dtype == "bool":  # whose sum is a logical or
-            reduction = {"add": "max", "mul": "min"}.get(reduction, reduction)
-        return into(x, _REDUCERS[reduction])
-    expect(x.dtype != "bool", "reduction", "'mean'", "another, for bools")
-    # The element that was there counts too.
-    counts = into(filled(x.shape, 1, "int64"), te.sum, lambda *_: 1)
-
-    def total(of: Callable[[Any], Any]) -> Tensor:
-        return into(mapped(x, of, "term"), te.sum, lambda *i: of(updates[i]))
-
-    if x.dtype in dtypes.FLOATS:
-        sums = total(lambda v: v.astype("float64"))
-        return tabulate(x.shape, lambda *i: (sums[i] / counts[i]).astype(x.dtype), "mean")
-    # A sum of integers may not fit 64 bits, so it is kept, and divided, as two digits.
-    wide = "uint64" if x.dtype == "uint64" else "int64"
-    high = total(lambda v: (v.astype(wide) >> 32).astype("int64"))
-    low = total(lambda v: v.astype("int64") & 0xFFFFFFFF)
-
-    def rounded_down(*i: Any) -> Any:
-        rest = ((high[i] % counts[i] << 32) + low[i]) // counts[i]
-        return ((high[i] // counts[i] << 32) + rest).astype(x.dtype)
-
-    return tabulate(x.shape, rounded_down, "mean")
 
 
 @converts("ScatterND")
@@ -102,7 +59,7 @@ def scatter_nd(x: Operand, indices: Operand, updates: Operand, reduction: str) -
         at = [wrapped(indices(*i[: len(outer)], n), x.shape[n]) for n in range(depth)]
         return (*at, *i[len(outer) :])
 
-    return _scattered(x, updates, place, reduction, "scatter_nd")
+    return scattered(x, updates, place, reduction, "scatter_nd")
 
 
 @converts("Scatter")
@@ -111,21 +68,6 @@ def _scatter_elements(
     x: Tensor, indices: Tensor, updates: Tensor, *, axis: int, reduction: Reduction = "none"
 ) -> Tensor:
     return scatter_elements(x, indices, updates, axis, reduction)
-
-
-@built_in(inputs=3)
-def scatter_elements(
-    x: Operand, indices: Operand, updates: Operand, axis: int, reduction: str
-) -> Tensor:
-    expect_dtype("indices", indices, dtypes.INTEGERS)
-    expect_rank("indices", indices, x.ndim, x.ndim)
-    expect_shape("updates", updates, indices.shape)
-    axis = axis_of(x, axis)
-
-    def place(*i: Any) -> Sequence[Any]:
-        return replaced(i, axis, wrapped(indices[i], x.shape[axis]))
-
-    return _scattered(x, updates, place, reduction, "scatter_elements")
 
 
 @converts("TensorScatter")
@@ -159,7 +101,7 @@ def tensor_scatter(
         at = starts[i[0]] + i[along]
         return replaced(i, along, at % cache.shape[along] if is_circular else at)
 
-    return _scattered(cache, update, place, "none", "tensor_scatter")
+    return scattered(cache, update, place, "none", "tensor_scatter")
 
 
 @converts("Col2Im")
@@ -247,4 +189,4 @@ def _max_unpool(
 
 @built_in(inputs=2)
 def at_offsets(x: Operand, offsets: Operand, size: Any) -> Tensor:
-    return _scattered(filled([size], 0, x.dtype), x, lambda *i: [offsets[i]], "none", "unpool")
+    return scattered(filled([size], 0, x.dtype), x, lambda *i: [offsets[i]], "none", "unpool")

@@ -18,7 +18,7 @@ from te.lang.tensor import ComputeOp, Read, Tensor
 from te.ops.base import Operand, built_in
 from te.ops.checks import axis_of, expect_dtype, expect_rank
 from te.ops.formulas import larger, product, tabulate
-from tuner.network.onnx.operators.arithmetic import filled
+from tuner.network.graph.operators import filled
 from tuner.network.onnx.registry import Context, converts
 
 

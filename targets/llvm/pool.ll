@@ -15,6 +15,9 @@
 ; Workers join a loop through @gate. The caller opens it, works, closes it, and waits only for those
 ; who got in: never for a sleeper to wake.
 ;
+; A library that has threads of its own, as PyTorch has OpenMP's, keeps them spinning between its
+; loops, where they would take the cores from ours. While @team is set, they are the workers instead.
+;
 ; Each thread has a floating-point mode of its own, which says how to round and whether to flush
 ; denormals. Workers take the caller's for each loop, so that no result depends on who computed it.
 ; The functions for that, and @relax, are in the file of each architecture.
@@ -31,6 +34,8 @@
 @mode = internal global i64 0
 @ranges = internal global [256 x %Range] zeroinitializer, align 128
 @sleepers = internal global i32 0, align 128
+@team = internal global ptr null                ; GOMP_parallel
+@numbering = internal global ptr null           ; omp_get_thread_num
 @mutex = internal global [128 x i8] zeroinitializer, align 64
 @wake = internal global [128 x i8] zeroinitializer, align 64
 
@@ -40,8 +45,16 @@ define void @tilewright_reset_pool() nounwind {
   store i64 0, ptr @started
   store i64 0, ptr @gate
   store i32 0, ptr @sleepers
+  store ptr null, ptr @team
   call i32 @pthread_mutex_init(ptr @mutex, ptr null)
   call i32 @pthread_cond_init(ptr @wake, ptr null)
+  ret void
+}
+
+; A null team means our own workers. Either does any loop, so callers need not take turns.
+define void @tilewright_use_team(ptr %team, ptr %numbering) nounwind {
+  store atomic ptr %numbering, ptr @numbering monotonic, align 8
+  store atomic ptr %team, ptr @team release, align 8
   ret void
 }
 
@@ -61,7 +74,6 @@ alone:
   call void %task(ptr %context, i64 %start, i64 %stop, i64 0)
   ret void
 publish:
-  call void @start_workers(i64 %threads)
   store ptr %task, ptr @task
   store ptr %context, ptr @context
   store i64 %threads, ptr @threads
@@ -86,8 +98,17 @@ divide:
   store i64 %end, ptr %stop.at
   %following = add i64 %thread, 1
   %more = icmp ult i64 %following, %threads
-  br i1 %more, label %divide, label %open
+  br i1 %more, label %divide, label %choose
+choose:
+  %team = load atomic ptr, ptr @team acquire, align 8
+  %lent = icmp ne ptr %team, null
+  br i1 %lent, label %borrow, label %open
+borrow:
+  ; With 0 the team has its usual size. OpenMP would end the threads that a smaller one left out.
+  call void %team(ptr @member, ptr null, i32 0, i32 0)
+  br label %done
 open:
+  call void @start_workers(i64 %threads)
   atomicrmw add ptr @gate, i64 u0x180000000 seq_cst
   %sleepers = load atomic i32, ptr @sleepers seq_cst, align 4
   %asleep = icmp ne i32 %sleepers, 0
@@ -168,6 +189,37 @@ done:
   ret void
 }
 
+; A worker's part of the loop, if there is a range for it.
+define internal void @help(i64 %self) nounwind {
+entry:
+  %threads = load i64, ptr @threads
+  %wanted = icmp ult i64 %self, %threads
+  br i1 %wanted, label %compare, label %done
+compare:
+  %mode = load i64, ptr @mode
+  %own = call i64 @float_mode()
+  %alike = icmp eq i64 %mode, %own
+  br i1 %alike, label %run, label %adopt
+run:
+  call void @work(i64 %self)
+  br label %done
+adopt:
+  call void @set_float_mode(i64 %mode)
+  call void @work(i64 %self)
+  call void @set_float_mode(i64 %own)
+  br label %done
+done:
+  ret void
+}
+
+define internal void @member(ptr %unused) nounwind {
+  %numbering = load atomic ptr, ptr @numbering monotonic, align 8
+  %number = call i32 %numbering()
+  %self = zext i32 %number to i64
+  call void @help(i64 %self)
+  ret void
+}
+
 define internal ptr @worker(ptr %argument) nounwind {
 entry:
   %self = ptrtoint ptr %argument to i64
@@ -188,19 +240,7 @@ enter:
   %in = extractvalue { i64, i1 } %swap, 1
   br i1 %in, label %inside, label %try
 inside:
-  %threads = load i64, ptr @threads
-  %wanted = icmp ult i64 %self, %threads
-  br i1 %wanted, label %compare, label %leave
-compare:
-  %mode = load i64, ptr @mode
-  %own = call i64 @float_mode()
-  %alike = icmp eq i64 %mode, %own
-  br i1 %alike, label %run, label %adopt
-adopt:
-  call void @set_float_mode(i64 %mode)
-  br label %run
-run:
-  call void @work(i64 %self)
+  call void @help(i64 %self)
   br label %leave
 leave:
   atomicrmw sub ptr @gate, i64 1 release

@@ -40,7 +40,7 @@ NO_MEMORY = "there is not enough memory for the kernel's intermediate tensors"
 MOST_BYTES = 1 << 62
 
 _CALL, _RESET, _POISON = "tilewright_call", "tilewright_reset_pool", "tilewright_poison_workspace"
-_SEQUENCE = "tilewright_sequence"
+_SEQUENCE, _USE_TEAM = "tilewright_sequence", "tilewright_use_team"
 _METH_FASTCALL = 0x80
 _CONTIGUOUS, _ALIGNED, _WRITEABLE = 0x1, 0x100, 0x400
 
@@ -130,13 +130,34 @@ def poison_workspace() -> None:
     _runtime().procedure(_POISON)()
 
 
+class OpenMpTeam:
+    """Within a `with` of this, parallel loops run on the OpenMP threads of a loaded library.
+
+    Nothing changes if it has none.
+    """
+
+    def __init__(self, library: str) -> None:
+        own = ctypes.CDLL(library)  # whose dependencies are searched too
+        self._start = getattr(own, "GOMP_parallel", None)
+        self._numbering = getattr(own, "omp_get_thread_num", None)
+        signature = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)
+        self._use = signature(_runtime().library.address(_USE_TEAM))
+
+    def __enter__(self) -> None:
+        self._use(self._start, self._numbering)
+
+    def __exit__(self, *_: object) -> None:
+        self._use(None, self._numbering)
+
+
 class _Runtime:
     def __init__(self) -> None:
         machine = jit.host_machine()
         template = Template(_read("entry.ll") + _read("sequence.ll"))
         entries = template.substitute(host.NATIVE_CONSTANTS)
         code = jit.object_code(pool_source(machine.triple.partition("-")[0]) + entries, machine)
-        self.library = jit.Library(code, [_CALL, _RESET, _POISON, _SEQUENCE, PARALLEL_FOR])
+        names = [_CALL, _RESET, _POISON, _SEQUENCE, _USE_TEAM, PARALLEL_FOR]
+        self.library = jit.Library(code, names)
         self.method = _MethodDefinition(b"kernel", self.library.address(_CALL), _METH_FASTCALL)
         self.procedure(_RESET)()
         host.in_forked_child(self.procedure(_RESET))

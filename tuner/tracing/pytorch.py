@@ -21,6 +21,7 @@ from te.lang import dtypes
 from te.lang.dlpack import from_dlpack
 from te.lang.traps import declared_again
 from tuner.tracing.overloads import BY_NAME, sorted_arguments
+from tuner.tracing.threads import pytorch_threads
 from tuner.tracing.traced import Spec, Specs, Traced
 
 _functions: weakref.WeakValueDictionary[str, Traced] = weakref.WeakValueDictionary()
@@ -54,6 +55,10 @@ def handle_of(function: Traced) -> str:
     return _handles[function]
 
 
+def traced_function(handle: str) -> Traced:
+    return _functions[handle]
+
+
 @torch.library.custom_op("tilewright::call", mutates_args=())
 def _call(tensors: list[torch.Tensor], handle: str) -> list[torch.Tensor]:
     function, device = _functions[handle], _device(tensors)
@@ -63,9 +68,9 @@ def _call(tensors: list[torch.Tensor], handle: str) -> list[torch.Tensor]:
         target, arrays = f"cuda -device={device.index}", [x.detach().contiguous() for x in tensors]
     kernel, used, specs = function.ready(_specs(tensors), arrays, target)
     outputs = [torch.empty(x, dtype=getattr(torch, y), device=device) for x, y in specs]
-    kernel(
-        *(arrays[n] for n in used), *(map(_on_host, outputs) if device.type == "cpu" else outputs)
-    )
+    places = map(_on_host, outputs) if device.type == "cpu" else outputs
+    with pytorch_threads():
+        kernel(*(arrays[n] for n in used), *places)
     return outputs
 
 

@@ -76,7 +76,7 @@ class Traced:
     """`formula` takes a tensor for each of the names and any heads, and returns one or several."""
 
     def __init__(self, formula: Callable[..., Any], names: Sequence[str], options: Options) -> None:
-        self._formula, self._names, self.options = formula, names, options
+        self.formula, self._names, self.options = formula, names, options
         self.returns_one = False
         self.compiled: list[Compiled] = []
         self.gradients: dict[tuple[bool, ...], Traced] = {}
@@ -86,7 +86,7 @@ class Traced:
     def declare(self, specs: Specs) -> Declared:
         names = itertools.chain(self._names, (f"head{n}" for n in itertools.count()))
         inputs = [te.placeholder(*x, name) for x, name in zip(specs, names, strict=False)]
-        result = self._formula(*inputs)
+        result = self.formula(*inputs)
         self.returns_one = isinstance(result, Tensor)
         outputs: list[Tensor] = []
         for x in listed_tensors(result, f"the result of {self.options.name}"):
@@ -112,7 +112,7 @@ class Traced:
 
         def formula(*tensors: Tensor) -> list[Tensor]:
             inputs, heads = tensors[: len(wanted)], tensors[len(wanted) :]
-            results = listed_tensors(self._formula(*inputs), "a formula")
+            results = listed_tensors(self.formula(*inputs), "a formula")
             floats = [x for x in results if x.dtype in dtypes.FLOATS]
             chosen = [x for x, is_wanted in zip(inputs, wanted, strict=True) if is_wanted]
             return te.gradient(floats, chosen, list(heads))

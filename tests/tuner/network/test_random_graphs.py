@@ -149,7 +149,7 @@ def test_rewrites_never_change_an_answer(request):
     rules = {rule.__name__.replace("_", " ") for phase in PHASES for rule in phase.rules}
     rare = {rule for rule in rules if fired[rule] < 3}
     undrawn = {"fold permute into constant", "recognize log softmax", "split wide concat"}
-    assert rare <= undrawn | {"open quantized conv"}
+    assert rare <= undrawn | {"open quantized conv", "turn transposed convolution"}
 
 
 def test_engines_agree_with_the_evaluator_whatever_formats_are_planned(request, monkeypatch):

@@ -14,7 +14,7 @@ from te import ops
 from te.lang import dtypes
 from te.lang.tensor import Tensor
 from te.ops.base import BuiltIn
-from te.ops.checks import both_ends, distinct_axes
+from te.ops.checks import both_ends, distinct_axes, per_axis
 from te.ops.movement import padding_ends
 from tuner.network.graph.constants import holding, scalar_of, value_of
 from tuner.network.graph.graph import ModelGraph, Node
@@ -93,6 +93,31 @@ def batch_norm_into_convolution(graph: ModelGraph, node: Node) -> Tensor | None:
         new = holding(exact.astype(dtypes.to_numpy(x.dtype)), old.name)
     inputs = x, new, holding(offsets, node.inputs[2].name)
     return changed(conv, inputs, roles=("x", "weights", "bias"))
+
+
+def turn_transposed_convolution(graph: ModelGraph, node: Node) -> Tensor | None:
+    """Without strides it is a convolution by the flipped weights, which has more tactics."""
+    if not node.is_a(ops.conv_transpose) or node["groups"] != 1 or isinstance(node["padding"], str):
+        return None
+    x, weights, *bias = node.inputs
+    rank = x.ndim - 2
+    if node["layout"] or node["weight_layout"] or node["output_size"]:
+        return None
+    if max(per_axis("strides", node["strides"], rank)) > 1:
+        return None
+    dilations = per_axis("dilations", node["dilations"], rank)
+    extras = per_axis("output_padding", node["output_padding"], rank, least=0)
+    crops = both_ends("padding", node["padding"], rank)
+    reaches = [(taps - 1) * step for taps, step in zip(weights.shape[2:], dilations, strict=True)]
+    padding = [
+        (n - a, n - b + extra) for n, (a, b), extra in zip(reaches, crops, extras, strict=True)
+    ]
+    if min(map(min, padding)) < 0:
+        return None
+    spatial = range(2, x.ndim)
+    flipped = ops.slice(weights, [None] * rank, [None] * rank, spatial, steps=-1)
+    turned = ops.transpose(flipped, [1, 0, *spatial])
+    return ops.conv(x, turned, *bias, padding=padding, dilations=dilations)
 
 
 def max_and_min_into_clip(graph: ModelGraph, node: Node) -> Tensor | None:

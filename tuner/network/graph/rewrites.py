@@ -37,6 +37,7 @@ _ANYWHERE: list[Rule] = [
     movement.merge_reshapes,
     movement.move_quantized_values,
     movement.split_wide_concat,
+    arithmetic.turn_transposed_convolution,
     arithmetic.pad_into_convolution,
     arithmetic.pad_into_max_pool,
     arithmetic.pad_into_summing_pool,

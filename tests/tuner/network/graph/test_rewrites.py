@@ -233,6 +233,20 @@ def test_a_wide_concat_is_split():
     assert rewritten(ops.concat(parts, 1)) == "concat concat concat concat"
 
 
+@pytest.mark.parametrize(
+    ("settings", "left"),
+    [
+        ({}, "conv"),
+        ({"padding": [(2, 0), (1, 1)], "dilations": (1, 2), "output_padding": (0, 1)}, "conv"),
+        ({"padding": (3, 0), "dilations": 1}, "conv_transpose"),
+        ({"strides": (1, 2)}, "conv_transpose"),
+    ],
+)
+def test_a_transposed_convolution_without_strides_is_a_convolution(settings, left):
+    image = te.placeholder((2, 3, 6, 5), name="image")
+    assert rewritten(ops.conv_transpose(image, weights(3, 4, 3, 2), weights(4), **settings)) == left
+
+
 def test_max_then_min_of_scalars_is_a_clip():
     low = ops.maximum(X, np.float32(-0.5))
     assert rewritten(ops.minimum(0.25, low)) == "clip"

@@ -47,7 +47,7 @@ _PLACES = np.array(["root", "tile", "row", "inline"])
 PANELS, STREAMS = 1, 2
 
 _UNROLL_BUDGETS = (1, 2, 3, 4, 8, 9, 16, 27)
-_SHORTEST_BLOCK = 32
+_SHORTEST_BLOCK, _LONG_BLOCK = 32, 384  # steps of one axis, and terms in all
 # A product of few rows waits for its weights, and memory is slow to deliver short pieces of them.
 _SHORTEST_STREAM = 384
 _LEAST_REUSE, _REUSE_OF_A_PRODUCT = 8, 16
@@ -121,7 +121,10 @@ class TilingSketch(Sketch[Cpu]):
         can_vectorize = LoopKind.VECTORIZED not in by_hand and not self.anchor.stage.intrinsic
         can_parallelize = LoopKind.PARALLEL not in by_hand and self.threads > 1 and self.long
         shortest = _SHORTEST_STREAM if self.may_be_short.any() else _SHORTEST_BLOCK
-        blocks = 1 if self._longest == NO_AXIS else extents[self._longest] / shortest
+        blocks = 1.0
+        if self._longest != NO_AXIS:  # the other axes may make even one step of it long enough
+            length = extents[self._longest]
+            blocks = max(length / shortest, min(length, self.anchor.terms / _LONG_BLOCK))
         tiles = [extents[n] if n in self.long else 1 for n in range(self.anchor.spatial)]
         most_unrolled = math.inf
         if self.anchor.block_loops:

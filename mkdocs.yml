@@ -47,6 +47,7 @@ nav:
       - low-precision.md
       - kernels.md
       - jit.md
+      - pytorch.md
       - gpu.md
       - tuning.md
       - clusters.md
@@ -72,3 +73,4 @@ nav:
       - targets: api/targets.md
       - tuner: api/tuner.md
       - tuner.onnx_backend: api/onnx-backend.md
+      - tuner.torch_backend: api/torch-backend.md

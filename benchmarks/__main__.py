@@ -23,6 +23,7 @@ _PARTS = {
     "decoding": "a language model's tokens and memory, in floats and in 4 bits (5 min)",
     "search": "the cost model against analysis, and with records of other shapes (7 min)",
     "gradients": "forward and backward through tuner.jit, against PyTorch (1 min)",
+    "pytorch": "torch.compile, against eager mode and its default back end (15 min)",
     "compiles": "four models, with an empty compile cache and with a warm one (2 min)",
     "threads": "scaling, the start of a parallel loop, and idling (1 min)",
     "overheads": "calls, imports, lowering and trials a second (3 min)",
@@ -113,7 +114,9 @@ def main() -> None:
         table = importlib.import_module("benchmarks.decoding").table
         print(table(suite.DECODERS, output("decoding")), end="\n\n", flush=True)
     for part in (
-        x for x in ("search", "gradients", "compiles", "threads", "overheads") if x in names
+        x
+        for x in ("search", "gradients", "pytorch", "compiles", "threads", "overheads")
+        if x in names
     ):
         print(importlib.import_module(f"benchmarks.{part}").table(), end="\n\n", flush=True)
 

@@ -17,7 +17,7 @@ from schedules.lower import cpu, gpu
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
-MODULES = [te, te.ops, schedules, targets, tuner, tuner.onnx_backend]
+MODULES = [te, te.ops, schedules, targets, tuner, tuner.onnx_backend, tuner.torch_backend]
 EXAMPLE = re.compile(
     r"^```python\n(?P<code>.*?)^```$(?:\n\nIt prints:\n\n```text\n(?P<output>.*?)^```$)?",
     re.MULTILINE | re.DOTALL,

@@ -6,7 +6,7 @@ The names in `__all__` are the public interface; the submodules are private.
 import numpy.random  # noqa: F401 (now, since a fork during a first build would leave it half done)
 
 from te.errors import ModelError, UnsupportedError
-from tuner import onnx_backend
+from tuner import onnx_backend, torch_backend
 from tuner.api import build, tune
 from tuner.errors import DatabaseError, TuningError, TuningWarning
 from tuner.network.compiler import compile_model
@@ -30,5 +30,6 @@ __all__ = [
     "jit",
     "load_engine",
     "onnx_backend",
+    "torch_backend",
     "tune",
 ]

@@ -244,7 +244,8 @@ def test_a_wide_concat_is_split():
 )
 def test_a_transposed_convolution_without_strides_is_a_convolution(settings, left):
     image = te.placeholder((2, 3, 6, 5), name="image")
-    assert rewritten(ops.conv_transpose(image, weights(3, 4, 3, 2), weights(4), **settings)) == left
+    y = ops.conv_transpose(image, weights(3, 4, 3, 2), weights(4), **settings)
+    assert rewritten(y, tolerance=1e-6) == left  # the taps are added in the other order
 
 
 def test_max_then_min_of_scalars_is_a_clip():

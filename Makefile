@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo quick test lint docs fuzz tutorials bench gpu-check arm-check
+.PHONY: demo quick test lint docs fuzz tutorials bench gpu-check mock-check arm-check
 
 demo: $(VENV)/.base
 	$(BIN)/tune run matmul --seconds 20 --db $(VENV)/demo.db
@@ -50,6 +50,10 @@ bench: $(VENV)/.bench
 # pycuda is compiled when it is installed, so it is asked for only where there is a card.
 gpu-check: $(VENV)/.test $(if $(shell nvidia-smi -L 2>/dev/null),$(VENV)/.card)
 	TUNE_CACHE=off $(BIN)/python -m benchmarks.gpu $(ARGS)
+
+# Needs pycuda, or micromamba to get it.
+mock-check: $(VENV)/.test
+	$(BIN)/python -m tests.mock_gpu -m pytest tests/mock_gpu $(ARGS)
 
 # Needs qemu-user, gcc-aarch64-linux-gnu and micromamba. ARGS replaces its choice of tests.
 arm-check: | $(BIN)/python

@@ -26,11 +26,19 @@ class Binary:
     """How to compute those: on a CPU the bytes of workspace, or None; on a GPU the launches."""
     failures: tuple[str, ...]
     """The message of each check in the code. A call in which check n fails has the status n + 1."""
+    launches: str | None = None
+    """On a GPU, those that a call makes."""
 
     @staticmethod
-    def of(program: Program, code: bytes, prepare: Any, failures: Sequence[str]) -> Binary:
+    def of(
+        program: Program,
+        code: bytes,
+        prepare: Any,
+        failures: Sequence[str],
+        launches: str | None = None,
+    ) -> Binary:
         precomputed = tuple(int(buffer.size_bytes) for buffer in program.precomputed)
-        return Binary(code, precomputed, prepare, tuple(failures))
+        return Binary(code, precomputed, prepare, tuple(failures), launches)
 
 
 @dataclass(frozen=True, eq=False)

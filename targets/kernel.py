@@ -9,7 +9,8 @@ from __future__ import annotations
 
 import html
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NoReturn, Self, TypeVar
 
@@ -18,6 +19,7 @@ import numpy as np
 from schedules.schedule import graph_of
 from targets.export.interface import Interface, Location
 from targets.parameter import Parameter, stored_extents
+from targets.routes import Router
 from targets.steps import Routine
 from targets.timing import Timing
 from te.errors import ArgumentError
@@ -91,7 +93,7 @@ class Kernel(ABC):
         self._inputs = [x for x in self.parameters if not x.is_output]
         self._doubtful_extents = routine.doubtful_extents()
         self._illustration: Callable[[], str] = str  # HTML, for a notebook
-        self._plans: dict[Shapes, Any] = {}
+        self._plans: dict[Hashable, Any] = {}
         self._static_plan: Any = None  # if there can be no other
 
     @property
@@ -288,6 +290,10 @@ class Kernel(ABC):
     def _profile(self) -> Profile | None:
         return self._routine.profile
 
+    @cached_property
+    def _router(self) -> Router:
+        return Router(self._routine)
+
     def _interface(self, path: Location, name: str | None) -> Interface:
         return Interface(path, name, self.parameters, [x._routine for x in self.versions])
 
@@ -309,10 +315,13 @@ class Kernel(ABC):
             check_relations(relations, sizes, ((x.name, stored_extents(x)) for x in given))
             check_sizes(sizes, version._routine.sizes, version._doubtful_extents)
             plan = version._plan_at(sizes, self._shapes_at(sizes))
-            if len(self._plans) >= _MAX_PLANS:
-                self._plans.clear()
-            self._plans[shapes] = plan
+            self._keep_plan(shapes, plan)
         return plan
+
+    def _keep_plan(self, key: Hashable, plan: Any) -> None:
+        if len(self._plans) >= _MAX_PLANS:
+            self._plans.clear()
+        self._plans[key] = plan
 
     def _shapes_at(self, sizes: Sizes) -> Shapes:
         return tuple(concrete_shape(stored_extents(x), sizes) for x in self.parameters)

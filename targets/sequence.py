@@ -5,14 +5,12 @@ from __future__ import annotations
 import statistics
 from abc import abstractmethod
 from collections.abc import Sequence
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from targets.errors import TargetError
 from targets.export.interface import Location
 from targets.kernel import Kernel
-from targets.routes import Router
 from te.lang.profiles import OPEN, Profile
 
 
@@ -29,10 +27,6 @@ class KernelSequence(Kernel):
         """The median time of each step, in the midst of the others."""
         rounds = self._timed(arrays, repeats + 1)[1:]
         return list(map(statistics.median, zip(*rounds, strict=True)))
-
-    @cached_property
-    def _router(self) -> Router:
-        return Router(self._routine)
 
     def _own_workspace_bytes(self) -> int:
         profile = self._profile or Profile()

@@ -21,8 +21,6 @@ from typing import NamedTuple
 
 # Calls are timed in batches at least this long, so that reading the clock costs little.
 _SHORTEST_BATCH = 100e-6
-# A GPU is idle until the first launch of a batch arrives.
-SHORTEST_GPU_BATCH = 1e-3
 _UNITS = (1, "s"), (1e-3, "ms"), (1e-6, "µs"), (1e-9, "ns")
 
 
@@ -60,6 +58,9 @@ class LoadedKernel(NamedTuple):
     """Times it for about so many seconds."""
     call: Callable[[], None] | None = None
     """Just runs it, on a device where the caller's clock can time a single call."""
+    after_reading: Callable[[int], Callable[[], float]] | None = None
+    """Elsewhere: given some bytes, a function that reads so many others and then the arguments,
+    and then gives the seconds of one call."""
 
 
 def wall_clock(work: Callable[[], object]) -> float:
@@ -76,15 +77,25 @@ def time_calls(
     shortest: float = _SHORTEST_BATCH,
 ) -> Timing:
     """Time a `call` that is already warm, for about `seconds` and at least `samples` times."""
+
+    def batch_seconds(batch: int) -> float:
+        def run_batch() -> None:
+            for _ in range(batch):
+                call()
+
+        return clock(run_batch)
+
+    return time_batches(batch_seconds, seconds, samples, shortest)
+
+
+def time_batches(
+    batch_seconds: Callable[[int], float], seconds: float, samples: int, shortest: float
+) -> Timing:
+    """Likewise, with a function that makes so many calls and gives the time that they took."""
     times: list[float] = []
     batch, stop = 1, time.perf_counter() + seconds
-
-    def run_batch() -> None:
-        for _ in range(batch):
-            call()
-
     while len(times) < samples or time.perf_counter() < stop:
-        elapsed = clock(run_batch)
+        elapsed = batch_seconds(batch)
         # A first batch that was interrupted seems long enough, and those after it show otherwise.
         if elapsed < shortest / (2 if times else 1):
             batch *= 4

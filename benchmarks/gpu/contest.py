@@ -13,9 +13,11 @@ from benchmarks import method
 from benchmarks.gpu.workloads import Job
 from benchmarks.lazy import torch
 from targets.target import parse_target
-from targets.timing import SHORTEST_GPU_BATCH, time_calls, wall_clock
+from targets.timing import time_calls, wall_clock
 
 SHORTEST_KERNEL = 100e-6
+# A GPU is idle until the first launch of a batch arrives.
+SHORTEST_GPU_BATCH = 1e-3
 # Of the largest value. Rounding the result to float16 alone costs 5e-4.
 TOLERANCES = {"float32": method.TOLERANCE, "float16": 2e-3}
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from schedules import Schedule, ScheduleError
 from schedules.lower import ir
@@ -23,19 +22,13 @@ from targets.cuda.description import (
     THREAD_LIMITS,
     GpuDescription,
 )
-from targets.cuda.queue import BoundLaunch, Slot
+from targets.cuda.launch_list import Launch, Launches, LaunchList, Loop
+from targets.cuda.queue import Slot
 from targets.steps import KernelCall
 from targets.workspace import Place, Workspace
-from te.errors import ArgumentError
+from te.arith import ZERO
 from te.lang.shapes import Sizes
 from te.lang.tensor import Tensor
-
-
-class Launches(NamedTuple):
-    """Those of one call. Their slots are the program's buffers, the status, then this scratch."""
-
-    calls: tuple[BoundLaunch, ...]
-    scratch: tuple[int, ...]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -45,9 +38,6 @@ class GpuCompilation(Compilation):
     usage: dict[str, nvrtc.Usage]  # by the name of the function; empty under emulation
     body: HostCode
     prepare: HostCode
-
-    def bind(self, sizes: Sizes) -> Launches:
-        return self.body.launches(sizes)
 
 
 def compilation_of(step: KernelCall) -> GpuCompilation:
@@ -67,8 +57,8 @@ def compile_schedule(
         code, _, usage = nvrtc.compile_source(source, gpu.arch)
         for function in functions.values():
             _check_registers(function, usage[function.name].registers)
-    body, prepare = (HostCode(program, x, functions) for x in (program.body, program.prepare))
-    binary = Binary.of(program, code, prepare.launches({}), failures)
+    body, prepare = HostCode(program, functions), HostCode(program, functions, prepares=True)
+    binary = Binary.of(program, code, prepare.listed.to_json(), failures, body.listed.to_json())
     spills = sum(usage[functions[x].name].spill_bytes for x in _launches(program.body) if usage)
     common = schedule, args, program.sizes, body.workspace.size, binary, source, spills
     return GpuCompilation(
@@ -116,17 +106,23 @@ class HostCode:
     """What is left outside the kernels: their order, a scan's steps, and intermediates' memory."""
 
     def __init__(
-        self, program: Program, body: ir.Stmt, functions: dict[ir.Launch, GlobalFunction]
+        self, program: Program, functions: dict[ir.Launch, GlobalFunction], prepares: bool = False
     ) -> None:
-        self.stmt = body
+        self.stmt = body = program.prepare if prepares else program.body
         self._functions = functions
         self.slots = {buffer: Slot(n) for n, buffer in enumerate([*program.buffers, STATUS])}
         self.workspace = Workspace(WIDEST_ACCESS)
         self._place_intermediates(body.body if isinstance(body, ir.Block) else [body])
+        # What is prepared from the constants alone has neither sizes nor arguments to read.
+        self.listed = LaunchList(
+            () if prepares else program.sizes,
+            list(self._listed(body)),
+            self.workspace.place_sizes,
+            [ZERO if prepares else x.size_bytes for x in program.arguments],
+        )
 
     def launches(self, sizes: Sizes) -> Launches:
-        scratch = tuple(size.at(sizes) for size in self.workspace.place_sizes)
-        return Launches(tuple(self._calls(self.stmt, sizes)), scratch)
+        return self.listed.at([sizes[var] for var in self.listed.sizes])
 
     def _place_intermediates(self, stages: Sequence[ir.Stmt]) -> None:
         """Each holds a place, which is a slot, from the first stage that uses it to the last."""
@@ -143,24 +139,14 @@ class HostCode:
         taken = (x for launch in _launches(stage) for x in self._functions[launch].parameters)
         return [x for x in dict.fromkeys(taken) if isinstance(x, ir.Buffer) and x not in self.slots]
 
-    def _calls(self, stmt: ir.Stmt, values: Sizes) -> Iterator[BoundLaunch]:
+    def _listed(self, stmt: ir.Stmt) -> Iterator[Launch | Loop]:
         if isinstance(stmt, ir.For):
-            for step in range(stmt.start.at(values), stmt.stop.at(values)):
-                yield from self._calls(stmt.body, values | {stmt.var: step})
-        elif not isinstance(stmt, ir.Launch):
-            for child in ir.children(stmt):
-                yield from self._calls(child, values)
-        elif min(grid := tuple(stmt.extent(kind).at(values) for kind in BLOCKS)) > 0:
-            for kind, blocks, limit in zip(BLOCKS, grid, GRID_LIMITS, strict=True):
-                if blocks > limit:
-                    raise ArgumentError(
-                        f"at these sizes '{stmt.name}' has {blocks:,} iterations bound to "
-                        f"{kind.value}, and the limit is {limit:,}"
-                    )
-            function = self._functions[stmt]
-            arguments = tuple(
-                self.slots[x] if isinstance(x, ir.Buffer) else values[x]
-                for x in function.parameters
-            )
+            yield Loop(stmt.var, stmt.start, stmt.stop, list(self._listed(stmt.body)))
+        elif isinstance(stmt, ir.Launch):
+            function, grid = self._functions[stmt], [stmt.extent(kind) for kind in BLOCKS]
+            words = [self.slots[x] if isinstance(x, ir.Buffer) else x for x in function.parameters]
             shape = grid, function.threads, function.dynamic_bytes
-            yield BoundLaunch(function.number, function.name, *shape, arguments)
+            yield Launch(stmt.name, function.number, function.name, *shape, words)
+        else:
+            for child in ir.children(stmt):
+                yield from self._listed(child)

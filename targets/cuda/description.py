@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -164,6 +164,10 @@ class GpuDescription(Device):
     @property
     def pipeline(self) -> Pipeline:
         return gpu.pipeline()
+
+    @property
+    def code_key(self) -> list[Any] | None:
+        return None if self.is_emulated else [self.arch, *nvrtc.library().nvrtcVersion()[1:]]
 
     @property
     def lock_name(self) -> str:

@@ -34,7 +34,7 @@ from pathlib import Path
 import numpy as np
 
 from targets.cuda.codegen import GlobalFunction
-from targets.cuda.queue import BoundLaunch, Memory, Queue, Slot
+from targets.cuda.queue import BoundLaunch, Memory, Queue, Runner, Slot, Span, Step, Stopwatch
 from targets.errors import DeviceError, TargetError
 from targets.timing import wall_clock
 from te.lang.dtypes import Array
@@ -110,15 +110,13 @@ def _built(folder: str, arguments: Sequence[str]) -> bytes:
     return Path(folder, "output").read_bytes()
 
 
-class Emulator(Queue):
-    """Memory is arrays of bytes, which travel to a new process for each run and back."""
+class EmulatedQueue(Queue):
+    """Memory is arrays of bytes, and work is done as soon as it is asked for."""
 
-    def __init__(self, executable: bytes) -> None:
-        self._folder = tempfile.TemporaryDirectory()
-        self._path = Path(self._folder.name, "kernel")
-        self._path.write_bytes(executable)
-        self._path.chmod(0o700)
-        weakref.finalize(self, self._folder.cleanup)
+    poisons = True
+
+    def load(self, code: bytes) -> Emulator:
+        return Emulator(code)
 
     def allocate(self, size: int) -> Memory:
         return np.full(size, 0xFF, np.uint8)
@@ -135,11 +133,38 @@ class Emulator(Queue):
     def fill(self, memory: Memory, size: int, byte: int) -> None:
         memory[:size] = byte
 
+    def wait(self) -> None:
+        pass
+
+    def runner(self, steps: Sequence[Step], regions: int) -> Runner:
+        launchers = [(x.module.launcher(x.launches), x.memories) for x in steps]
+
+        def run(given: Sequence[Memory]) -> None:
+            def found(x: Memory | Span) -> Memory:
+                return self.within(given[x.region], x.start, x.size) if isinstance(x, Span) else x
+
+            for launch, memories in launchers:
+                launch(list(map(found, memories)))
+
+        return run
+
+    def stopwatch(self, groups: Sequence[Sequence[Step]], regions: Sequence[Memory]) -> Stopwatch:
+        runs = [functools.partial(self.runner(x, len(regions)), regions) for x in groups]
+        return lambda: list(map(wall_clock, runs))
+
+
+class Emulator:
+    """Loaded code. Its memories travel to a new process for each run, and back."""
+
+    def __init__(self, executable: bytes) -> None:
+        self._folder = tempfile.TemporaryDirectory()
+        self._path = Path(self._folder.name, "kernel")
+        self._path.write_bytes(executable)
+        self._path.chmod(0o700)
+        weakref.finalize(self, self._folder.cleanup)
+
     def launcher(self, calls: Sequence[BoundLaunch]) -> Callable[[Sequence[Memory]], None]:
         return functools.partial(self._run, _encoded(calls))
-
-    def seconds(self, work: Callable[[], object]) -> float:
-        return wall_clock(work)
 
     def count(
         self, calls: Sequence[BoundLaunch], memories: Sequence[Array | int], budget: int

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +12,11 @@ from targets.compilation import Binary
 from targets.cuda import launcher
 from targets.cuda.compilation import GpuCompilation, compile_schedule
 from targets.cuda.description import GpuDescription
-from targets.cuda.executable import GpuExecutable, Run
-from targets.cuda.kernel import GpuKernel
+from targets.cuda.executable import GpuExecutable, Lane, Work
+from targets.cuda.kernel import GpuKernel, new_queue
+from targets.cuda.launch_list import LaunchList
 from targets.cuda.sequence import GpuSequence
+from targets.cuda.stream import Stream
 from targets.export.interface import Interface
 from targets.parameter import Parameter, stored_constants
 from targets.steps import Routine
@@ -42,29 +43,43 @@ class Gpu(GpuDescription):
     def load(
         self, schedule: Schedule, binary: Binary, bound: Any, arrays: Mapping[Parameter, Array]
     ) -> LoadedKernel:
-        executable = GpuExecutable(binary, stored_constants(graph_of(schedule)), self, len(arrays))
-        with (queue := executable.queue).active():
-            memories = {x: queue.uploaded(array) for x, array in arrays.items()}
-            launches = Run(executable, bound)
-        run = functools.partial(launches, list(memories.values()))
-        outputs = [x for x in arrays if x.is_output]
+        queue = new_queue(self)
+        lane = Lane(GpuExecutable(queue, [(binary, stored_constants(graph_of(schedule)))]), queue)
+        work = Work.of(0, LaunchList.from_json(binary.launches).at(bound[0]))
+        with queue.active():
+            memories, steps = list(map(queue.uploaded, arrays.values())), lane.steps(work)
+            queue.wait()
+        outputs = [(y, arrays[x]) for x, y in zip(arrays, memories, strict=True) if x.is_output]
+        timer = queue.timer(steps, memories)
 
         def once() -> float:
             with queue.active():
-                for x in outputs:
-                    queue.upload(memories[x], arrays[x])
-                launches.poison()
-                seconds = queue.seconds(run)
-                executable.wait()
-                for x in outputs:
-                    queue.download(arrays[x], memories[x])
+                for memory, array in outputs:
+                    queue.upload(memory, array)
+                lane.poison()
+                [seconds] = queue.stopwatch([steps], memories)()
+                lane.check()
+                for memory, array in outputs:
+                    queue.download(array, memory)
             return seconds
 
         def time(seconds: float) -> Timing:
-            with queue.active():
-                return queue.time(run, seconds, samples=1)
+            with lane.queue.active():
+                return timer(seconds, 1)
 
-        return LoadedKernel(once, time)
+        def after_reading(other_bytes: int) -> Callable[[], float]:
+            assert isinstance(queue, Stream)
+            with queue.active():
+                reads = queue.evictor(other_bytes, work.calls[0].arguments)
+                stopwatch = queue.stopwatch([reads, steps], memories)
+
+            def seconds() -> float:
+                with lane.queue.active():
+                    return stopwatch()[1]
+
+            return seconds
+
+        return LoadedKernel(once, time, None, None if self.is_emulated else after_reading)
 
     def export(self, interface: Interface) -> list[Path]:
         return launcher.write(interface, self)

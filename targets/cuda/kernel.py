@@ -1,37 +1,68 @@
-"""Calling a kernel that was built for CUDA."""
+"""Calling a kernel that was built for CUDA.
+
+The first call with arrays of some forms checks them, and keeps the outcome as a plan. A later one
+reads each array's address, context and stream. If those are as they usually are, it launches at
+once, on that stream. Anything else goes through `staging`.
+"""
 
 from __future__ import annotations
 
 import functools
-import itertools
+import math
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from schedules.lower.gpu.vectors import WIDEST_ACCESS
 from targets.cuda import launches, nvrtc
-from targets.cuda.arrays import DeviceArray, empty_like, on_device
+from targets.cuda.arrays import ON_HOST, Home, Maker, Reading, maker, readers, shape_on_device
+from targets.cuda.context import Context, primary
 from targets.cuda.description import GpuDescription
-from targets.cuda.driver import DriverQueue
-from targets.cuda.executable import GpuExecutable, Run, check_all
+from targets.cuda.driver import LEGACY_STREAM
+from targets.cuda.emulation import EmulatedQueue
+from targets.cuda.executable import ARENA, BoundCall, GpuExecutable, Lane, Work
+from targets.cuda.launch_list import LaunchList
 from targets.cuda.launches import LaunchInfo
-from targets.cuda.queue import Memory, Queue
+from targets.cuda.queue import Memory, Queue, Span, Step
+from targets.cuda.staging import Argument, DeviceArray, staged
+from targets.cuda.stream import CapturedStream, Stream, is_capturing
 from targets.errors import TargetError
 from targets.export.interface import Location
 from targets.kernel import Kernel, Shapes, host_argument, in_memory_order
 from targets.parameter import Parameter
-from targets.steps import Routine
+from targets.routes import Arena
+from targets.steps import KernelCall, Routine
 from targets.timing import Timing
 from te.errors import ArgumentError
-from te.lang.dtypes import Array
+from te.lang import dtypes
 from te.lang.shapes import Sizes, check_array
 
-Argument = Array | DeviceArray
-Launcher = Callable[[Sequence[Memory]], None]
+# Each keeps an arena. PyTorch has 32 streams of each priority.
+_KEPT_LANES = 64
+# A caller's graph may outlive the kernel, and nothing says when it goes.
+_captured: set[GpuExecutable] = set()
+
+
+class _Sized(NamedTuple):
+    version: GpuKernel
+    sizes: Sizes
+    shapes: Shapes
+    work: Work
+
+
+class _Plan(NamedTuple):
+    """For arrays of some forms, which have passed the checks."""
+
+    version: GpuKernel
+    work: Work
+    shapes: Shapes
+    nbytes: Sequence[int]
+    makers: Sequence[Maker]
+    """Of the outputs that the call allocates, if it has an array on the GPU."""
 
 
 class GpuKernel(Kernel):
@@ -40,20 +71,25 @@ class GpuKernel(Kernel):
     def __init__(self, gpu: GpuDescription, routine: Routine, target: str, name: str) -> None:
         super().__init__(routine, target, name)
         self._gpu = gpu
-        # Calls share the intermediates, so they take turns. Only the latest sizes keep theirs.
+        self._runs_on_gpu = False  # until a call has found the driver
+        self._outputs = [n for n, x in enumerate(self.parameters) if x.is_output]
+        self._is_output = [x.is_output for x in self.parameters]
+        self._numbers = {id(call): n for n, call in enumerate(routine.calls)}
         self._lock = threading.Lock()
-        self._latest: tuple[Sizes, Launcher] | None = None
+        self._executables: dict[Context | None, GpuExecutable] = {}
+        self._lanes: dict[Home | None, Lane] = {}
 
     def __call__(self, *arrays: Any) -> Any:
-        with self._bound(arrays) as (_, launch, memories, results):
-            launch(memories)
+        if not (self._runs_on_gpu and (results := self._call_in_place(arrays))):
+            with self._bound(arrays) as (lane, work, memories, results):
+                lane.run(work, memories)
         return results[0] if len(results) == 1 else tuple(results)
 
     def benchmark(self, *arrays: Any, seconds: float = 0.5) -> Timing:
-        """By CUDA events, without the copies between the host and the GPU."""
-        with self._bound(arrays) as (queue, launch, memories, _):
-            queue.seconds(run := functools.partial(launch, memories))
-            return queue.time(run, seconds)
+        """On the GPU's own clock, without the host's time or copies to and from it."""
+        with self._held(arrays) as (queue, steps, memories):
+            queue.runner(steps, len(memories))(memories)
+            return queue.timer(steps, memories)(seconds, 3)
 
     @property
     def launches(self) -> tuple[LaunchInfo, ...]:
@@ -65,7 +101,8 @@ class GpuKernel(Kernel):
         shapes = tuple(x.shape for x in inputs.values())
         if not arrays and self._routine.sizes:
             raise ArgumentError("the kernel has symbolic sizes, so counting takes its inputs")
-        version, sizes, shapes = self._plan_for(list(inputs), shapes) if arrays else (self, {}, ())
+        sized = self._plan_for(list(inputs), shapes) if arrays else (self, {}, ())
+        version, sizes, shapes = sized[:3]
         for x, shape in zip(self.parameters, shapes, strict=False):
             if x in inputs:
                 check_array(inputs[x], x.name, x.dtype, shape)
@@ -86,104 +123,177 @@ class GpuKernel(Kernel):
     def export(self, path: Location, name: str | None = None) -> list[Path]:
         return self._gpu.export(self._interface(path, name))
 
-    @functools.cached_property
-    def _executables(self) -> list[GpuExecutable]:
-        """One for each call. They share a stream, so their work happens in one order."""
-        loaded: list[GpuExecutable] = []
-        for code, constants, places, *_ in self._routine.calls:
-            beside = loaded[0] if loaded else None
-            loaded.append(GpuExecutable(code.binary, constants, self._gpu, len(places), beside))
-        return loaded
+    def _call_in_place(self, values: Sequence[Any]) -> list[Any] | None:
+        """The outputs; or None, with nothing done, unless this is the usual kind of call.
 
-    def _launcher(self, sizes: Sizes) -> Launcher:
-        return Run(self._executables[0], self._routine.calls[0].code.bind(sizes))
-
-    def _plan_at(self, sizes: Sizes, shapes: Shapes) -> tuple[GpuKernel, Sizes, Shapes]:
-        return self, sizes, shapes
-
-    def _launcher_at(self, sizes: Sizes) -> Launcher:
-        if self._latest is None or self._latest[0] != sizes:
-            if self._latest:
-                self._executables[0].wait()
-            self._latest = None  # its memory goes first
-            self._latest = sizes, self._launcher(sizes)
-        return self._latest[1]
+        Its arrays have forms and a stream that the kernel has met before, and need no copies.
+        """
+        forms, addresses, home = [], [], None
+        for value in values:
+            form, address, own_home = readers[type(value)](value)
+            if own_home != home and forms:
+                return None
+            forms.append(form)
+            addresses.append(address)
+            home = own_home
+        if home is None or (plan := self._plans.get(tuple(forms))) is None:
+            return None
+        version, work, _, nbytes, makers = plan
+        if (lane := version._lanes.get(home)) is None:
+            return None
+        (context, stream), results = home, []
+        for n in self._outputs:
+            if makers:
+                array, (_, address, own_home) = makers[len(results)](values[0], context)
+                if own_home != home:
+                    return None
+                addresses.insert(n, address)
+            results.append(array if makers else values[n])
+        if not _are_usable(addresses, nbytes, self._is_output):
+            return None
+        with context:
+            if stream != LEGACY_STREAM and is_capturing(stream):
+                return None
+            lane.run(work, addresses)
+        return results
 
     @contextmanager
-    def _bound(
-        self, values: Sequence[Any]
-    ) -> Iterator[tuple[Queue, Launcher, list[Memory], list[Any]]]:
+    def _bound(self, values: Sequence[Any]) -> Iterator[tuple[Lane, Work, list[Memory], list[Any]]]:
         """Everything is on the device inside, and the outputs are in their places afterwards."""
-        self._gpu.check_runs_here()
         given = dict(zip(self._given(values), values, strict=True))
-        arguments = {x: self._argument(value, x) for x, value in given.items()}
-        shapes = tuple(x.shape for x in arguments.values())
-        version, sizes, shapes = self._plan_for(list(given), shapes)
-        with version._lock, (queue := (loaded := version._executables)[0].queue).active():
-            launch = version._launcher_at(sizes)
-            model = next((x for x in arguments.values() if isinstance(x, DeviceArray)), None)
-            for parameter, shape in zip(self.parameters, shapes, strict=True):
-                if parameter not in given:
-                    given[parameter] = empty_like(model, shape, parameter.dtype, queue)
-                    arguments[parameter] = self._argument(given[parameter], parameter)
-                arguments[parameter] = _checked(arguments[parameter], parameter, shape)
-            with _on_device(loaded[0], {x: arguments[x] for x in self.parameters}) as memories:
-                yield queue, launch, memories, [given[x] for x in self.parameters if x.is_output]
-                check_all(loaded)
+        plan, on_host = self._checked(given)
+        readings = {x: ON_HOST if x in on_host else readers[type(y)](y) for x, y in given.items()}
+        home = self._home_of(readings, plan)
+        if given and not on_host:
+            self._keep_plan(tuple(form for form, *_ in readings.values()), plan)
+        model = next((value for x, value in given.items() if x not in on_host), None)
+        for n, x in enumerate(x for x in self.parameters if x not in readings):
+            if home and home[0]:
+                given[x], readings[x] = plan.makers[n](model, home[0])
+            else:
+                shape = plan.shapes[self.parameters.index(x)]
+                given[x] = on_host[x] = np.empty(shape, dtypes.to_numpy(x.dtype))
+        arguments = {
+            x: on_host[x] if x in on_host else _device_array(readings[x], size, home)
+            for x, size in zip(self.parameters, plan.nbytes, strict=True)
+        }
+        results = [given[x] for x in self.parameters if x.is_output]
+        with plan.version._lane(home) as lane, staged(lane.queue, arguments) as memories:
+            yield lane, plan.work, memories, results
 
-    def _argument(self, value: Any, parameter: Parameter) -> Argument:
-        found = on_device(value, parameter.name, parameter.dtype)
-        if found and self._gpu.is_emulated:
+    @contextmanager
+    def _held(self, values: Sequence[Any]) -> Iterator[tuple[Queue, list[Step], list[Memory]]]:
+        """For timing a call's steps, with its stream's intermediates kept from other threads."""
+        with self._bound(values) as (lane, work, memories, _), lane.lock:
+            if isinstance(lane.queue, CapturedStream):
+                raise ArgumentError("a kernel cannot be timed on a stream that is being captured")
+            yield lane.queue, lane.steps(work), memories
+            lane.check()
+
+    def _checked(self, given: dict[Parameter, Any]) -> tuple[_Plan, dict[Parameter, Any]]:
+        """The plan, and the arrays on the host as they are to be copied."""
+        if not self._runs_on_gpu:
+            self._gpu.check_runs_here()
+            self._runs_on_gpu = not self._gpu.is_emulated
+        on_gpu = {x: shape_on_device(value, x) for x, value in given.items()}
+        on_host = {x: host_argument(value, x) for x, value in given.items() if on_gpu[x] is None}
+        first = next((x for x in given if x not in on_host), None)
+        if first and self._gpu.is_emulated:
             raise ArgumentError(
-                f"'{parameter.name}' is on a GPU, and the emulator takes arrays on the host"
+                f"'{first.name}' is on a GPU, and the emulator takes arrays on the host"
             )
-        return found or host_argument(value, parameter)
+        found = tuple(on_host[x].shape if shape is None else shape for x, shape in on_gpu.items())
+        version, _, shapes, work = self._plan_for(list(given), found)
+        nbytes, makers = [], []
+        for x, shape in zip(self.parameters, shapes, strict=True):
+            nbytes.append(math.prod(shape) * dtypes.size_of(x.dtype))
+            if x in on_host:
+                check_array(on_host[x], x.name, x.dtype, shape)
+                on_host[x] = in_memory_order(on_host[x], x)
+            elif first and x not in given:
+                makers.append(maker(given[first], shape, x.dtype))
+        return _Plan(version, work, shapes, nbytes, makers), on_host
 
-
-def _checked(argument: Argument, parameter: Parameter, shape: tuple[int, ...]) -> Argument:
-    if not isinstance(argument, DeviceArray):
-        check_array(argument, parameter.name, parameter.dtype, shape)
-        return in_memory_order(argument, parameter)
-    if parameter.is_output and argument.is_read_only:
-        raise ArgumentError(f"output '{parameter.name}' is read-only, expected a writeable array")
-    return argument
-
-
-@contextmanager
-def _on_device(
-    executable: GpuExecutable, arguments: dict[Parameter, Argument]
-) -> Iterator[list[Memory]]:
-    """An array on the GPU is copied only if it is unaligned, or is an input under an output."""
-    queue, outputs = executable.queue, [x for x in arguments if x.is_output]
-    for a, b in itertools.combinations(outputs, 2):
-        if _overlap(arguments[a], arguments[b]):
-            raise ArgumentError(f"outputs '{a.name}' and '{b.name}' overlap in memory")
-    streams = list({x.stream for x in arguments.values() if isinstance(x, DeviceArray)})
-    driver = cast(DriverQueue, queue)  # wherever there is a DeviceArray, which the emulator refuses
-    memories: dict[Parameter, Memory] = {}
-    with driver.in_turn_with(streams) if streams else nullcontext():
-        for x, array in arguments.items():
-            if not isinstance(array, DeviceArray):
-                memories[x] = queue.allocate(array.nbytes) if x.is_output else queue.uploaded(array)
-                continue
-            if array.nbytes and not driver.holds(array.address):
+    def _home_of(self, readings: dict[Parameter, Reading], plan: _Plan) -> Home | None:
+        """The first array's context, and the first stream there that is not the default."""
+        homes = {x: home for x, (_, _, home) in readings.items() if home}
+        nbytes = dict(zip(self.parameters, plan.nbytes, strict=True))
+        for x, (context, _) in homes.items():
+            if nbytes[x] and context is None:
+                raise ArgumentError(f"'{x.name}' has an address that is not in a GPU's memory")
+            if nbytes[x] and context and context.ordinal != self._gpu.ordinal:
                 raise ArgumentError(f"'{x.name}' is on another GPU; choose one with -device=N")
-            is_overwritten = not x.is_output and any(_overlap(array, arguments[y]) for y in outputs)
-            is_usable = array.address % WIDEST_ACCESS == 0 and not is_overwritten
-            memories[x] = array.address if is_usable else queue.allocate(array.nbytes)
-            if not is_usable and not x.is_output:
-                driver.copy(memories[x], array.address, array.nbytes)
-        yield list(memories.values())
-        for parameter in outputs:
-            if not isinstance(array := arguments[parameter], DeviceArray):
-                queue.download(array, memories[parameter])
-            elif not isinstance(memories[parameter], int):
-                driver.copy(array.address, memories[parameter], array.nbytes)
-        if not all(isinstance(memory, int) for memory in memories.values()):
-            executable.wait()  # before our own copies are freed
+        if not homes:
+            return None
+        contexts = (context for x, (context, _) in homes.items() if nbytes[x])
+        context = next(contexts, None) or primary(self._gpu.ordinal)
+        streams = (stream for own, stream in homes.values() if own in (context, None))
+        return context, next((x for x in streams if x != LEGACY_STREAM), LEGACY_STREAM)
+
+    @contextmanager
+    def _lane(self, home: Home | None) -> Iterator[Lane]:
+        """A call with no array on the GPU has the stream of the executable."""
+        context = home[0] if home else None if self._gpu.is_emulated else primary(self._gpu.ordinal)
+        with self._lock:
+            executable = self._executables.get(context) or self._load(context)
+        with executable.queue.active():
+            is_captured = home and home[1] != LEGACY_STREAM and is_capturing(home[1])
+        if home and context and is_captured:
+            _captured.add(executable)
+            with (stream := CapturedStream(context, home[1])).one_call():
+                yield Lane(executable, stream)
+            return
+        with self._lock:
+            if (lane := self._lanes.get(home)) is None:
+                if len(self._lanes) == _KEPT_LANES:
+                    del self._lanes[next(iter(self._lanes))]
+                queue = Stream.adopt(context, home[1]) if home and context else executable.queue
+                lane = self._lanes[home] = Lane(executable, queue)
+        yield lane
+
+    def _load(self, context: Context | None) -> GpuExecutable:
+        for dead in [x for x in self._executables if x and not x.is_alive]:
+            del self._executables[dead]
+        queue = Stream.create(context) if context else EmulatedQueue()
+        binaries = [(call.code.binary, call.constants) for call in self._routine.calls]
+        self._executables[context] = GpuExecutable(queue, binaries)
+        return self._executables[context]
+
+    def _plan_at(self, sizes: Sizes, shapes: Shapes) -> _Sized:
+        arena = (route := self._router.route(sizes)).arena(sizes)
+        calls = [self._bound_call(call, sizes, arena) for call in route.calls]
+        return _Sized(self, sizes, shapes, Work(calls, arena.bytes))
+
+    def _bound_call(self, call: KernelCall, sizes: Sizes, arena: Arena) -> BoundCall:
+        own_sizes, _ = call.code.bind(call.own_sizes(sizes))
+        bound = LaunchList.from_json(call.code.binary.launches).at(own_sizes)
+        spans = []
+        for place, size in zip(call.places, bound.argument_bytes, strict=True):
+            region = place.region if place.region < len(self.parameters) else ARENA
+            spans.append(Span(region, arena.starts[place.region] + place.start.at(sizes), size))
+        return BoundCall(self._numbers[id(call)], bound, spans, arena.starts[call.workspace.region])
 
 
-def _overlap(a: Argument, b: Argument) -> bool:
-    if isinstance(a, DeviceArray) or isinstance(b, DeviceArray):
-        return isinstance(a, DeviceArray) and isinstance(b, DeviceArray) and a.overlaps(b)
-    return bool(np.may_share_memory(a, b))
+def new_queue(gpu: GpuDescription) -> Queue:
+    return EmulatedQueue() if gpu.is_emulated else Stream.create(primary(gpu.ordinal))
+
+
+def _are_usable(addresses: Sequence[int], nbytes: Sequence[int], is_output: Sequence[bool]) -> bool:
+    """Whether all are aligned, and no output shares memory with another array."""
+    end_of_any = end_of_outputs = 0
+    for start, size, writes in sorted(zip(addresses, nbytes, is_output)):  # noqa: B905 (0.3 µs)
+        if start % WIDEST_ACCESS or start < (end_of_any if writes else end_of_outputs):
+            return False
+        if (end := start + size) > end_of_any:
+            end_of_any = end
+        if writes:
+            end_of_outputs = end
+    return True
+
+
+def _device_array(reading: Reading, nbytes: int, call: Home | None) -> Argument:
+    """An array with no elements may have no address, and so no context of its own."""
+    _, address, home = reading
+    assert home and call and call[0]
+    context = home[0] if nbytes and home[0] else call[0]
+    return DeviceArray(address, nbytes, Stream(context, home[1]))

@@ -1,4 +1,4 @@
-"""What runs kernels: a GPU, or the emulator."""
+"""What runs kernels: a GPU's stream, or the emulator."""
 
 from __future__ import annotations
 
@@ -7,11 +7,19 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
-from targets.timing import SHORTEST_GPU_BATCH, Timing, time_calls
+import numpy as np
+
+from targets.timing import Timing, time_batches
 from te.lang.dtypes import Array
 
-# Whatever a queue's `allocate` returns; or on a GPU, the address of a caller's array.
+# Whatever a queue's `allocate` returns; on a GPU, an address.
 Memory = Any
+# Whatever its `load` returns.
+Module = Any
+
+# The events around a batch take a few µs. A batch of more launches would take long to prepare.
+_SHORTEST_BATCH, _LONGEST_BATCH = 250e-6, 256
+_TICK = 1e-9  # a call may launch nothing at all
 
 
 class Slot(NamedTuple):
@@ -31,15 +39,46 @@ class BoundLaunch(NamedTuple):
     arguments: tuple[Slot | int, ...]
 
 
+class Span(NamedTuple):
+    """Some bytes of one of the memories that each run is given."""
+
+    region: int
+    start: int
+    size: int
+
+
+class Step(NamedTuple):
+    """Launches of one module's functions, and what each of their slots stands for."""
+
+    module: Module
+    launches: Sequence[BoundLaunch]
+    memories: Sequence[Memory | Span]
+
+
+Runner = Callable[[Sequence[Memory]], None]
+Stopwatch = Callable[[], list[float]]
+
+
 class Queue(ABC):
-    """Loaded code, and work on it that happens in the order in which it was asked for."""
+    """Work that happens in the order in which it was asked for."""
+
+    poisons = False
+    """Whether intermediates should start as NaN, so that reading one too early shows."""
 
     def active(self) -> AbstractContextManager[object]:
         """The other methods are called within this."""
         return nullcontext()
 
     @abstractmethod
-    def allocate(self, size: int) -> Memory: ...
+    def load(self, code: bytes) -> Module: ...
+
+    @abstractmethod
+    def allocate(self, size: int) -> Memory:
+        """It lasts as long as the result does, and as any work that has been asked for by then."""
+
+    def temporary(self, size: int) -> Memory:
+        """Likewise, for one call's use on this queue alone."""
+        return self.allocate(size)
 
     @abstractmethod
     def within(self, memory: Memory, start: int, size: int) -> Memory:
@@ -50,7 +89,8 @@ class Queue(ABC):
         return memory
 
     @abstractmethod
-    def upload(self, memory: Memory, array: Array) -> None: ...
+    def upload(self, memory: Memory, array: Array) -> None:
+        """The array must stay as it is until the next `wait`."""
 
     @abstractmethod
     def download(self, array: Array, memory: Memory) -> None:
@@ -60,12 +100,35 @@ class Queue(ABC):
     def fill(self, memory: Memory, size: int, byte: int) -> None: ...
 
     @abstractmethod
-    def launcher(self, calls: Sequence[BoundLaunch]) -> Callable[[Sequence[Memory]], None]:
-        """A function that makes these launches, on the memories that their slots stand for."""
+    def wait(self) -> None:
+        """For all earlier work."""
+
+    def failures(self, status: Memory, count: int) -> list[int]:
+        """What checks have left in so many status words, which are then zero again."""
+        self.download(words := np.zeros(count, np.int32), status)
+        if words.any():
+            self.fill(status, words.nbytes, 0)
+        return list(map(int, words))
 
     @abstractmethod
-    def seconds(self, work: Callable[[], object]) -> float:
-        """How long the work that a function asks for takes."""
+    def runner(self, steps: Sequence[Step], regions: int) -> Runner:
+        """A function that makes these launches, given so many regions. It is not reentrant."""
 
-    def time(self, work: Callable[[], object], seconds: float, samples: int = 3) -> Timing:
-        return time_calls(work, seconds, samples, self.seconds, SHORTEST_GPU_BATCH)
+    @abstractmethod
+    def stopwatch(self, groups: Sequence[Sequence[Step]], regions: Sequence[Memory]) -> Stopwatch:
+        """A function that runs the groups in order, and gives the seconds that each took."""
+
+    def timer(self, steps: Sequence[Step], regions: Sequence[Memory]) -> Callable[..., Timing]:
+        """A function that times the steps, for about so many seconds and at least so many times."""
+        most = max(_LONGEST_BATCH // max(sum(len(x.launches) for x in steps), 1), 1)
+        stopwatches: dict[int, Stopwatch] = {}
+
+        def batch_seconds(batch: int) -> float:
+            if (count := min(batch, most)) not in stopwatches:
+                stopwatches[count] = self.stopwatch([[*steps] * count], regions)
+            return max(stopwatches[count]()[0], _TICK) * batch / count
+
+        def time(seconds: float, samples: int) -> Timing:
+            return time_batches(batch_seconds, seconds, samples, _SHORTEST_BATCH)
+
+        return time

@@ -1,5 +1,6 @@
 """What earlier formats wrote still opens, whole. The files in stored/ never change."""
 
+import itertools
 import json
 import sqlite3
 import sys
@@ -99,6 +100,18 @@ def test_an_old_engine_with_segments_still_runs():
     for rows in (2, 90):
         x = np.float32(np.arange(rows * 128).reshape(rows, 128) % 5 - 2)
         assert np.array_equal(engine.run([x])[0], x[x[:, 0] > 0] @ table.reshape(128, 130))
+
+
+def assert_running_sums(engine):
+    """Of the rows of a product, each turned by one more column than the next."""
+    x, table = np.float32(np.arange(40).reshape(5, 8) % 7), np.arange(64).reshape(8, 8) % 5 - 2
+    sums = itertools.accumulate(x @ table, lambda before, row: np.roll(before, -1) + row)
+    assert np.array_equal(engine.run([x])[0], list(sums))
+
+
+@pytest.mark.parametrize("name", ["engine-1-cuda", "engine-2-cubins"])
+def test_an_old_engine_for_a_gpu_still_runs(name, gpu):
+    assert_running_sums(tuner.load_engine(STORED / name, gpu))
 
 
 def test_every_name_that_an_old_engine_may_have_pickled_is_found():

@@ -9,7 +9,7 @@ call, the threads read as many bytes as the rest of the network has, and then th
     read 64 MiB of filler    read the arguments    [ call ]    read 64 MiB of filler    ...
 
 Flushing only the weights is quicker, but leaves the scratch warm, and was no nearer to the times in
-a network than doing nothing.
+a network than doing nothing. A GPU does the same reading by itself, through its L2 cache.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ import te
 from schedules.lower.ir import CACHE_LINE
 from targets.device import Device
 from targets.host import cache_sizes
-from targets.timing import LoadedKernel, Timing, time_calls, wall_clock
+from targets.timing import LoadedKernel, Timing, time_batches, time_calls, wall_clock
 from te.lang.dtypes import Array
 from te.lang.expr import Expr
 
@@ -40,7 +40,14 @@ def in_network(
     kernel: LoadedKernel, device: Device, arguments: Sequence[Array], other_bytes: int
 ) -> LoadedKernel:
     """The kernel, timed as one of layers that use `other_bytes` between its calls."""
-    if (call := kernel.call) is None or other_bytes < _LEAST_BYTES:
+    if other_bytes < _LEAST_BYTES:
+        return kernel
+    if kernel.after_reading:
+        one_call = kernel.after_reading(other_bytes)
+        return kernel._replace(
+            time=lambda seconds: time_batches(lambda _: one_call(), seconds, 1, 0)
+        )
+    if (call := kernel.call) is None:
         return kernel
     reads = [_reading(device, x) for x in (_filler(device)[:other_bytes], *arguments)]
 

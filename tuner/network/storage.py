@@ -223,6 +223,7 @@ class _Writer:
                 "prepare_workspace": binary.prepare,
                 "precomputed": binary.precomputed,
                 "failures": binary.failures,
+                "launches": binary.launches,
                 "sizes": sizes,
             }
         return entry
@@ -335,6 +336,7 @@ class _Reader:
             tuple(cache["precomputed"]),
             cache["prepare_workspace"],
             tuple(cache["failures"]),
+            cache.get("launches"),
         )
         code = PortableCode(binary, cache["sizes"], cache["workspace"])
         return code.compilation(schedule, workload)

@@ -1,10 +1,38 @@
-"""Hand schedules for a GPU that several tests use."""
+"""Hand schedules and kernels for a GPU that several tests use."""
+
+import numpy as np
 
 import schedules
 import te
-from tests.helpers import matmul
+import tuner
+from tests.helpers import build, matmul, whole_numbers
 
 EMULATED = "cuda -emulate"
+
+X = whole_numbers(300)
+FLIPPED = X[::-1] + 1
+
+
+def flip(target="cuda", length=None, dtype="float32"):
+    """Two launches, with an intermediate."""
+    A = te.placeholder((te.var("n") if length is None else length,), dtype, name="A")
+    B = te.compute(A.shape, lambda i: A[i] + 1, name="B")
+    return build([A], te.compute(A.shape, lambda i: B[A.shape[0] - 1 - i], "C"), target=target)
+
+
+def layers(target="cuda", rows=4):
+    """An engine of four dense layers, and the same in NumPy."""
+    weights = np.clip(whole_numbers(4, 16, 16), -1, 1)
+    x = y = te.placeholder((rows, 16), name="x")
+    for w in weights:
+        y = te.ops.relu(te.ops.matmul(y, w))
+
+    def reference(value):
+        for w in weights:
+            value = np.maximum(value @ w, 0)
+        return value
+
+    return tuner.compile_model([x, y], target), reference
 
 
 def bind(stage, **loops):
@@ -67,3 +95,9 @@ def refilled_in_a_loop():
     s[S].compute_at(s[B], r)
     bind(s[S], tx=S.op.axis[1])
     return s, [A, B]
+
+
+def gather(target="cuda"):
+    """Its indices are checked."""
+    A, At = te.placeholder((300,), name="A"), te.placeholder((2,), "int32", name="At")
+    return build([A, At], te.compute((2,), lambda i: A[At[i]], name="B"), target=target)

@@ -1,112 +1,57 @@
-"""What is asked of the driver, with a fake one; and other libraries' arrays on a real GPU."""
+"""What is said when something is missing; and other libraries' arrays on a real GPU.
+
+What is asked of the driver is tested in tests/mock_gpu.
+"""
 
 import ctypes
-import gc
+import re
 import sys
-from concurrent.futures import ThreadPoolExecutor
+from collections import defaultdict
+from types import SimpleNamespace
 
-import numpy as np
 import pytest
 
 import targets
 import te
-from targets.cuda import nvrtc
-from tests.helpers import assert_same, build, whole_numbers
-from tests.targets.cuda.fake_driver import FakeGpu, OnGpu, forget_gpus, libcuda, set_libcuda
-from tests.targets.cuda.test_schedules import whole_row_in_shared
+import tuner
+from targets.cuda import driver, nvrtc
+from tests.helpers import assert_same, whole_numbers
+from tests.targets.cuda.common import FLIPPED, X, flip, layers
 from tuner.cli import main
+
+
+class Libcuda(defaultdict):
+    def __init__(self, status=0, version=13000):
+        super().__init__(lambda: None)
+        self.cuInit = lambda _: status
+        self.cuDriverGetVersion = lambda place: place.__setitem__(0, version)
+
+
+def set_libcuda(patch, load):
+    patch.setattr(driver, "ctypes", SimpleNamespace(**vars(ctypes) | {"CDLL": load, "PyDLL": load}))
 
 
 @pytest.fixture
 def fake(monkeypatch):
-    yield (fake := FakeGpu(monkeypatch))
-    gc.collect()
-    forget_gpus()
-    assert fake.context_depth == 0
+    """A machine that seems to have a GPU of sm_90, as long as nothing runs on it."""
+    device = SimpleNamespace(name=lambda: "Fake", compute_capability=lambda: (9, 0))
+    devices = type("Device", (), {"__new__": lambda *_: device, "count": lambda: 1})
+    module = SimpleNamespace(init=lambda: None, Device=devices)
+    monkeypatch.setitem(sys.modules, "pycuda", SimpleNamespace(driver=module))
+    monkeypatch.setitem(sys.modules, "pycuda.driver", module)
+    monkeypatch.setattr(driver, "raw", SimpleNamespace())
+    set_libcuda(monkeypatch, lambda _: Libcuda())
+    found = driver._library, driver._pycuda, driver.describe_gpu
+    yield [function.cache_clear() for function in found]
+    for function in found:
+        function.cache_clear()
 
 
-def flip(target="cuda", length=None, dtype="float32"):
-    """Two launches, with an intermediate."""
-    A = te.placeholder((te.var("n") if length is None else length,), dtype, name="A")
-    B = te.compute(A.shape, lambda i: A[i] + 1, name="B")
-    return build([A], te.compute(A.shape, lambda i: B[A.shape[0] - 1 - i], "C"), target=target)
-
-
-X = whole_numbers(300)
-FLIPPED = X[::-1] + 1
-
-
-def test_numpy_arrays_are_copied_there_and_back(fake):
-    kernel, out = flip(), np.zeros(300, "float32")
-    assert_same(kernel(X), FLIPPED)
-    assert kernel(X[::-1], out) is out and np.array_equal(out, X + 1)
-    assert kernel(X[:0]).shape == (0,)
-
-
-@pytest.mark.parametrize("streams", [(None, None), (7, 7), (7, 8)])
-def test_arrays_on_the_gpu_stay_there_and_their_streams_are_respected(streams, fake):
-    (kernel := flip())(X)
-    a, c, before = OnGpu(fake, X, streams[0]), OnGpu(fake, 0 * X, streams[1]), fake.transfers
-    assert kernel(a, c) is c
-    assert a.stream.work, "the call has waited for the GPU"
-    assert_same(c.get(), FLIPPED)
-    assert fake.transfers == before
-
-
-def test_arrays_on_the_gpu_may_be_unaligned_or_both_input_and_output(fake):
-    A = te.placeholder((300,), name="A")
-    kernel = build([A], te.compute((300,), lambda i: A[299 - i] + 1), target="cuda", lanes=4)
-    assert_same(kernel(OnGpu(fake, X, offset=4), OnGpu(fake, X, offset=8)).get(), FLIPPED)
-    assert_same(kernel(both := OnGpu(fake, X), both).get(), FLIPPED)
-    assert_same(kernel(X, OnGpu(fake, X)).get(), FLIPPED)
-
-
-@pytest.mark.parametrize(
-    ("position", "interface", "message"),
-    [
-        (0, {"typestr": "<f8"}, "'A' is float64, expected float32"),
-        (0, {"strides": (8,)}, "'A' is on the GPU and strided"),
-        (0, {"data": (1 << 20, False)}, "'A' is on another GPU"),
-        (1, {"shape": (299,)}, r"'C' has shape \(299,\), expected \(300,\)"),
-        (1, {"data": (1 << 20, True)}, "'C' is read-only"),
-    ],
-)
-def test_an_unsuitable_array_on_the_gpu_is_refused(position, interface, message, fake):
-    arrays = [OnGpu(fake, X, **(interface if n == position else {})) for n in range(2)]
-    with pytest.raises(te.ArgumentError, match=message):
-        flip()(*arrays)
-
-
-def test_the_emulator_refuses_an_array_on_a_gpu(fake):
+def test_the_emulator_refuses_an_array_on_a_gpu():
+    interface = {"shape": X.shape, "typestr": "<f4", "data": (1 << 20, False)}
+    (kernel := flip("cuda -emulate"))(X)
     with pytest.raises(te.ArgumentError, match="'A' is on a GPU, and the emulator takes"):
-        flip("cuda -emulate")(OnGpu(fake, X))
-
-
-def test_large_shared_memory_is_asked_for(fake):
-    a = whole_numbers(2, 15000)
-    assert_same(targets.build(*whole_row_in_shared(15000), "cuda")(a), a.sum(axis=1))
-
-
-def test_times_come_from_events(fake):
-    assert flip().benchmark(X, seconds=0.01).median == pytest.approx(2e-3)
-
-
-def test_any_thread_may_call_a_kernel_or_drop_it_and_its_memory_is_freed(fake):
-    kernels = [flip()]
-    with ThreadPoolExecutor(3) as threads:
-        results = threads.map(lambda n: kernels[0](X[:n]), range(1, 7))
-        assert all(np.array_equal(y, X[: len(y)][::-1] + 1) for y in results) and fake.memory
-        threads.submit(lambda: (kernels.clear(), gc.collect())).result()
-    assert not fake.memory
-
-
-def test_the_drivers_errors_become_ours(fake):
-    kernel, fake.capacity = flip(), 1000
-    with pytest.raises(MemoryError, match="the GPU has run out of memory"):
-        kernel(X)
-    fake.capacity, fake.fault = 1 << 20, "an illegal memory access was encountered"
-    with pytest.raises(targets.DeviceError, match="CUDA failed: an illegal memory access"):
-        kernel(X)
+        kernel(SimpleNamespace(__cuda_array_interface__=interface))
 
 
 @pytest.mark.parametrize(
@@ -121,7 +66,7 @@ def test_the_drivers_errors_become_ours(fake):
     ],
 )
 def test_a_target_that_does_not_fit_says_why(target, message, fake):
-    with pytest.raises(targets.TargetError, match=message):
+    with pytest.raises(targets.TargetError, match=re.escape(message)):
         flip(target)(X)
 
 
@@ -130,11 +75,11 @@ def without_driver(patch):
 
 
 def without_gpu(patch):
-    set_libcuda(patch, lambda _: libcuda(status=100))
+    set_libcuda(patch, lambda _: Libcuda(status=100))
 
 
 def with_an_old_driver(patch):
-    set_libcuda(patch, lambda _: libcuda(version=12040))
+    set_libcuda(patch, lambda _: Libcuda(version=12040))
 
 
 def without_pycuda(patch):
@@ -190,19 +135,50 @@ def test_pytorch_tensors_are_used_in_place_and_on_the_current_stream(dtype, card
         assert kernel(x + 1, y) is y and torch.equal(y, x.flip(0) + 2)
 
 
+def test_a_kernel_and_an_engine_are_captured_in_pytorchs_graph(card):
+    torch, kernel, (engine, reference) = pytest.importorskip("torch"), flip(card), layers(card)
+    x = torch.zeros(4, 16, device="cuda")
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        y = kernel(engine.run([x])[0].reshape(-1))
+    for value in whole_numbers(3, 4, 16):
+        x.copy_(torch.from_numpy(value))
+        graph.replay()
+        assert_same(y.cpu().numpy(), reference(value).reshape(-1)[::-1] + 1)
+
+
+def test_an_engines_own_graph_follows_its_arrays(card):
+    torch, (engine, reference) = pytest.importorskip("torch"), layers(card)
+    values = whole_numbers(6, 4, 16)
+    results = [engine.run([torch.from_numpy(x).cuda()])[0] for x in values]
+    assert_same(torch.stack(results).cpu().numpy(), reference(values))
+    assert all(1e-7 < x < 1e-3 for x in engine.layer_seconds())
+
+
+def test_jit_computes_on_the_current_stream_with_gradients(card):
+    torch, square = pytest.importorskip("torch"), tuner.jit(lambda x: te.ops.multiply(x, x))
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(200_000_000)
+        x = torch.arange(100.0, device="cuda", requires_grad=True)
+        (y := square(x)).sum().backward()
+        assert torch.equal(y, x * x) and torch.equal(x.grad, 2 * x)
+
+
 def test_cupy_arrays_are_used_in_place_and_on_the_current_stream(card):
     cupy = pytest.importorskip("cupy", reason="needs hardware, and CuPy for it")
     with cupy.cuda.Stream(non_blocking=True):
         assert_same(flip(card)(cupy.asarray(X)).get(), FLIPPED)
 
 
-def test_pycuda_arrays_are_used_in_place(card):
+@pytest.mark.parametrize("way", ["make_context", "retain_primary_context"])
+def test_pycuda_arrays_are_used_in_place(way, card):
     import pycuda.driver
     import pycuda.gpuarray
 
     kernel = flip(card)
-    pycuda.driver.Device(0).retain_primary_context().push()
+    context = getattr(pycuda.driver.Device(0), way)()
+    if way != "make_context":
+        context.push()
     try:
         assert_same(kernel(pycuda.gpuarray.to_gpu(X)).get(), FLIPPED)
     finally:
-        pycuda.driver.Context.pop()
+        context.pop()

@@ -6,7 +6,7 @@ import pytest
 
 import te
 import tuner
-from targets.cuda.emulation import Emulator
+from targets.cuda.emulation import EmulatedQueue
 from te import ops
 from tests.helpers import assert_same, whole_numbers
 from tests.tuner.common import python
@@ -84,8 +84,8 @@ def test_a_loaded_engine_outlives_the_replacement_of_its_file(tmp_path):
 
 
 def test_a_gpu_uploads_the_weights_of_a_layers_kernels_once(monkeypatch):
-    sizes, allocate = [], Emulator.allocate
-    monkeypatch.setattr(Emulator, "allocate", lambda *x: sizes.append(x[1]) or allocate(*x))
+    sizes, allocate = [], EmulatedQueue.allocate
+    monkeypatch.setattr(EmulatedQueue, "allocate", lambda *x: sizes.append(x[1]) or allocate(*x))
     x, weights = te.placeholder((te.var("rows"), 128), name="x"), whole_numbers(128, 256)
     engine = tuner.compile_model([x, ops.matmul(x, weights)], "cuda -emulate")
     for rows in (1, 9):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from importlib import import_module
 from typing import Any
 
@@ -19,7 +19,7 @@ from te.lang import dtypes
 # The context and the stream of an array. It has no context if CUDA does not know its address.
 Home = tuple[Context | None, int]
 # Its form, its address and its home. Arrays of one form pass or fail a kernel's checks alike.
-Reading = tuple[Hashable, int, Home | None]
+Reading = tuple[Any, int, Home | None]
 # Given an array on the GPU and its context, it makes another there.
 Maker = Callable[[Any, Context], tuple[Any, Reading]]
 

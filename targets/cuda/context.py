@@ -1,7 +1,7 @@
 """CUDA's contexts, and the memory and handles that belong to one.
 
-A GPU has one primary context, which nearly every library uses. `pycuda.autoinit` makes another, with
-an address space and a default stream of its own. A call runs in the context of its arrays.
+A GPU has one primary context, which nearly every library uses. `pycuda.autoinit` makes another,
+with an address space and a default stream of its own. A call runs in the context of its arrays.
 """
 
 from __future__ import annotations

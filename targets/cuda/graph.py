@@ -70,7 +70,7 @@ class LaunchTable:
         # A word is a number, or so many bytes into a region.
         positions: dict[int | tuple[int, int], int] = {(n, 0): n for n in range(regions)}
         self.readers: list[set[int]] = [set() for _ in range(regions)]
-        found = []
+        found: list[tuple[c_void_p, BoundLaunch, list[int]]] = []
         for module, launches, memories in steps:
             for launch in launches:
                 words = []
@@ -109,7 +109,7 @@ class Graph:
         """With the values that the table has now."""
         for function, launch, pointers in table.launches:
             shape = launch.grid, launch.threads, launch.dynamic_bytes
-            details = (KernelNode * 1)((function, *shape, ctypes.addressof(pointers)))
+            details = (KernelNode * 1)(KernelNode(function, *shape, ctypes.addressof(pointers)))
             self._add("cuGraphAddKernelNode_v2", details)
             self._launches.append((c_void_p(self._last[0]), details))
 

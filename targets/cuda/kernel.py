@@ -101,7 +101,7 @@ class GpuKernel(Kernel):
         shapes = tuple(x.shape for x in inputs.values())
         if not arrays and self._routine.sizes:
             raise ArgumentError("the kernel has symbolic sizes, so counting takes its inputs")
-        sized = self._plan_for(list(inputs), shapes) if arrays else (self, {}, ())
+        sized: Any = self._plan_for(list(inputs), shapes) if arrays else (self, {}, ())
         version, sizes, shapes = sized[:3]
         for x, shape in zip(self.parameters, shapes, strict=False):
             if x in inputs:
@@ -128,7 +128,8 @@ class GpuKernel(Kernel):
 
         Its arrays have forms and a stream that the kernel has met before, and need no copies.
         """
-        forms, addresses, home = [], [], None
+        forms: list[Any] = []
+        addresses, home = [], None
         for value in values:
             form, address, own_home = readers[type(value)](value)
             if own_home != home and forms:
@@ -139,9 +140,10 @@ class GpuKernel(Kernel):
         if home is None or (plan := self._plans.get(tuple(forms))) is None:
             return None
         version, work, _, nbytes, makers = plan
-        if (lane := version._lanes.get(home)) is None:
+        context, stream = home
+        if context is None or (lane := version._lanes.get(home)) is None:
             return None
-        (context, stream), results = home, []
+        results: list[Any] = []
         for n in self._outputs:
             if makers:
                 array, (_, address, own_home) = makers[len(results)](values[0], context)

@@ -50,7 +50,7 @@ class Stream(Queue):
 
     @staticmethod
     def adopt(context: Context, handle: int) -> Stream:
-        """Each thread means another by the per-thread stream, and all are in turn with the legacy."""
+        """Each thread has its own per-thread stream, but all are in turn with the legacy one."""
         return Stream(context, LEGACY_STREAM if handle == PER_THREAD_STREAM else handle)
 
     def active(self) -> Context:

@@ -499,6 +499,7 @@ CUresult cuPointerGetAttribute(void* value, CUpointer_attribute which, CUdevicep
 CUresult cuMemcpyHtoD(CUdeviceptr to, const void* from, size_t size) SERVE(
   potentially_unsafe(), submit(stream_of(nullptr), uploading(to, from, size)))
 CUresult cuMemcpyDtoH(void* to, CUdeviceptr from, size_t size) SERVE(submit_and_wait(stream_of(nullptr), downloading(to, from, size)))
+CUresult cuMemcpyDtoD(CUdeviceptr to, CUdeviceptr from, size_t size) { return cuMemcpyDtoDAsync(to, from, size, nullptr); }
 CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void* from, size_t size, CUstream stream) SERVE(
   not_captured(stream_of(stream)), submit(stream_of(stream), uploading(to, from, size)))
 CUresult cuMemcpyDtoHAsync(void* to, CUdeviceptr from, size_t size, CUstream stream) SERVE(

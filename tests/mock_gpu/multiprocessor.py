@@ -1,4 +1,4 @@
-"""The process to which libcuda.cpp sends each launch. It runs the cubin's source in the emulator."""
+"""The process to which libcuda.cpp sends each launch. It emulates the cubin's source."""
 
 import functools
 import hashlib

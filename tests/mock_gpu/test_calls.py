@@ -35,7 +35,7 @@ def allocated():
 def test_each_function_has_the_symbol_and_the_parameters_of_the_header():
     header = cuda_header().read_text()
     for symbol, ours in driver.PARAMETERS.items():
-        name = symbol.partition("_")[0]
+        name = symbol.partition("_")[0].removesuffix("WithFlags")
         renamed = re.search(rf"#define {name} +(?:__CUDA_API_\w+\()?(\w+)", header)
         assert symbol == (renamed[1] if renamed else name)
         declared = re.search(rf"CUresult CUDAAPI {name}\((.*?)\);", header, re.S)[1].split(",")

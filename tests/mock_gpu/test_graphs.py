@@ -164,6 +164,6 @@ def test_the_launches_that_an_engine_was_saved_with_are_still_understood(monkeyp
     forbid_compiling(monkeypatch)
     settings.executes, engine, counts = 0, tuner.load_engine(path), []
     for rows in (3, 3, 7):
-        engine.run([whole_numbers(rows, 8)])
+        engine.run([whole_numbers(rows, 2)])
         counts.append(len(controls.launches()))
     assert counts[2] == counts[1] + 4  # a step of the scan for each further row

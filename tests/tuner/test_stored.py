@@ -104,7 +104,7 @@ def test_an_old_engine_with_segments_still_runs():
 
 def assert_running_sums(engine):
     """Of the rows of a product, each turned by one more column than the next."""
-    x, table = np.float32(np.arange(40).reshape(5, 8) % 7), np.arange(64).reshape(8, 8) % 5 - 2
+    x, table = np.float32(np.arange(10).reshape(5, 2)), np.arange(4096).reshape(2, -1) % 5 - 2
     sums = itertools.accumulate(x @ table, lambda before, row: np.roll(before, -1) + row)
     assert np.array_equal(engine.run([x])[0], list(sums))
 

@@ -65,7 +65,7 @@ def _call(tensors: list[torch.Tensor], handle: str) -> list[torch.Tensor]:
     if device.type == "cpu":
         target, arrays = function.options.target, list(map(_on_host, tensors))
     else:
-        target, arrays = f"cuda -device={device.index}", [x.detach().contiguous() for x in tensors]
+        target, arrays = f"cuda -device={device.index}", list(map(_on_gpu, tensors))
     kernel, used, specs = function.ready(_specs(tensors), arrays, target)
     outputs = [torch.empty(x, dtype=getattr(torch, y), device=device) for x, y in specs]
     places = map(_on_host, outputs) if device.type == "cpu" else outputs
@@ -125,6 +125,10 @@ def _specs(tensors: Sequence[torch.Tensor]) -> Specs:
     for x in (x for x in tensors if x.dtype not in _DTYPES):
         raise ArgumentError(f"the dtype {x.dtype} is not supported")
     return tuple([Spec(tuple(x.shape), _DTYPES[x.dtype]) for x in tensors])
+
+
+def _on_gpu(x: torch.Tensor) -> torch.Tensor:
+    return x.detach().resolve_neg().contiguous()
 
 
 def _on_host(x: torch.Tensor) -> Any:

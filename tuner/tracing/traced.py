@@ -156,7 +156,8 @@ class Traced:
         with suppress(TuningError):
             return Compiled(declared, used, build(args, target, require_record=True, **asked))
         if any(declared.inputs[n].dtype in dtypes.INTEGERS for n in used):  # perhaps indices
-            asked["inputs"] = {declared.inputs[n]: arrays[n] for n in used}
+            on_host = [x.cpu() if getattr(x, "is_cuda", False) else x for x in arrays]
+            asked["inputs"] = {declared.inputs[n]: on_host[n] for n in used}
         kernel = tune(args, target, options.seconds, name=options.name, **asked)
         return Compiled(declared, used, kernel)
 

@@ -343,12 +343,16 @@ class CommitFetches:
 
 @dataclass(frozen=True, eq=False)
 class Copy:
-    """One access of `size` bytes, to which both elements are aligned."""
+    """One access of `size` bytes, to which both elements are aligned.
+
+    Where `only_if` fails, nothing is read, and the target is filled with zeros.
+    """
 
     target: Load
     source: Load
     size: int
     is_fetch: bool = False  # it may go on until a barrier waits for it
+    only_if: Value | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -418,7 +422,7 @@ def own_values(stmt: Stmt) -> Sequence[Value]:
         case AllReduce():
             return stmt.totals
         case Copy():
-            return [stmt.source, stmt.target]
+            return [stmt.source, stmt.target, *filter(None, [stmt.only_if])]
     return ()
 
 

@@ -102,10 +102,13 @@ class LoopPrinter:
                 self._line(f"barrier(in_flight={in_flight})" if in_flight else "barrier()")
             case ir.CommitFetches():
                 self._line("commit_fetches()")
-            case ir.Copy(target, source, size, is_fetch):
-                to, origin = self._texts(target, source)
-                verb = "fetch" if is_fetch else "copy"
-                self._line(f"{verb}(&{to}, &{origin}, bytes={size})")
+            case ir.Copy(target, source, size, is_fetch, only_if):
+                to, origin, *tests = self._texts(target, source, *filter(None, [only_if]))
+                verb, test = (
+                    "fetch" if is_fetch else "copy",
+                    "".join(f", only_if={x}" for x in tests),
+                )
+                self._line(f"{verb}(&{to}, &{origin}, bytes={size}{test})")
             case ir.Prefetch(element):
                 self._line(f"prefetch({self._texts(element)[0]})")
 

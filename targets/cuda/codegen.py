@@ -198,8 +198,9 @@ class _KernelWriter:
                 self._write(body)
             case ir.Assign():
                 self._assign(stmt)
-            case ir.Copy(target, source, size, is_fetch):
-                self._call(f"{'fetch' if is_fetch else 'copy'}<{size}>", [target, source])
+            case ir.Copy(target, source, size, is_fetch, only_if):
+                tests = [values.condition(only_if)] if only_if else []
+                self._call(f"{'fetch' if is_fetch else 'copy'}<{size}>", [target, source], *tests)
             case ir.Barrier(in_flight):
                 if self.fetches and in_flight is not None:
                     self._call(f"finish_groups<{in_flight}>" if in_flight else "finish_fetches", [])
@@ -211,9 +212,9 @@ class _KernelWriter:
             case ir.Invoke(callee, arguments):
                 self._call(callee.name.removesuffix(TRANSPOSED), arguments)
 
-    def _call(self, function: str, arguments: Sequence[ir.Value]) -> None:
+    def _call(self, function: str, arguments: Sequence[ir.Value], *others: str) -> None:
         texts = [f"&{self.values.element(x)}" for x in arguments if isinstance(x, ir.Load)]
-        self._line(f"tw::{function}({', '.join(texts)});")
+        self._line(f"tw::{function}({', '.join([*texts, *others])});")
 
     def _declare_private(self, buffer: ir.Buffer) -> None:
         self.local_bytes += self._bytes(buffer)

@@ -356,11 +356,12 @@ void load_matrices(int count, bool transposed, unsigned* words, const void* row)
 }
 
 // Until it is finished, a fetch leaves poison.
-void fetch(void* to, const void* from, int size) {
-  static const long long ones[] = {-1, -1};
+void fetch(void* to, const void* from, int size, bool reads) {
+  static const long long ones[] = {-1, -1}, zeros[] = {0, 0};
   emulator::check_aligned(to, size);
   emulator::check_aligned(from, size);
-  observe(CALLER, from, size, LOAD), observe(CALLER + 1, to, size, STORE);
+  if (reads) observe(CALLER, from, size, LOAD); else from = zeros;
+  observe(CALLER + 1, to, size, STORE);
   if (current->fetch_count == MOST_FETCHES) finish_fetches();
   watched_copy(to, ones, size);
   current->fetches[current->fetch_count++] = {to, from, size, current->groups};

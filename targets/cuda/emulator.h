@@ -70,7 +70,7 @@ void mma(bool brain, float* c, const unsigned* a, const unsigned* b);
 void mma(bool signed_a, bool signed_b, int* c, const unsigned* a, const unsigned* b);
 int dot(bool signed_a, bool signed_b, unsigned a, unsigned b, int c);
 void load_matrices(int count, bool transposed, unsigned* words, const void* row);
-void fetch(void* to, const void* from, int size);
+void fetch(void* to, const void* from, int size, bool reads);
 void finish_fetches(), commit_fetches(), finish_groups(int in_flight);
 char* dynamic_shared();
 
@@ -81,12 +81,19 @@ inline void load_matrices(unsigned* words, const void* row) {
 
 template <int in_flight> inline void finish_groups() { finish_groups(in_flight); }
 
-template <int size> inline void fetch(void* to, const void* from) { fetch(to, from, size); }
+template <int size> inline void fetch(void* to, const void* from, bool reads = true) {
+  fetch(to, from, size, reads);
+}
 
 template <int size> inline void copy(void* to, const void* from) {
   emulator::check_aligned(to, size);
   emulator::check_aligned(from, size);
   emulator::copy(to, from, size);
+}
+
+template <int size> inline void copy(void* to, const void* from, bool reads) {
+  __align__(16) const char zeros[size] = {};
+  copy<size>(to, reads ? from : zeros);
 }
 
 }  // namespace tw::hardware

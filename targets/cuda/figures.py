@@ -33,4 +33,4 @@ class GpuFigures(NamedTuple):
     block_cycles: float = 100.0  # between the starts of two blocks
     barrier_cycles: float = 30.0
     double_buffer_weight: float = 0.3  # share of a fetch's latency that a second buffer leaves
-    comfortable_registers: float = 168.0  # for a thread; with more, the compiler tends to spill
+    comfortable_registers: float = 216.0  # for a thread; with more, the compiler tends to spill

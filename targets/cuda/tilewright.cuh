@@ -102,18 +102,29 @@ template <int size> TW_INLINE void copy(void* to, const void* from) {
   *(Word*)to = *(const Word*)from;
 }
 
+// Unless it `reads`, the source need not exist, and the bytes are zeros.
+template <int size> TW_INLINE void copy(void* to, const void* from, bool reads) {
+  typedef typename Bytes<size>::Word Word;
+  *(Word*)to = reads ? *(const Word*)from : Word{};
+}
+
 // 4, 8 or 16 bytes from global to shared memory, which have arrived after `finish_fetches`.
 // Only the widest can go past L1.
-template <int size> TW_INLINE void fetch(void* to, const void* from) {
 #if __CUDA_ARCH__ >= 800
-#define TW_FETCH(cache)                                                                         \
-  asm volatile("cp.async." cache ".shared.global [%0], [%1], %2;"                               \
+#define TW_FETCH(cache, operands, reads)                                                        \
+  asm volatile("cp.async." cache ".shared.global [%0], [%1], " operands                         \
                :: "r"((u32)__cvta_generic_to_shared(to)), "l"(__cvta_generic_to_global(from)), \
-                  "n"(size) : "memory")
-  if constexpr (size == 16) TW_FETCH("cg"); else TW_FETCH("ca");
+                  "n"(size), "r"(reads ? size : 0) : "memory")
 #else
-  copy<size>(to, from);
+#define TW_FETCH(cache, operands, reads) copy<size>(to, from, reads)
 #endif
+
+template <int size> TW_INLINE void fetch(void* to, const void* from) {
+  if constexpr (size == 16) TW_FETCH("cg", "%2;", true); else TW_FETCH("ca", "%2;", true);
+}
+
+template <int size> TW_INLINE void fetch(void* to, const void* from, bool reads) {
+  if constexpr (size == 16) TW_FETCH("cg", "%2, %3;", reads); else TW_FETCH("ca", "%2, %3;", reads);
 }
 
 TW_INLINE void finish_fetches() {

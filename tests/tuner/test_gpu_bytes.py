@@ -118,5 +118,5 @@ def test_the_default_product_of_bytes_is_one_launch_that_loads_16_bytes_at_a_tim
         return
     [launch] = kernel.launches
     assert "mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32" in ptx and "ldmatrix" in ptx
-    loads = re.findall(r"ld\.global\S*|cp\.async\.c.*", ptx)
+    loads = re.findall(r"ld\.global\S*|cp\.async\.c[ag].*", ptx)
     assert not launch.spill_bytes and loads and all(", 16;" in load for load in loads)

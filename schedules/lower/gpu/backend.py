@@ -35,7 +35,8 @@ class GpuBackend(Backend):
 
     def run_length(self, loops: Sequence[Loop]) -> float:
         """A thread has no registers to spare for a copy of a large tile: only deep sums get one."""
-        loops = loops[first_reduction_loop(loops) :]
+        first = first_reduction_loop(loops)
+        loops = [*(x for x in loops[:first] if x.kind is LoopKind.VIRTUAL), *loops[first:]]
         partials = math.prod(x.extent.high for x in loops if not (x.reduces or x.tensorized))
         if partials > _LARGEST_TILE:  # not even its local memory would do
             return math.inf

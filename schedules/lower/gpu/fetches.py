@@ -13,7 +13,8 @@ from collections.abc import Set
 from dataclasses import replace
 
 from schedules.lower import ir
-from schedules.lower.build import map_children, when
+from schedules.lower.build import map_children
+from schedules.lower.gpu.vectors import padded
 from schedules.lower.ir import Assign, Buffer, CooperativeFetch, Copy, IfThenElse, Load, Stmt
 from te.lang import dtypes
 
@@ -24,7 +25,7 @@ def mark_fetches(stmt: Stmt) -> Stmt:
     """Mark as a fetch each copy from global to shared memory that nothing reads before a barrier.
 
     That is every such copy, unless its own stage reads it, as a reduction does. Afterwards a marked
-    copy may go on until the next barrier.
+    copy may go on until a barrier waits for it.
     """
     stmt = map_children(stmt, mark_fetches)
     if not isinstance(stmt, CooperativeFetch):
@@ -44,14 +45,14 @@ def _marked(stmt: Stmt, filled: Set[Buffer]) -> Stmt:
         case Assign((target,), (IfThenElse(operands=(condition, Load() as source, other)),)):
             taken = _marked(Assign((target,), (source,)), filled)
             if isinstance(taken, Copy):
-                return when(condition, taken, Assign((target,), (other,)))
+                return padded(condition, other, taken, Assign((target,), (other,)))
     return map_children(stmt, lambda child: _marked(child, filled))
 
 
 def _read(body: Stmt) -> set[Buffer]:
     def sources(stmt: Stmt) -> list[ir.Value]:
         if isinstance(stmt, Copy):
-            return [stmt.source]
+            return [stmt.source, *filter(None, [stmt.only_if])]
         return list(stmt.values if isinstance(stmt, Assign) else ir.own_values(stmt))
 
     values = ir.parts([value for stmt in ir.statements(body) for value in sources(stmt)])

@@ -145,7 +145,8 @@ class _Tiles:
         """Take the terms of one instruction into all the tiles that are side by side."""
         limits, rest = split_condition(self.r.where, lambda _: True)
         ends = [x for x in edges if x.variables & self.reducing]
-        tests = [*map(holds, (*ends, *limits)), *conjuncts(rest)]
+        parts = (*map(holds, (*ends, *limits)), *conjuncts(rest))
+        tests = [x for x in parts if not (isinstance(x, ir.Literal) and x.number)]
         masks = [x for x in tests if ir.variables_of(x) & (self.running - {self.term.var})]
         counts = [x for x in tests if x not in masks]
         operands = self.left, self.right
@@ -193,7 +194,7 @@ class _Tiles:
         return wrap([*self.warp.loops, *tiles], [], call)
 
     def _throughout(self, tests: Sequence[Value]) -> Value:
-        return all_of(x if x is ir.TRUE else holds_throughout(x, self.running) for x in tests)
+        return all_of(holds_throughout(x, self.running) for x in tests)
 
     def _sums(self, role: str, tiles: Sequence[Loop]) -> ir.Load:
         loops, dtype = [*tiles, *self.held], self.r.identity[0].dtype

@@ -64,7 +64,8 @@ def _widened(loop: ir.For) -> Stmt:
         case ir.Assign(targets, (ir.IfThenElse(operands=(condition, taken, other)),)) if (
             _is_same_in_all_lanes(condition, loop.var)
         ):
-            return when(condition, *(over(ir.Assign(targets, (x,))) for x in (taken, other)))
+            branches = (over(ir.Assign(targets, (x,))) for x in (taken, other))
+            return padded(condition, other, *branches)
         case ir.Assign(targets, (ir.Let(var=var, operands=(bound, body)),)) if (
             loop.var not in ir.variables_of(bound)
         ):
@@ -74,6 +75,16 @@ def _widened(loop: ir.For) -> Stmt:
         case ir.Assign():
             return _through_registers(loop, loop.body)
     return loop
+
+
+def padded(condition: Value, padding: Value, taken: Stmt, otherwise: Stmt) -> Stmt:
+    """A choice between two statements. Copies to shared memory can pad with zeros themselves."""
+    copies = taken.body if isinstance(taken, ir.Block) else [taken]
+    plain = [x for x in copies if isinstance(x, ir.Copy) and x.target.buffer.scope == "shared"]
+    is_zero = isinstance(padding, ir.Literal) and repr(float(padding.number)) == "0.0"
+    if not is_zero or len(plain) < len(copies) or any(x.only_if for x in plain):
+        return when(condition, taken, otherwise)
+    return block(replace(copy, only_if=condition) for copy in plain)
 
 
 def _for_every_lane(condition: Value, lane: Var) -> Value:
@@ -98,14 +109,14 @@ def _through_registers(loop: ir.For, assign: ir.Assign) -> Stmt:
         return ir.Load(buffers[-1], lane)
 
     held = {x: register(x) for x in certain if isinstance(x, ir.Load) and _width(x, loop)}
-    padded = {x: register(inner) for x in certain if (inner := _padded_run(x, loop))}
+    runs = {x: register(inner) for x in certain if (inner := _padded_run(x, loop))}
     kept = {target: register(target) for target in assign.targets if _width(target, loop)}
-    values = rewrite_values(assign.values, lambda x: x, dict([*held.items(), *padded.items()]))
+    values = rewrite_values(assign.values, lambda x: x, dict([*held.items(), *runs.items()]))
     targets = tuple(kept.get(x, x) for x in assign.targets)
     return block(
         [
             *(_copies(held[x], x, loop, _width(x, loop)) for x in held),
-            *(_widened(replace(loop, body=ir.Assign((padded[x],), (x,)))) for x in padded),
+            *(_widened(replace(loop, body=ir.Assign((runs[x],), (x,)))) for x in runs),
             replace(loop, body=ir.Assign(targets, tuple(values))),
             *(_copies(x, kept[x], loop, _width(x, loop)) for x in kept),
         ],

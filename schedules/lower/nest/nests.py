@@ -74,7 +74,8 @@ class Nest:
         is_sum = reduction is not None and reduction.reducer.adds_floats
         # Each run would visit every element of a scatter, and every row would visit every run.
         is_sum &= not irregularity(stage.op)
-        if is_sum and (cut := cut_into_runs(self.loops, run_length(self.loops))):
+        virtual = [loop for loop in around if loop.kind is LoopKind.VIRTUAL]
+        if is_sum and (cut := cut_into_runs(self.loops, run_length([*virtual, *self.loops]))):
             guards = self._cut(*cut, guards)
         self._all_guards = [*guards, *region.guards(self.element)]
         self.guards = necessary(self._all_guards)

@@ -4,7 +4,8 @@
     boxes           the same through shared memory, as for a transpose
     across          a reduction that the threads of a block share
     rows            a row and its reductions in one block, as for softmax
-    staged          operands staged in shared memory, as for a matrix product
+    staged          operands staged in shared memory, as for a convolution
+    outer_products  two operands that are staged as `matrices`
     tensor_cores    the same for 16-bit floats and bytes, with the tensor cores' instructions
     scan            a thread for each channel of a scan, through all its steps
     irregular       a thread for a few elements of a scatter, or for one of ragged rows
@@ -27,6 +28,7 @@ from tuner.space.gpu.estimate import FEATURES
 from tuner.space.gpu.flat import Flat, lengthen_rows
 from tuner.space.gpu.irregular import Irregular
 from tuner.space.gpu.launches import factorings, producers_apart
+from tuner.space.gpu.outer_products import OuterProducts
 from tuner.space.gpu.scan import Scan
 from tuner.space.gpu.staged import Staged
 from tuner.space.gpu.tensor_cores import TensorCores
@@ -41,7 +43,7 @@ def _fits(schedule: Schedule, args: Sequence[Tensor], gpu: Gpu) -> bool:
 
 
 POLICY = Policy(
-    sketches=[Flat, Across, Rows, Staged, TensorCores, Scan, Irregular, Boxes],
+    sketches=[Flat, Across, Rows, Staged, TensorCores, Scan, Irregular, Boxes, OuterProducts],
     features=FEATURES,
     is_narrow=None,
     is_usable=_fits,

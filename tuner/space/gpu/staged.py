@@ -13,7 +13,10 @@ The knobs are:
     columns, rows    along x and along y: the virtual threads, and the elements in each
     depth            the length of a chunk along the longest axis of the reduction
     whole window     whether a chunk also takes all of the other axes, such as a filter's
-    double           whether the next chunk is fetched into a second buffer meanwhile
+    double           how many of the next chunks are fetched meanwhile
+
+Unlike the sketches of `matrices`, it takes any number of operands, and keeps one copy of what
+neighbouring windows have in common.
 
 Virtual threads, which are TVM's, lay a thread's vectors apart, so that a warp reads adjoining ones.
 For tiling in both registers and shared memory, see Volkov and Demmel, "Benchmarking GPUs to Tune
@@ -31,6 +34,7 @@ import te
 from schedules import Stage
 from schedules.lower.gpu.bindings import WARP
 from schedules.lower.gpu.vectors import WIDEST_ACCESS
+from targets.cuda.gpu import Gpu
 from te.lang import dtypes
 from te.lang.dtypes import Array
 from te.lang.expr import Axis
@@ -40,14 +44,16 @@ from tuner.space.gpu.estimate import IMPOSSIBLE, Cost, Count
 from tuner.space.gpu.sketch import BLOCK, SPARE_REGISTERS, THREADS, GpuSketch, repacked
 from tuner.space.sketch import Choice, Choices, Options, population_of
 
+BANKS_BYTES = 128  # of shared memory, that a warp can take at once
+
 _VIRTUAL = te.thread_axis("vthread")
 _MOST_UNROLLED_TERMS = 64
 _FETCH_INSTRUCTIONS = 8
 _PADDING = 1.25  # about what padding the rows makes of a shared buffer
 
 
-class ChunkedSketch(GpuSketch):
-    """A sketch that takes a reduction through shared memory, a chunk at a time."""
+class Staged(GpuSketch):
+    name = "staged"
 
     @property
     def deep(self) -> int:
@@ -62,23 +68,10 @@ class ChunkedSketch(GpuSketch):
         whole = choices["whole window"][:, None] & ~self.is_spatial & (self.axes != self.deep)
         return np.where(whole, self.extents, self.box((self.deep, choices["depth"])))
 
-    def staging_cost(self, choices: Choices, chunks: Array, size: Count) -> dict[str, Array]:
-        """The part of a `Cost` that follows from so many chunks of `size` bytes."""
-        double = choices["double"]
-        return {
-            "waits": chunks * np.where(double, self.device.figures.double_buffer_weight, 1),
-            "shared_bytes": _PADDING * size * (1 + double),
-            "barriers": chunks * (2 - double),
-        }
-
     def around_chunks(self, e: Emitter, choice: Choice) -> tuple[list[Axis], list[Axis]]:
         """The other axes of the reduction: those outside the loop over chunks, and those inside."""
         window = [e.anchor_axes[n] for n in self.reduced if n != self.deep]
         return ([], window) if choice["whole window"] else (window, [])
-
-
-class Staged(ChunkedSketch):
-    name = "staged"
 
     @property
     def _operands(self) -> list[Producer]:
@@ -101,7 +94,7 @@ class Staged(ChunkedSketch):
             "rows": [[1, 1], [1, 2], [1, 4], [2, 4]],
             "depth": [1, 2, 4, 8, 16, 32],
             "whole window": self.window_options(),
-            "double": [0, 1],
+            "double": [0, 1, 2],
         }
         return knobs | super().knobs()
 
@@ -141,7 +134,7 @@ class Staged(ChunkedSketch):
             results=results,
             producer_bytes=term.producer_bytes,
             producer_kernels=term.producer_kernels,
-            **self.staging_cost(choices, chunks, shared),
+            **pipeline_cost(self.device, choices["double"], chunks, _PADDING * shared),
         )
 
     def emit(self, e: Emitter, choice: Choice) -> None:
@@ -170,7 +163,10 @@ class Staged(ChunkedSketch):
         for operand, stage, last in staged:
             stage.compute_at(e.anchor, chunks)
             vector = _fetched_together(operand, last, operand.use.extents(box)[last])
-            fetch(stage, threads, vector, operand.use.slopes[last, self.deep], choice["double"])
+            if operand.use.slopes[last, self.deep]:
+                pad_rows(stage)
+            spread(stage, stage.leaf_iter_vars, threads, vector)
+            fetch_ahead(stage, choice["double"])
 
     def _tile(self, choices: Choices, across: Count, down: Count) -> Array:
         """What so many threads along x and along y compute."""
@@ -191,27 +187,38 @@ class Staged(ChunkedSketch):
         return stage, order[-1]
 
 
-def fetch(stage: Stage, threads: Sequence[int], vector: int, pads: bool, doubles: bool) -> None:
-    """Make a shared stage a cooperative fetch.
+def pipeline_cost(gpu: Gpu, ahead: Array, chunks: Count, size: Count) -> dict[str, Array]:
+    """The part of a `Cost` that follows from chunks of `size` bytes, so many fetched `ahead`."""
+    return {
+        "waits": np.minimum(ahead, 1) + chunks * gpu.figures.double_buffer_weight**ahead,
+        "shared_bytes": size * np.minimum(1 + ahead, np.maximum(chunks, 2)),
+        "barriers": chunks * np.where(ahead, 1, 2),
+    }
 
-    Padding each row by one access keeps the rows that a warp reads in different banks.
-    """
-    loops = stage.leaf_iter_vars
-    if pads and len(loops) > 1:
+
+def fetch_ahead(stage: Stage, chunks: int) -> None:
+    if chunks:
+        stage.double_buffer(1 + chunks)
+
+
+def pad_rows(stage: Stage) -> None:
+    """By one access, which keeps the rows that a warp reads in different banks."""
+    if len(loops := stage.leaf_iter_vars) > 1:
         widest = WIDEST_ACCESS // dtypes.size_of(stage.op.output(0).dtype)
         stage.storage_align(loops[-2], 2 * widest, widest)
-    spread(stage, loops, threads, vector)
-    if doubles:
-        stage.double_buffer()
 
 
-def spread(stage: Stage, loops: Sequence[Axis], threads: Sequence[int], vector: int) -> None:
-    """All the block's threads go through these loops together, in runs of `vector` elements."""
+def spread(stage: Stage, loops: Sequence[Axis], threads: Sequence[int], vector: int) -> Axis:
+    """All the block's threads go through these loops together, in runs of `vector` elements.
+
+    Returns the loop over each thread's turns.
+    """
     runs, *lanes = split(stage, loops[-1], *[vector] * (vector > 1))
-    _, *shares = split(stage, stage.fuse(*loops[:-1], runs), *reversed(threads))
+    turns, *shares = split(stage, stage.fuse(*loops[:-1], runs), *reversed(threads))
     for loop, index in zip(reversed(shares), THREADS, strict=False):
         stage.bind(loop, index)
     mark(stage, vectorized=lanes)
+    return turns
 
 
 def _can_be_staged(x: Producer) -> bool:

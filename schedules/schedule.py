@@ -6,7 +6,7 @@ import json
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from schedules import dataflow, narrow, online, trace, words
+from schedules import dataflow, narrow, online, prefixes, trace, words
 from schedules.errors import MAX_OPERATIONS, ScheduleError
 from schedules.stage import Axes, Stage, checked_scope
 from schedules.state import Graph, StageState
@@ -19,7 +19,7 @@ Source = Tensor | Operation
 
 # All that a trace may call. Every public method of a stage is a primitive.
 _SCHEDULE_PRIMITIVES = {
-    *("cache_read", "cache_write", "cache_unpacked", "rfactor"),
+    *("cache_read", "cache_write", "cache_unpacked", "rfactor", "factor_scan"),
     *("merge_online", "pack_terms", "unroll_reduction"),
 }
 _STAGE_PRIMITIVES = {name for name, x in vars(Stage).items() if callable(x) and name[0] != "_"}
@@ -227,6 +227,40 @@ class Schedule:
         arguments = [state.outputs[0], AxisRef.of(state, axis), factor_axis]
         partial = dataflow.rfactor(self._graph, state, axis, factor_axis)
         return self._record("rfactor", arguments, partial)
+
+    def factor_scan(self, tensor: Tensor, length: int) -> Tensor:
+        """Take a running total in blocks, so that only the blocks' totals are scanned.
+
+        ```text
+        S[t] = S[t - 1] + X[t - 1]   ->   T[b] = sum(X[4 * b + k], axis=k)
+                                          C[b] = C[b - 1] + T[b - 1]
+                                          S[t] = C[t // 4] + the first t % 4 terms of its block
+        ```
+
+        The tensor's stage then has loops, and any of its rows can be computed by itself. A sum of
+        floats is added in another order, as by `rfactor`.
+
+        Args:
+            tensor: The result of a scan from one row, whose step is the sum, the maximum or the
+                minimum of the row before and of a term that does not depend on it.
+            length: The steps in a block, from 2 to 64.
+
+        Returns:
+            The scan of the totals, which can be factored in turn.
+
+        Raises:
+            ScheduleError: If it is no such scan, if it adds 16-bit floats, or if it is scheduled.
+
+        Examples:
+            >>> Y = te.ops.cumsum(te.placeholder((100,), name="X"))
+            >>> s = schedules.create_schedule(Y)
+            >>> s.factor_scan(Y.op.input_tensors[0], 8).shape
+            (13,)
+        """
+        state = self._find(tensor)
+        carries = prefixes.factor_scan(self._graph, state, length)
+        result: Tensor = self._record("factor_scan", [state.outputs[0], length], carries)
+        return result
 
     def merge_online(self, tensor: Tensor, block: int) -> tuple[Tensor, ...]:
         """Take a maximum, and the sums of `exp(x - maximum)` that follow it, in one pass of blocks.

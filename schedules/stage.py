@@ -14,6 +14,7 @@ from typing import Any, NoReturn
 from schedules.errors import ScheduleError
 from schedules.layout import Layout, format_of
 from schedules.state import (
+    BLOCKS,
     SCOPES,
     THREADS,
     Alignment,
@@ -26,6 +27,7 @@ from schedules.state import (
     StageState,
     position_of,
     split_extents,
+    takes_atomic_updates,
 )
 from schedules.trace import AxisRef, IndexMap, Step
 from te.arith import ZERO, Index, product
@@ -458,7 +460,8 @@ class Stage:
         ```
 
         Threads may share a reduce axis, and then merge their partial results. Virtual threads are
-        unrolled, innermost, within each real one. On a CPU the loop stays a loop.
+        unrolled, innermost, within each real one. Blocks may share the updates of a scatter, which
+        are then atomic. On a CPU the loop stays a loop.
 
         Args:
             ivar: The loop.
@@ -466,8 +469,9 @@ class Stage:
 
         Raises:
             ScheduleError: If the loop has another mark, if another loop of the stage has that
-                index, or if blocks or virtual threads would share a reduce axis. At lowering, if an
-                attached stage binds blocks, or if the number of threads is not a constant.
+                index, or if blocks or virtual threads would share any other reduce axis. At
+                lowering, if an attached stage binds blocks, or if the number of threads is not a
+                constant.
 
         Examples:
             >>> A = te.placeholder((10,), name="A")
@@ -488,7 +492,8 @@ class Stage:
             self._refuse("bind", ivar, f"{thread_ivar!r} is not from te.thread_axis")
         kind, state = LoopKind(thread_ivar.tag), self._state
         self._check_unmarked(kind, ivar)
-        if ivar.is_reduction and kind not in THREADS:
+        is_atomic = kind in BLOCKS and takes_atomic_updates(state.op)
+        if ivar.is_reduction and kind not in THREADS and not is_atomic:
             why = (
                 f"it is a reduction, which only the threads of one block can share. Bind it to "
                 f"threadIdx, or use s.rfactor({state.name}, {ivar.name}) first"

@@ -22,8 +22,10 @@ from schedules.layout import Layout, format_of
 from te.arith import ZERO, Index, ceil_div, product, row_major, unravel
 from te.lang.expr import Axis
 from te.lang.formats import LINEAR
+from te.lang.interleaving import position_sources
 from te.lang.intrinsic import TensorIntrin
 from te.lang.irregular import irregularity
+from te.lang.laws import laws_of
 from te.lang.shapes import size_variables
 from te.lang.tensor import (
     ComputeOp,
@@ -370,3 +372,13 @@ def loop_offsets(
 
 def position_of(axis: Axis, axes: Sequence[Axis]) -> int:
     return next(n for n, other in enumerate(axes) if other is axis)
+
+
+def takes_atomic_updates(op: Operation) -> bool:
+    """Whether it is a scatter of one result in any order, or one whose last update wins."""
+    found = irregularity(op)
+    if not (found and found.places and isinstance(op, ComputeOp)) or op.reduction is None:
+        return False
+    if len(op.reduction.sources) == 1:
+        return len(op.body) == 1 and laws_of(op.reduction).commutes
+    return op.reduction.reducer.follows_first and 0 in position_sources(op.reduction)

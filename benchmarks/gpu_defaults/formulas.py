@@ -205,6 +205,7 @@ CASES = {
     "segment sums": Case(segment_sum, starts(16384, 1 << 22), (1 << 22,)),
     "spmv": Case(sparse_product, *sparse(1 << 17, 1 << 22), (1 << 17,)),
     "spmm": Case(sparse_product, *sparse(16384, 1 << 18), (16384, 128)),
+    "cumsum": Case(ops.cumsum, (1 << 24,)),
     "cumsum, rows": Case(ops.cumsum, (256, 16384)),
     "cumsum, columns": Case(lambda x: ops.cumsum(x, 0), (256, 65536)),
     "recurrence": Case(recurrence(1), (16, 512, 2048), (16, 512, 2048)),

@@ -104,12 +104,12 @@ def block(body: Iterable[Stmt], buffers: Sequence[ir.Buffer] = ()) -> Stmt:
 
 
 def when(condition: Value, then: Stmt, otherwise: Stmt = ir.NOTHING) -> Stmt:
-    """An `if` statement."""
+    """An `if` statement. A test inside it that may read out of bounds stays inside."""
     if isinstance(condition, ir.Literal):
         return then if condition.number else otherwise
     if then is otherwise:
         return then
-    if otherwise is ir.NOTHING and ir.is_guard(then):
+    if otherwise is ir.NOTHING and ir.is_guard(then) and then.condition.speculatable:
         return ir.If(all_of([condition, then.condition]), then.then, ir.NOTHING)
     return ir.If(condition, then, otherwise)
 
@@ -146,7 +146,7 @@ def rewrite(
         case ir.Assign(targets, values):
             new = rewrite_values([*targets, *values], replace_leaf)
             loads = tuple(x for x in new[: len(targets)] if isinstance(x, ir.Load))
-            return ir.Assign(loads, tuple(new[len(targets) :]))
+            return ir.Assign(loads, tuple(new[len(targets) :]), stmt.is_atomic)
         case ir.Bind(value=value):
             stmt = replace(stmt, value=rewrite_values([value], replace_leaf)[0])
         case ir.Prefetch(element):

@@ -240,10 +240,14 @@ class Bind:
 
 @dataclass(frozen=True, eq=False)
 class Assign:
-    """All the values are computed, and then all are stored."""
+    """All the values are computed, and then all are stored.
+
+    If it `is_atomic`, no other thread changes its one target between the two.
+    """
 
     targets: tuple[Load, ...]
     values: tuple[Value, ...]
+    is_atomic: bool = False
 
 
 @dataclass(frozen=True, eq=False)

@@ -72,6 +72,8 @@ class LoopPrinter:
                     self._line("pass")
                 for buffer in buffers:
                     self.names.release(buffer)
+            case ir.Assign(targets, values, True):
+                self._suite("with atomic():", ir.Assign(targets, values))
             case ir.Assign((target,), (ir.Apply(op=op, operands=(ir.Load() as old, term)),)) if (
                 op in _UPDATES and (old.buffer, old.indices) == (target.buffer, target.indices)
             ):

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from schedules.lower import ir
@@ -47,7 +48,7 @@ def load_whole_words(stmt: Stmt, scope: str | None = None) -> Stmt:
                 loads[value] = ir.Load(view(first.buffer, count), [first.offset // count])
         if not loads:
             return stmt
-        return ir.Assign(stmt.targets, tuple(rewrite_values(stmt.values, lambda x: x, loads)))
+        return replace(stmt, values=tuple(rewrite_values(stmt.values, lambda x: x, loads)))
 
     return visit(stmt)
 

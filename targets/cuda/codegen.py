@@ -27,6 +27,7 @@ from typing import NamedTuple
 
 from schedules.errors import ScheduleError
 from schedules.lower import ir
+from schedules.lower.build import rewrite_values
 from schedules.lower.gpu.fragments import TRANSPOSED, tensor_core
 from schedules.lower.gpu.overlays import aligned_bytes
 from schedules.lower.gpu.vectors import WIDEST_ACCESS
@@ -39,7 +40,7 @@ from targets.cuda.nvrtc import HEADER
 from targets.errors import TargetError
 from targets.export.names import Identifiers
 from targets.intrinsics import check_pattern
-from te.arith import Index, Var
+from te.arith import ONE, ZERO, Index, Var
 from te.lang import dtypes
 from te.lang.expr import Op
 from te.lang.intrinsic import TensorIntrin
@@ -196,6 +197,8 @@ class _KernelWriter:
                     self._write(inner)
             case ir.CooperativeFetch(body=body):
                 self._write(body)
+            case ir.Assign([target], [value], True):
+                self._update_atomically(target, value)
             case ir.Assign():
                 self._assign(stmt)
             case ir.Copy(target, source, size, is_fetch, only_if):
@@ -236,6 +239,23 @@ class _KernelWriter:
 
     def _name(self, thing: ir.Buffer | Var) -> str:
         return "status" if thing is STATUS else self.names.of(thing, thing.name)
+
+    def _update_atomically(self, target: ir.Load, value: ir.Value) -> None:
+        """A plain operation has a function. Any other is tried again until it is in time."""
+        old = [x for x in ir.parts([value]) if isinstance(x, ir.Load) and x.buffer is target.buffer]
+        place = f"&{self.values.element(target)}"
+        match value:
+            case ir.Apply(op=Op.ADD | Op.MAX | Op.MIN as op, operands=[first, term]) if (
+                first in old and set(old).isdisjoint(ir.parts([term]))
+            ):
+                self._line(f"tw::atomic_{op.value}({place}, {self.values.stored([term])[0]});")
+                return
+        seen = ir.Load(ir.Buffer.dense("seen", target.dtype, [ONE], ir.REGISTER), [ZERO])
+        [value] = rewrite_values([value], lambda x: x, dict.fromkeys(old, seen))
+        self._line(f"{self._array(seen.buffer)} = {{tw::peek({place})}};")
+        with self._braces("for (;;)"):
+            [new] = self.values.stored([value])
+            self._line(f"if (tw::replace({place}, {self.values.element(seen)}, {new})) break;")
 
     def _assign(self, stmt: ir.Assign) -> None:
         match stmt:

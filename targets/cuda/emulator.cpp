@@ -264,7 +264,11 @@ extern "C" void __sanitizer_cov_trace_pc() {
   if (CALLER <= before) record({before});
 }
 
-void atomicMax(int* place, int value) { if (value > *place) *place = value; }
+void emulator::note_atomic(const void* address, int size) {
+  observe(CALLER, address, size, ATOMIC);
+}
+
+void emulator::copy_unseen(void* to, const void* from, int size) { memcpy(to, from, size); }
 
 void emulator::copy(void* to, const void* from, int size) {
   observe(CALLER, from, size, LOAD), observe(CALLER + 1, to, size, STORE);

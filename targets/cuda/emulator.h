@@ -48,7 +48,6 @@ EMULATOR_ARITHMETIC(double, __d)
 
 struct EmulatorIndex { unsigned x, y, z; };
 extern EmulatorIndex blockIdx, threadIdx;
-void atomicMax(int* place, int value);
 
 namespace emulator {
 
@@ -58,8 +57,34 @@ extern void (*const kernels[])(void* const* arguments);
 void barrier(int line);
 void check_aligned(const void* address, int size);
 void copy(void* to, const void* from, int size);
+void note_atomic(const void* address, int size);
+void copy_unseen(void* to, const void* from, int size);
+
+// No fiber runs between an atomic load and store. The sanitizers see both, but not the counters.
+#ifdef EMULATOR_COUNTS
+#define __atomic_load(place, value, order) emulator::copy_unseen(value, place, sizeof *place)
+#define __atomic_store(place, value, order) emulator::copy_unseen(place, value, sizeof *place)
+#endif
+
+// As a GPU's atomic addition in global memory has it.
+template <class T> inline T flushed(T x) { return x; }
+inline float flushed(float x) { return fabsf(x) < 0x1p-126f ? 0 * x : x; }
 
 }  // namespace emulator
+
+#define EMULATOR_ATOMIC(name, result, ...)                   \
+  template <class T> inline T name(T* place, __VA_ARGS__) {  \
+    T old;                                                   \
+    emulator::note_atomic(place, sizeof old);                \
+    __atomic_load(place, &old, __ATOMIC_RELAXED);            \
+    T value = result;                                        \
+    __atomic_store(place, &value, __ATOMIC_RELAXED);         \
+    return old;                                              \
+  }
+EMULATOR_ATOMIC(atomicAdd, emulator::flushed(emulator::flushed(old) + emulator::flushed(x)), T x)
+EMULATOR_ATOMIC(atomicMax, x > old ? x : old, T x)
+EMULATOR_ATOMIC(atomicMin, x < old ? x : old, T x)
+EMULATOR_ATOMIC(atomicCAS, old == expected ? x : old, T expected, T x)
 
 namespace tw::hardware {
 
@@ -83,6 +108,12 @@ template <int in_flight> inline void finish_groups() { finish_groups(in_flight);
 
 template <int size> inline void fetch(void* to, const void* from, bool reads = true) {
   fetch(to, from, size, reads);
+}
+
+template <class T> inline T peek(T* place) {
+  T value;
+  __atomic_load(place, &value, __ATOMIC_RELAXED);
+  return value;
 }
 
 template <int size> inline void copy(void* to, const void* from) {

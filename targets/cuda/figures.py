@@ -31,6 +31,8 @@ class GpuFigures(NamedTuple):
     launch_cycles: float = 4000.0  # to start a kernel
     refetched_share: float = 0.9  # of the bytes that a request leaves unused, L1 has lost these
     block_cycles: float = 100.0  # between the starts of two blocks
+    atomic_cycles: float = 4.0  # between two atomic updates of one sector
+    atomic_weight: float = 2.0  # of such an update, against a store
     barrier_cycles: float = 30.0
     double_buffer_weight: float = 0.3  # share of a fetch's latency that a second buffer leaves
     comfortable_registers: float = 216.0  # for a thread; with more, the compiler tends to spill

@@ -146,6 +146,9 @@ template <int in_flight> TW_INLINE void finish_groups() {
 #endif
 }
 
+// What other threads may be updating atomically.
+template <class T> TW_INLINE T peek(const T* place) { return *(const volatile T*)place; }
+
 TW_INLINE char* dynamic_shared() {
   extern __shared__ __align__(16) char memory[];
   return memory;
@@ -158,6 +161,7 @@ using hardware::commit_fetches;
 using hardware::copy;
 using hardware::dynamic_shared;
 using hardware::fetch;
+using hardware::peek;
 using hardware::finish_fetches;
 using hardware::finish_groups;
 using hardware::load_matrices;
@@ -329,6 +333,33 @@ TW_TILE_PRODUCT(mma_int8, i32, true, true)
 TW_TILE_PRODUCT(mma_uint8, i32, false, false)
 TW_TILE_PRODUCT(mma_uint8_int8, i32, false, true)
 TW_TILE_PRODUCT(mma_int8_uint8, i32, true, false)
+
+// Stores `value` if the place still holds what has been `seen`. If not, it is seen afresh.
+template <class T> TW_INLINE bool replace(T* place, T& seen, T value) {
+  typedef typename Wrapping<sizeof(T)>::Word Word;
+  const Word expected = bits_as<Word>(seen), wanted = bits_as<Word>(value);
+  const Word found = wanted == expected ? expected : atomicCAS((Word*)place, expected, wanted);
+  seen = bits_as<T>(found);
+  return found == expected;
+}
+
+#define TW_BY_REPLACING(f) for (auto seen = peek(place); !replace(place, seen, f(seen, x));) {}
+#define TW_ATOMIC_EXTREME(name, native)                                                  \
+  template <class T> TW_INLINE void atomic_##name(T* place, T x) { native(place, x); }   \
+  TW_INLINE void atomic_##name(float* place, float x) { TW_BY_REPLACING(name) }          \
+  TW_INLINE void atomic_##name(double* place, double x) { TW_BY_REPLACING(name) }
+TW_ATOMIC_EXTREME(maximum, atomicMax)
+TW_ATOMIC_EXTREME(minimum, atomicMin)
+
+template <class T> TW_INLINE void atomic_add(T* place, T x) {
+  atomicAdd((typename Wrapping<sizeof(T)>::Word*)place, word(x));
+}
+TW_INLINE void atomic_add(double* place, double x) { atomicAdd(place, x); }
+// In global memory the instruction flushes subnormals to zero. Beside 2^-100 they round away.
+TW_INLINE void atomic_add(float* place, float x) {
+  if (!(absolute(x) < 0x1p-100f)) atomicAdd(place, x);
+  else if (x != 0) TW_BY_REPLACING(add)
+}
 
 // Records a failed bounds check for the host, and gives 0.
 template <class T> TW_INLINE T fail(i32* status, i32 code) {

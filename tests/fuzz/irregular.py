@@ -2,6 +2,7 @@
 
 import te
 from te.lang import dtypes
+from te.lang.irregular import irregularity
 from tests.fuzz import programs, steps
 from tests.fuzz.runner import Case
 
@@ -89,11 +90,24 @@ def _ragged(draft, dtype):
     return draft.compute((rows, width), element, rounds=reducer is te.sum)
 
 
+def share_updates(pick):
+    """Blocks divide a scatter's updates, of which each may have enough for a shared copy."""
+    state, stage = pick.stage(lambda x: irregularity(x.op))
+    axis = pick.free_loop(state, lambda x: x.is_reduction)
+    outer, inner = stage.split(axis, pick.rng.choice((1, 3, 8, 64)))
+    yield
+    stage.bind(outer, te.thread_axis(f"blockIdx.{pick.rng.choice('xyz')}"))
+    if pick.rng.random() < 0.7:
+        yield
+        stage.bind(inner, te.thread_axis(f"threadIdx.{pick.rng.choice('xyz')}"))
+
+
 class IrregularCase(Case):
     draw_program = staticmethod(draw_program)
 
     def steps(self):
-        return {x: y for x, y in super().steps().items() if x is not steps.tensorize}
+        usual = {x: y for x, y in super().steps().items() if x is not steps.tensorize}
+        return usual | ({share_updates: (30, 10)} if self.on_gpu else {})
 
     def takes_the_tuners(self):
         return self.rng.random() < 0.35

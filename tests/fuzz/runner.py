@@ -227,6 +227,7 @@ def _features(built):
         found.add("words")
     if executors.is_gpu(built.kernel.target):
         marks = {"__syncthreads": "barrier", "tw::shuffle": "shuffle", "tw::copy": "wide copy"}
+        marks |= dict.fromkeys(["tw::atomic_", "tw::replace"], "atomic")
         found |= {name for mark, name in marks.items() if mark in built.kernel.source()}
     return found
 

@@ -11,6 +11,7 @@ def check(seeds, target=None):
     if failures := [x.failure for x in outcomes if x.failure]:
         pytest.fail("\n".join(failures), pytrace=False)
     assert sum(x.ran for x in outcomes) > len(outcomes) / 2
+    return outcomes
 
 
 def test_random_schedules_give_the_evaluators_answer():
@@ -18,4 +19,4 @@ def test_random_schedules_give_the_evaluators_answer():
 
 
 def test_random_schedules_for_a_gpu_do_too(gpu):
-    check(range(16, 26), gpu)
+    assert any("atomic" in x.features for x in check(range(4, 14), gpu))

@@ -118,3 +118,22 @@ def test_a_producer_that_is_not_inlined_gets_a_schedule_and_a_price():
     assert first.counts.sector_use == 1
     [producer] = space._outlines[0].groups[0].producers
     assert 0.3 < producer.seconds_alone / space.estimate(points).seconds[0] < 0.7
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+def test_a_long_running_total_is_cut_into_blocks(reverse, gpu):
+    X = te.placeholder((2, 5003), "int32")
+    kernel = tuner.build([X, ops.cumsum(X, reverse=reverse)], gpu)
+    assert kernel.schedule.count(".factor_scan(") == 2
+    x, order = np.random.default_rng(0).integers(99, size=X.shape, dtype="int32"), 1 - 2 * reverse
+    assert np.array_equal(kernel(x)[:, ::order], x[:, ::order].cumsum(axis=1))
+
+
+def test_a_scan_along_rows_stages_them_in_shared_memory():
+    workload = Workload.of(Case(formulas.recurrence(2), (3, 30, 44), (3, 30, 44)).args())
+    space = space_of(workload, target=(target := "cuda -emulate -sanitize=thread"))
+    wanted = {"scan threads": 64, "scan steps": 8, "scan staged": 1, "sketch": "scan"}
+    point = [x.options.index(wanted[x.name.split(": ")[1]]) for x in space.knobs]
+    kernel = targets.build(space.schedule(np.array(point)), workload.args, target)
+    assert "tw::fetch" in kernel.source()
+    assert_kernel_is_right(kernel, workload, random_inputs(workload))

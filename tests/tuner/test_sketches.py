@@ -109,6 +109,8 @@ def workloads():
         builtin.conv2d(1, 112, 112, 16, 24, 3, 2),
         [image, te.with_tactics(filtered, [2, 0])],
         builtin.softmax(),
+        builtin.softmax(300, 30000),
+        [table, rows, te.scatter(table, rows.shape, lambda i, j: ((rows[i, j],), 1), te.sum)],
         [table, rows, te.compute(rows.shape, lambda i, j: table[rows[i, j]])],
         [table, te.compute((2500,), lambda i: table[2 * i])],
         builtin.BUILT_IN["layer_norm"](),

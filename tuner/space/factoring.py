@@ -1,4 +1,4 @@
-"""A way to cut the terms of a reduction into parts, each with partial results of its own."""
+"""Ways to cut a reduction or a running total into parts that do not wait for each other."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from schedules.schedule import graph_of
 from tuner.space.emitter import in_order
 
 
-class Factoring(NamedTuple):
+class ReductionParts(NamedTuple):
     """With the reduce axes in this `order`, a part is one step of each of the first few, and
     `length` steps of the next. The reduction's stage is at `position`."""
 
@@ -24,3 +24,19 @@ class Factoring(NamedTuple):
         in_order(stage, *axes)
         parts, _ = stage.split(axes[self.whole], self.length)
         schedule.rfactor(op.output(0), stage.fuse(*axes[: self.whole], parts))
+
+
+class ScanBlocks(NamedTuple):
+    """The scan at `position` goes in blocks of this `length`, as do its carries, `levels` deep."""
+
+    position: int
+    length: int
+    levels: int
+
+    def apply(self, schedule: Schedule) -> None:
+        [tensor] = graph_of(schedule).stages[self.position].outputs
+        for _ in range(self.levels):
+            tensor = schedule.factor_scan(tensor, self.length)
+
+
+Factoring = ReductionParts | ScanBlocks

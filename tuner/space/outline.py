@@ -7,6 +7,7 @@ own estimate, and is optimized by itself.
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Iterator, Sequence
 from functools import cached_property
@@ -69,12 +70,13 @@ def outlines_to_try(plain: Outline) -> list[Outline]:
 
 
 def _factored(plain: Outline) -> Iterator[Outline]:
-    problem = plain.problem
-    for name, factorings in problem.policy.factorings(plain.groups, problem.device).items():
+    problem, groups = plain.problem, [space.group for space in plain.spaces]
+    for name, factorings in problem.policy.factorings(groups, problem.device).items():
         schedule = schedules.replay(problem.outputs, problem.start)
         declared = len(graph_of(schedule).stages)  # the rules add more
         for factoring in (x for x in factorings if x.position < declared):
-            factoring.apply(schedule)
+            with contextlib.suppress(schedules.ScheduleError):  # a hand schedule is in its way
+                factoring.apply(schedule)
         name = ", ".join(filter(None, (problem.name, name)))
         yield Outline(problem._replace(start=schedule.to_json(), name=name))
 

@@ -142,7 +142,7 @@ class GroupSpace(Knobs):
     """
 
     def __init__(self, group: Group, device: D, policy: Policy[D], workspace_limit: float) -> None:
-        self._group, self._policy = group, policy
+        self.group, self._policy = group, policy
         offered = (
             kind(group, device, workspace_limit)
             for kind in policy.sketches
@@ -194,7 +194,7 @@ class GroupSpace(Knobs):
 
     def emit(self, schedule: Schedule, point: Array) -> None:
         [(sketch, _, choices)] = self._by_sketch(point[None])
-        emitter = Emitter(schedule, self._group)
+        emitter = Emitter(schedule, self.group)
         sketch.emit(emitter, {k: x[0].tolist() for k, x in choices.items()})
         emitter.place_outside(emitter.epilogue)
 

@@ -5,15 +5,17 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
+from schedules.lower.gpu.atomics import in_launches
 from schedules.lower.gpu.bindings import (
     DIVIDED,
     check_attached_scan,
     check_bindings,
     memory_of,
     runs_on_tensor_cores,
+    updates_atomically,
 )
 from schedules.lower.gpu.fragments import in_fragments
-from schedules.lower.ir import NOTHING, Buffer, CooperativeFetch, Launch, Stmt
+from schedules.lower.ir import NOTHING, Buffer, CooperativeFetch, Launch, Stmt, contains
 from schedules.lower.nest.backend import Backend
 from schedules.lower.nest.loops import Loop, first_reduction_loop
 from schedules.lower.nest.nests import Nest, Reader
@@ -62,8 +64,15 @@ class GpuBackend(Backend):
     ) -> None:
         check_attached_scan(scan, inside, readers)
 
+    def updates_atomically(self, nest: Nest) -> bool:
+        return updates_atomically(nest)
+
+    def atomic_updates(self, nest: Nest, reduction: Reduction) -> Stmt:
+        return in_launches(nest, reduction)
+
     def at_root(self, name: str, loops: Stmt) -> Stmt:
-        return NOTHING if loops is NOTHING else Launch(name, loops)
+        is_done = loops is NOTHING or contains(loops, Launch)
+        return loops if is_done else Launch(name, loops)
 
     def attached(self, stage: StageState, buffers: Sequence[Buffer], loops: Stmt) -> Stmt:
         if memory_of(stage) == "shared":

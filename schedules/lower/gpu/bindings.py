@@ -16,7 +16,7 @@ from typing import NoReturn
 
 from schedules.errors import ScheduleError
 from schedules.lower.nest.nests import Nest, Reader
-from schedules.state import BLOCKS, BOUND, THREADS, WITHIN_BLOCK, StageState
+from schedules.state import BLOCKS, BOUND, THREADS, WITHIN_BLOCK, StageState, takes_atomic_updates
 from te.lang.expr import Axis
 
 WARP, QUAD = 32, 4  # the lanes of a quad hold a row of the sums of tensor cores
@@ -41,6 +41,16 @@ def keeps_sums_in_lanes(stage: StageState) -> bool:
     return runs_on_tensor_cores(stage) and stage.scope == "local" and bool(stage.attachment)
 
 
+def updates_atomically(nest: Nest) -> bool:
+    """Whether blocks share a scatter's updates. They do if it would otherwise have one thread."""
+    stage = nest.stage
+    if any(axis.is_reduction and kind in BLOCKS for axis, kind in stage.kinds.items()):
+        return True
+    is_free = not (nest.around or stage.attached or stage.intrinsic)
+    is_free &= not any(kind in BOUND for kind in stage.kinds.values())
+    return is_free and any(x.reduces for x in nest.loops[:1]) and takes_atomic_updates(stage.op)
+
+
 def check_bindings(nest: Nest, readers: Sequence[Reader]) -> None:
     """Refuse bindings under which some thread would compute or read the wrong values."""
     stage = nest.stage
@@ -48,7 +58,10 @@ def check_bindings(nest: Nest, readers: Sequence[Reader]) -> None:
         if kind in BLOCKS and stage.attachment:
             why = f"it is computed inside '{stage.attachment.stage.name}', within one block"
             _refuse(stage, axis, why)
-    _check_reduction_is_inside(stage)
+    if updates_atomically(nest):
+        _check_stands_alone(stage)
+    else:
+        _check_reduction_is_inside(stage)
     if runs_on_tensor_cores(stage):
         count = 2 if keeps_sums_in_lanes(stage) else 1
         lanes, warps = (
@@ -76,6 +89,16 @@ def check_attached_scan(
                 "scan at the root, where each step is a launch."
             )
     _check_local(scan, [reader.nest.stage for reader in readers])
+
+
+def _check_stands_alone(stage: StageState) -> None:
+    """It becomes several launches, of which only one has its loops."""
+    if stage.attached or stage.intrinsic:
+        what = "it is tensorized" if stage.intrinsic else "a stage is attached to it"
+        axis = next(x for x, kind in stage.kinds.items() if x.is_reduction and kind in BLOCKS)
+        _refuse(
+            stage, axis, f"its updates would be atomic, and {what}. Inline that, or leave it out"
+        )
 
 
 def _check_reduction_is_inside(stage: StageState) -> None:

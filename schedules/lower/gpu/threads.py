@@ -34,7 +34,7 @@ def bind_free_loops(launch: ir.Launch) -> ir.Launch:
         if isinstance(body, ir.For) and body.kind is LoopKind.SERIAL and not body.reduces:
             loops.append(body)
             body = body.body
-        elif ir.is_guard(body):
+        elif ir.is_guard(body) and body.condition.speculatable:
             conditions.append(body.condition)
             body = body.then
         else:

@@ -214,7 +214,8 @@ class _Assembler:
         counts: Guards = ()
         is_always_safe = False
         chosen = DataGuards()
-        lanes = [x for x in nest.loops if x.is_side_by_side and x.reduces]
+        is_atomic = self.backend.updates_atomically(nest)
+        lanes = [x for x in nest.loops if x.is_side_by_side and x.reduces and not is_atomic]
         if irregularity(op) and (reducer.plain or not lanes):
             tile = {x.var for x in nest.loops if x.kind is LoopKind.VECTORIZED and not x.reduces}
             chosen, where = data_guards(where, tile)
@@ -236,7 +237,9 @@ class _Assembler:
             is_always_safe=is_always_safe,
             chosen=chosen,
         )
-        if not reducer.plain and any(x.reduces and x.is_side_by_side for x in nest.loops):
+        if is_atomic:
+            return self.backend.atomic_updates(nest, reduction)
+        if not reducer.plain and lanes:
             position = localize(Position(term_position(op.reduction)))
             reduction = reduction.interleaved(interleaving(op.reduction), position, translator)
         first = first_reduction_loop(nest.loops)

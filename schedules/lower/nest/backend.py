@@ -41,6 +41,14 @@ class Backend:
     ) -> None:
         """The same for an attached scan, given the stages that run inside its steps."""
 
+    def updates_atomically(self, nest: Nest) -> bool:
+        """Whether a reduction's terms meet in memory. Then `atomic_updates` gives the stage."""
+        return False
+
+    def atomic_updates(self, nest: Nest, reduction: Reduction) -> Stmt:
+        """All that runs for such a stage."""
+        raise NotImplementedError
+
     def at_root(self, name: str, loops: Stmt) -> Stmt:
         """What runs the loops of a stage that is not attached."""
         return loops

@@ -8,7 +8,8 @@
     outer_products  two operands that are staged as `matrices`
     tensor_cores    the same for 16-bit floats and bytes, with the tensor cores' instructions
     scan            a thread for each channel of a scan, through all its steps
-    irregular       a thread for a few elements of a scatter, or for one of ragged rows
+    irregular       a thread for a few elements of a scatter, or lanes for a ragged row
+    atomic          a thread for a few updates of a scatter
 
 What they have in common is in `sketch`, and their analytic model is in `estimate` and
 `requests`. `launches` decides which reductions are split over blocks, or kept out of a group.
@@ -26,7 +27,7 @@ from tuner.space.gpu.across import Across, Rows
 from tuner.space.gpu.boxes import Boxes
 from tuner.space.gpu.estimate import FEATURES
 from tuner.space.gpu.flat import Flat, lengthen_rows
-from tuner.space.gpu.irregular import Irregular
+from tuner.space.gpu.irregular import Atomic, Irregular
 from tuner.space.gpu.launches import factorings, producers_apart
 from tuner.space.gpu.outer_products import OuterProducts
 from tuner.space.gpu.scan import Scan
@@ -43,7 +44,18 @@ def _fits(schedule: Schedule, args: Sequence[Tensor], gpu: Gpu) -> bool:
 
 
 POLICY = Policy(
-    sketches=[Flat, Across, Rows, Staged, TensorCores, Scan, Irregular, Boxes, OuterProducts],
+    sketches=[
+        Flat,
+        Across,
+        Rows,
+        Staged,
+        TensorCores,
+        Scan,
+        Irregular,
+        Boxes,
+        OuterProducts,
+        Atomic,
+    ],
     features=FEATURES,
     is_narrow=None,
     is_usable=_fits,

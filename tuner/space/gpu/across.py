@@ -118,7 +118,10 @@ class Across(GpuSketch):
             held = np.maximum(held, np.minimum(live, 2) * in_flight * vector)
         # `own` and `each` are now those of the anchor.
         stores = own.requests(self.group.store).times(1 if self.anchor.reduces else each)
-        requests, merging = Requests.total([*parts, stores]), _merging(lanes, threads, is_abreast)
+        requests, merging = (
+            Requests.total([*parts, stores]),
+            merging_steps(lanes, threads, is_abreast),
+        )
         partials = sum(x.summary.partials for x in self._sweeps if x.summary.reduces)
         instructions += 2 * requests.instructions + 2 * partials * merging + SPARE_REGISTERS
         term = self.term(choices) if not self._reductions else None
@@ -265,7 +268,7 @@ def in_memory_order(axes: Sequence[int], reads: Sequence[Access]) -> list[int]:
     return sorted(axes, key=lambda n: -largest.strides[n])
 
 
-def _merging(lanes: Array, threads: Array, is_abreast: Array) -> Array:
+def merging_steps(lanes: Array, threads: Array, is_abreast: Array) -> Array:
     """The shuffles, and the reads of shared memory, by which a thread gets its row's total."""
     together = np.where(is_abreast | (threads % WARP > 0), 1, np.minimum(lanes, WARP))
     return np.asarray(np.log2(together) + np.where(lanes > together, lanes / together + 1, 0))

@@ -41,7 +41,7 @@ from tuner.space.analysis import IRREGULAR, Access
 from tuner.space.emitter import Emitter, in_order, mark, permute, split
 from tuner.space.gpu.estimate import Cost
 from tuner.space.gpu.requests import arrangements, footprint
-from tuner.space.gpu.sketch import BLOCK, SPARE_REGISTERS, THREADS, GpuSketch
+from tuner.space.gpu.sketch import BLOCK, SPARE_REGISTERS, THREADS, GpuSketch, is_product
 from tuner.space.sketch import Choice, Choices, Options
 
 _LENGTHS = [8, 16, 32, 64, 128, 256, 512, 1024]
@@ -72,7 +72,7 @@ class Boxes(GpuSketch):
     def applies(self) -> bool:
         is_short = math.prod(self.anchor.axes[n].extent.high for n in self.reduced) <= _MOST_TERMS
         is_plain = is_short and not any(x.reduces for x in self.group.producers)
-        return is_plain and bool(self.long) and bool(self._staged)
+        return is_plain and not is_product(self.anchor) and bool(self._staged)
 
     def knobs(self) -> Options:
         return {"run": _LENGTHS, "depth": _LENGTHS, "threads": [128, 256, 512]} | super().knobs()

@@ -86,9 +86,8 @@ def estimate(c: Cost, group: Group, gpu: Gpu) -> tuple[Array, Features]:
     return cycles / figures.hertz, c._asdict() | {"resident warps": resident * warps} | shares
 
 
-def bytes_in(seconds: float, gpu: Gpu) -> float:
-    """How many memory moves in the time of a kernel, once that has been launched."""
-    cycles = max(seconds * gpu.figures.hertz - gpu.figures.launch_cycles, 0)
+def bytes_in(cycles: Count, gpu: Gpu) -> Count:
+    """How many memory moves in that time."""
     return cycles * gpu.figures.memory_bytes_per_cycle * gpu.multiprocessors
 
 

@@ -9,6 +9,8 @@ idle. `rfactor` cuts its terms into parts, whose partial results a second launch
 The partial results are an ordinary stage, for any sketch. For a matrix product this is split-K. It
 costs a launch and a trip through memory, so the space keeps the reductions as they were too, and
 the estimate or the search decides. Unlike atomic additions, it gives the same bits on every run.
+
+A running total with few channels is cut into blocks by `factor_scan` in the same way.
 """
 
 from __future__ import annotations
@@ -19,16 +21,23 @@ from collections.abc import Sequence
 import numpy as np
 
 from schedules.lower.gpu.bindings import WARP
+from schedules.prefixes import running_total
 from targets.cuda.gpu import Gpu
+from te.lang.tensor import ScanOp
 from te.walk import postorder
 from tuner.space.analysis import Summary
-from tuner.space.factoring import Factoring
+from tuner.space.factoring import Factoring, ReductionParts, ScanBlocks
 from tuner.space.fusion import Group, IrregularGroup, Producer
 from tuner.space.gpu.across import in_memory_order, row_axes
+from tuner.space.gpu.sketch import is_product
 from tuner.space.rules import is_untouched
+from tuner.space.scans import ScanGroup
 
 # For each way to split, the blocks that it would give each multiprocessor.
 _BLOCKS = {"split": 2, "finely split": 8}
+# For a running total: the steps in a block, and about those that are left to take in turn.
+_SCAN_BLOCKS, _SCANNED_STEPS = {"split": 16, "finely split": 8}, 128
+_FULL_THREADS = 1024  # of a multiprocessor
 # Of a product: about the side of a block's tile, and the fewest terms that pay for storing it.
 _TILE_SIDE, _LEAST_DEPTH = 90, 64
 _LEAST_TERMS = 4096  # of a block, in all its rows
@@ -43,7 +52,7 @@ def producers_apart(group: Group, gpu: Gpu) -> list[Producer]:
     so that a softmax, say, is still one launch.
     """
     reductions = [x for x in group.producers if x.reduces]
-    if _is_product(group.anchor):
+    if is_product(group.anchor):
         following = postorder(reductions, lambda x: x.users)
         return [x for x in following if x.anchor_reads and x.summary] or reductions
     return [x for x in reductions if not _reduces_rows(group, x, gpu)]
@@ -67,28 +76,42 @@ def _reduces_rows(group: Group, producer: Producer, gpu: Gpu) -> bool:
 def factorings(groups: Sequence[Group], gpu: Gpu) -> dict[str, list[Factoring]]:
     """By name, each way to split the reductions that would give too few blocks."""
     found: dict[str, list[Factoring]] = {}
+    reductions = [x for group in groups for x in _reductions(group)]
     for name, each in _BLOCKS.items():
-        way = [x for group in groups for x in _factorings(group, each, gpu) if x]
+        way = [own for x in reductions if (own := _factoring(x, each, gpu))]
+        way += [own for x in groups if (own := _scan_blocks(x, _SCAN_BLOCKS[name], gpu))]
         if way and way not in found.values():
             found[name] = way
     return found
 
 
-def _factorings(group: Group, each: int, gpu: Gpu) -> list[Factoring | None]:
+def _scan_blocks(group: Group, length: int, gpu: Gpu) -> ScanBlocks | None:
+    if not isinstance(group, ScanGroup) or group.steps <= _SCANNED_STEPS * _SHORT:
+        return None
+    graph, op = group.graph, group.scan.op
+    channels = math.prod(group.channels.values())
+    if channels >= gpu.multiprocessors * _FULL_THREADS or not isinstance(op, ScanOp):
+        return None
+    # A scan that had no reader has been moved, and has left a copy in its place.
+    position = (group.scan if op in graph.declared else group.last.stage).position
+    levels = math.ceil(math.log(group.steps / _SCANNED_STEPS, length))
+    return ScanBlocks(position, length, levels) if running_total(graph, op) else None
+
+
+def _reductions(group: Group) -> list[Summary]:
+    """Those that may be split. In a scan's cell, that would add a launch to every step."""
     steps = {stage for scan in group.graph.scans() for stage in group.graph.cell(scan)}
-    members = [x for x in dict.fromkeys(group.members) if x.reduces and x.stage not in steps]
-    free = [x for x in members if is_untouched(x.stage, but_for_layout=True)]
-    if isinstance(group, IrregularGroup):
-        return []
-    return [_factoring(x, each, gpu) for x in free]
+    members = [] if isinstance(group, IrregularGroup) else dict.fromkeys(group.members)
+    free = (x for x in members if is_untouched(x.stage, but_for_layout=True))
+    return [x for x in free if x.reduces and x.stage not in steps]
 
 
 def _factoring(summary: Summary, each: int, gpu: Gpu) -> Factoring | None:
     results, reads = summary.extents[: summary.spatial].prod(), summary.step.accesses
-    axes = _terms_of(summary)
+    axes = list(range(summary.spatial, len(summary.axes)))
     if summary.commutes:
         axes = in_memory_order(axes, reads)
-    if _is_product(summary):
+    if is_product(summary):
         sharers = (summary.extents[: summary.spatial][~x.depends[: summary.spatial]] for x in reads)
         sides = sorted(min(x.prod(), _TILE_SIDE) for x in sharers)
         together, least = math.prod(sides[-2:]), _LEAST_DEPTH
@@ -105,16 +128,6 @@ def _factoring(summary: Summary, each: int, gpu: Gpu) -> Factoring | None:
     return _into(summary, axes, min(each * gpu.multiprocessors / blocks, summary.terms / least))
 
 
-def _terms_of(summary: Summary) -> list[int]:
-    return list(range(summary.spatial, len(summary.axes)))
-
-
-def _is_product(summary: Summary) -> bool:
-    """Whether even the largest of its operands serves several elements."""
-    largest = max(summary.step.accesses, key=lambda x: x.size_bytes, default=None)
-    return largest is not None and summary.reuses(largest)
-
-
 def _into(summary: Summary, axes: Sequence[int], parts: float) -> Factoring | None:
     """About so many parts: the first axes whole, and as much of the next as it takes."""
     if parts < 2:
@@ -125,7 +138,7 @@ def _into(summary: Summary, axes: Sequence[int], parts: float) -> Factoring | No
     inside = summary.extents[list(axes[whole + 1 :])].prod()
     length = _part_length(int(summary.extents[axes[whole]]), parts, is_innermost=inside == 1)
     order = tuple(n - summary.spatial for n in axes)
-    return Factoring(summary.stage.position, order, whole, length)
+    return ReductionParts(summary.stage.position, order, whole, length)
 
 
 def _part_length(extent: int, parts: float, is_innermost: bool) -> int:

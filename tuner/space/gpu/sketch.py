@@ -19,7 +19,7 @@ from schedules.lower.gpu.vectors import WIDEST_ACCESS
 from targets.cuda.gpu import Gpu
 from te.lang.dtypes import Array
 from te.lang.tensor import Tensor
-from tuner.space.analysis import NO_AXIS, Access
+from tuner.space.analysis import NO_AXIS, Access, Summary
 from tuner.space.emitter import Emitter, permute
 from tuner.space.fusion import Producer
 from tuner.space.gpu.estimate import Cost, Count, bytes_in, estimate
@@ -72,6 +72,7 @@ class GpuSketch(Sketch[Gpu]):
         reads += [(x, x.count / terms) for x in group.finishing_reads]
         instructions: Count = step.instructions + group.finishing_instructions / terms
         moved = kernels = np.zeros(1)
+        figures = self.device.figures
         for n, producer in enumerate(group.producers):
             if producer.summary is None or producer in kept:
                 continue
@@ -81,7 +82,8 @@ class GpuSketch(Sketch[Gpu]):
             reads += [(x, times * x.count) for x in producer.indirect_reads]
             tests = 2 * producer.summary.step.tested.sum()
             instructions = instructions + times * (producer.instructions + tests)
-            moved = moved + (1 - inline) * bytes_in(producer.seconds_alone, self.device)
+            cycles = producer.seconds_alone * figures.hertz - figures.launch_cycles
+            moved = moved + (1 - inline) * bytes_in(max(cycles, 0), self.device)
             kernels = kernels + 1 - inline
         return Term(instructions, reads, moved, kernels)
 
@@ -112,6 +114,12 @@ class GpuSketch(Sketch[Gpu]):
         for n, producer in enumerate(self.group.producers):
             if producer.summary and producer not in kept and choice.get(f"inlines {n}"):
                 e.stage_of(producer.summary).compute_inline()
+
+
+def is_product(summary: Summary) -> bool:
+    """Whether it is a reduction in which even the largest operand serves several elements."""
+    largest = max(summary.step.accesses, key=lambda x: x.size_bytes, default=None)
+    return largest is not None and summary.reuses(largest)
 
 
 def repacked(e: Emitter, constant: Producer, last: int) -> tuple[Tensor, list[int]]:

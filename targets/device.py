@@ -55,6 +55,8 @@ class Device(ABC):
     """Whether `peak_flops` can measure a limit to compare kernels with."""
     updates_in_place: ClassVar[bool] = False
     """Whether an input may be the array of an output, with no copy."""
+    precomputes_on_host: ClassVar[bool] = False
+    """Whether `precomputer` gives a function, so that an engine lets go of the original weights."""
     alignment: ClassVar[int] = 1
     """The bytes that its code takes an array's address to be a multiple of, beyond an element."""
     exports_sequences: ClassVar[bool] = False

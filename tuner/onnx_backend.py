@@ -30,14 +30,14 @@ class _Prepared:
     def __init__(self, model: Any, options: Options, operators: Any) -> None:
         from tuner.network.onnx.protos import load
 
-        self._source, self._options, self._operators = load(model), options, operators
+        self._source, self._options, self._operators = load(model).snapshot(), options, operators
         self._engines = EngineCache(self._compile_for, _KEPT_ENGINES)
 
     def run(self, inputs: Any, **_: Any) -> Any:
         """The outputs, as a tuple that takes their names as indices too."""
         from onnx.backend.base import namedtupledict
 
-        from tuner.network.onnx.protos import as_declared, as_held
+        from tuner.network.onnx.tensors import as_declared, as_held
 
         arrays = {name: as_held(x) for name, x in self._named(inputs).items()}
         engine = self._engines.engine(arrays)

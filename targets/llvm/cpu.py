@@ -25,7 +25,7 @@ from te.lang.tensor import Tensor
 
 
 class Cpu(CpuDescription):
-    has_peak = updates_in_place = exports_sequences = True
+    has_peak = updates_in_place = exports_sequences = precomputes_on_host = True
 
     def compile(self, schedule: Schedule, args: Sequence[Tensor]) -> Compilation:
         assembled = self.pipeline.lower(schedule, args, LAST_SHARED_PASS)

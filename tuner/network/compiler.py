@@ -113,7 +113,9 @@ def compile_model(
     if engine := reuse.engine():
         return engine
     with notebook.live_progress() as report, host.collecting_seldom():
-        read = read_model(model, shapes, formats, profiles, operators, state=state)
+        # A search is long enough for someone to write a new model over this one.
+        borrows = not seconds and parse_target(target).precomputes_on_host
+        read = read_model(model, shapes, formats, profiles, operators, state=state, borrows=borrows)
         engine = build_engine(read, options, report)
     reuse.keep(read, engine)
     # Tensors refer to each other in circles, so the original weights are not freed by themselves.

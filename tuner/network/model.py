@@ -85,7 +85,9 @@ def read_model(
     operators: Mapping[str, Any] | None = None,
     examples: Mapping[str, Array] | None = None,
     state: Mapping[Any, Any] | None = None,
+    borrows: bool = False,
 ) -> Model:
+    """If it `borrows`, weights may be views of an ONNX model's files, for `Weights` to replace."""
     listed = [profiles] if isinstance(profiles, Mapping) else [{}] if profiles is None else profiles
     given = {"shapes": shapes, "formats": formats, "operators": operators, "state": state}
     for name, value in given.items():
@@ -112,13 +114,15 @@ def read_model(
         loaded = load(source)
         if loaded.path:
             sources = sources_of(loaded.path, external_files(loaded.model, loaded.path))
-        imported = import_model(loaded, shapes or {}, listed, operators, examples, bool(state))
+        imported = import_model(
+            loaded, shapes or {}, listed, operators, examples, bool(state), borrows
+        )
         inputs, outputs, names, specialized, built_in, declared, relations, flow, _ = imported
         is_random = imported.is_random
         completed = relations.profiles
         if built_in and examples is None:
             # The caller may go on to change what it has passed.
-            kept, fixed, same = copy.deepcopy((loaded, dict(shapes or {}), listed))
+            kept, (fixed, same) = loaded.snapshot(), copy.deepcopy((dict(shapes or {}), listed))
 
             def read_again(arrays: Mapping[str, Any], own: NamedFormats) -> Model:
                 more = {name: np.shape(x) for name, x in arrays.items()}

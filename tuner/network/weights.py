@@ -66,7 +66,7 @@ class Weights:
                 for n, x in enumerate(constants)
             ],
             sizes={renamed[var]: size for var, size in kernel.sizes.items()},
-            precomputed=list(map(self._shared, precompute(constants))),
+            precomputed=list(map(self._shared, precompute(list(map(_aligned, constants))))),
         )
 
     def _shared(self, array: Array) -> Array:
@@ -78,8 +78,20 @@ class Weights:
         for other in alike:
             if all(np.array_equal(data[part], other[part]) for part in parts):
                 return other
-        alike.append(data)
+        alike.append(data := data.copy() if _is_borrowed(data) else data)
         return data
+
+
+def _aligned(array: Array) -> Array:
+    return array if array.flags.aligned else array.copy()
+
+
+def _is_borrowed(array: Array) -> bool:
+    """Whether it is a view of a model's file, which may change once the engine has been made."""
+    owner: object = array
+    while isinstance(owner, np.ndarray):
+        owner = owner.base
+    return isinstance(owner, memoryview)
 
 
 def _on_device(kernel: LayerKernel) -> dict[int, int]:

@@ -16,9 +16,8 @@ from tests.helpers import assert_same, whole_numbers
 from tests.tuner.common import recorded, tune_command
 from tests.tuner.network.common import assert_agrees, model_of, normal, small_network
 from tests.user_operators import Blur, blurred
-from tuner.network.onnx import importer
 from tuner.network.onnx.registry import CONVERTERS
-from tuner.network.onnx.schemas import has_body
+from tuner.network.onnx.schemas import OPSETS, schema_of
 
 X = {"x": normal(2, 8, 9, 12)}
 
@@ -314,7 +313,7 @@ def test_all_that_is_unsupported_is_listed_at_once_before_any_tuning(db):
 def test_no_attribute_of_any_supported_version_is_unknown_to_its_converter():
     """Sparse and string constants aside, which have no dtype here."""
     for name, converter in CONVERTERS.items():
-        schemas = (onnx.defs.get_schema(name, n) for n in importer.OPSETS if onnx.defs.has(name, n))
+        schemas = (onnx.defs.get_schema(name, n) for n in OPSETS if onnx.defs.has(name, n))
         unknown = {x for schema in schemas for x in schema.attributes} - set(converter.parameters)
         assert unknown <= {"sparse_value", "value_string", "value_strings"}, name
 
@@ -401,7 +400,7 @@ def test_the_command_tunes_a_model_and_saves_its_engine(tmp_path, db):
 
 def test_the_page_of_operators_is_the_codes_own():
     schemas = [x for x in onnx.defs.get_all_schemas() if not x.domain and x.name not in CONVERTERS]
-    expanded = sorted(x.name for x in schemas if has_body(x))
+    expanded = sorted(x.name for x in schemas if schema_of(x.name, "", x.since_version, None))
     lists = [
         "\n".join(textwrap.wrap(", ".join(names) + ".", 100))
         for names in (sorted(CONVERTERS), expanded)

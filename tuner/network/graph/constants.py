@@ -28,7 +28,7 @@ def scalar_of(tensor: Tensor | None) -> float | None:
 
 def holding(value: Array, name: str) -> Tensor:
     """Like `te.constant`, without the copy, for an array that nobody else will change."""
-    value = np.require(value, requirements=["C", "A"]).view()
+    value = np.asarray(value, order="C").view()
     value.flags.writeable = False
     return ConstantOp(name, value).output(0)
 

@@ -27,7 +27,7 @@ from tuner.network.graph.constants import folded, holding, value_of
 from tuner.network.onnx import schemas
 from tuner.network.onnx.operators.blocked import unpack_fields
 from tuner.network.onnx.precision import Tensors, is_copy
-from tuner.network.onnx.protos import FEW_BITS, as_held, held_in
+from tuner.network.onnx.tensors import FEW_BITS, as_held, held_in
 
 # The attribute by which an operator is told to make such a value.
 _MAKERS = {"Cast": "to", "QuantizeLinear": "output_dtype"}
@@ -59,7 +59,7 @@ class FewBits:
 
     def results(
         self,
-        schema: Any,
+        schema: schemas.Schema,
         inputs: Tensors,
         attributes: dict[str, Any],
         apply: Callable[[Tensors, dict[str, Any]], Tensors],

@@ -16,11 +16,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from operator import is_
-from pathlib import Path
 from typing import Any, NamedTuple
-
-import onnx
-from onnx import AttributeProto, FunctionProto, GraphProto, NodeProto
 
 from te.errors import ModelError, TilewrightError, UnsupportedError
 from te.lang.declare import placeholder
@@ -37,6 +33,14 @@ from tuner.network.onnx import operators, protos, schemas  # noqa: F401 (for the
 from tuner.network.onnx.few_bits import FewBits
 from tuner.network.onnx.fitting import fitted, with_plain_extents
 from tuner.network.onnx.inputs import input_shapes
+from tuner.network.onnx.messages import (
+    AttributeProto,
+    FunctionProto,
+    GraphProto,
+    ModelProto,
+    NodeProto,
+    TypeProto,
+)
 from tuner.network.onnx.precision import Precision, Tensors
 from tuner.network.onnx.registry import (
     CONVERTERS,
@@ -48,10 +52,11 @@ from tuner.network.onnx.registry import (
     Seed,
 )
 from tuner.network.onnx.relations import Learned, Relations
+from tuner.network.onnx.schemas import OPSETS, Schema
 from tuner.network.onnx.static import fixed_extents, static_value
 from tuner.network.onnx.surroundings import Surroundings
+from tuner.network.onnx.tensors import Data, dtype_of, held_in
 
-OPSETS = range(7, 30)
 _DEEPEST_CALL, _NAMED_NODES = 50, 3
 
 CustomOperators = Mapping[str, Callable[..., Any]]
@@ -84,10 +89,12 @@ def import_model(
     custom: CustomOperators | None = None,
     examples: Mapping[str, Array] | None = None,
     has_state: bool = False,
+    borrows: bool = False,
 ) -> Imported:
+    """If it `borrows`, constants may be unaligned views of the model's files."""
     loaded = protos.load(source)
     model, graph = loaded.model, loaded.model.graph
-    importer = _Importer(model.functions, loaded.path, custom or {}, examples or {})
+    importer = _Importer(loaded, custom or {}, examples or {}, borrows)
     stated = {x.name: x.type.tensor_type.shape.dim for x in graph.output}
     importer.interface = Interface(stated, has_state)
     opsets = _checked_opsets(model)
@@ -102,7 +109,7 @@ def import_model(
         given[value.name] = None
         with importer.noting(f"input '{value.name}'"):
             dtype = _dtype(value.type)
-            tensor = placeholder(extents[value.name], protos.held_in(dtype), value.name)
+            tensor = placeholder(extents[value.name], held_in(dtype), value.name)
             given[value.name] = importer.few_bits.marked(tensor, dtype)
     declared = [x for x in given.values() if x is not None]
     if len(declared) < len(given):  # the rest is only looked through, for what else is unsupported
@@ -135,15 +142,15 @@ def import_model(
 def check_support(loaded: protos.Loaded, custom: CustomOperators | None) -> None:
     """As far as that can be told without any input's shape."""
     model = loaded.model
-    importer = _Importer(model.functions, loaded.path, custom or {}, {})
+    importer = _Importer(loaded, custom or {}, {}, borrows=True)
     scope = _Scope(dict.fromkeys(value.name for value in model.graph.input), _checked_opsets(model))
     for value in model.graph.input:
         _dtype(value.type)
-    importer.graph(model.graph, scope)
+    importer.graph(model.graph, scope, loaded.weights)
     importer.report()
 
 
-def _checked_opsets(model: onnx.ModelProto) -> dict[str, int]:
+def _checked_opsets(model: ModelProto) -> dict[str, int]:
     if (opsets := _opsets(model.opset_import)).get("", OPSETS[0]) not in OPSETS:
         raise UnsupportedError(
             f"the model has opset {opsets['']}, and those from {OPSETS[0]} to {OPSETS[-1]} "
@@ -174,10 +181,10 @@ class _Noted(UnsupportedError):
 class _Importer:
     def __init__(
         self,
-        functions: Sequence[FunctionProto],
-        path: Path | None,
+        loaded: protos.Loaded,
         custom: CustomOperators,
         examples: Mapping[str, Array],
+        borrows: bool,
     ) -> None:
         self.specialized: set[str] = set()
         self.is_random = False
@@ -186,8 +193,9 @@ class _Importer:
         self.few_bits = FewBits()
         self.flow = Flow(self.relations.opt)
         self.relations.later_sizes = self.flow.sizes
-        self._functions = {(x.domain, x.name, x.overload): x for x in functions}
-        self._path = path
+        self._functions = {(x.domain, x.name, x.overload): x for x in loaded.model.functions}
+        self._data, self._weights = Data(loaded.path), loaded.weights
+        self._borrows = borrows
         self._custom = custom
         self._examples = examples
         self._precision = Precision()
@@ -225,7 +233,7 @@ class _Importer:
             )
             try:
                 with self.relations.attempt():
-                    return self.graph(graph, scope)
+                    return self.graph(graph, scope, self._weights)
             except Learned as learned:
                 if learned.is_fact or not self.flow.is_empty:
                     entries = self._earlier.items()
@@ -238,12 +246,14 @@ class _Importer:
                     tensor = placeholder(list(map(int_or_expr, extents)), x.dtype, name)
                     inputs[name] = self.few_bits.marked(tensor, self.few_bits.dtype_of(x))
 
-    def graph(self, graph: GraphProto, scope: _Scope) -> list[Tensor | None]:
+    def graph(
+        self, graph: GraphProto, scope: _Scope, raw_data: Mapping[int, memoryview] | None = None
+    ) -> list[Tensor | None]:
         own = scope.values.maps[0] if isinstance(scope.values, ChainMap) else scope.values
-        for tensor in (x for x in graph.initializer if x.name not in own):
+        for n, tensor in ((n, x) for n, x in enumerate(graph.initializer) if x.name not in own):
             own[tensor.name] = None
             with self.noting(f"initializer '{tensor.name}'"):
-                array = protos.array_of(tensor, self._path)
+                array = self._data.array(tensor, (raw_data or {}).get(n), self._borrows)
                 own[tensor.name] = self.few_bits.constant(array, tensor.name)
         for sparse in graph.sparse_initializer:
             own[sparse.values.name] = None
@@ -321,8 +331,7 @@ class _Importer:
         if function := self._functions.get((node.domain, node.op_type, node.overload)):
             return self._call(node, function, inputs, scope, place)
         opset, converter = scope.opsets.get(domain, 0), CONVERTERS.get(full_name)
-        schema = schemas.schema_of(node.op_type, domain, opset, converter)
-        if not (schema and (converter or schemas.has_body(schema))):
+        if not (schema := schemas.schema_of(node.op_type, domain, opset, converter)):
             raise UnsupportedError(f"the operator {full_name}")
         attributes = self._attributes(node, schema, converter, place)
         if not is_ready or attributes is None:
@@ -330,7 +339,7 @@ class _Importer:
                 unknown: Values = dict.fromkeys(x.name for x in body.input)
                 self.graph(body, replace(scope, values=ChainMap(unknown, scope.values)))
             return None
-        schemas.check_inputs(node, schema, inputs, place)
+        schemas.check_inputs(schema, inputs, place)
         kinds = [self.flow.type_of(x) if x else None for x in inputs]
         if full_name == "Identity" and any(x and not x.is_plain for x in kinds):
             return inputs
@@ -342,9 +351,7 @@ class _Importer:
                 around = self._surroundings(node, scope, place)
                 context = Context(opset, types, outputs, self.relations, self.interface, around)
                 return self._converted(full_name, operands, settings, context, place)
-            given = {attribute.name for attribute in node.attribute}
-            node.attribute.extend(x for x in schemas.defaults(schema) if x.name not in given)
-            body = schemas.body_of(node, schema, opset, operands)
+            body = schemas.body_of(node, domain, opset, operands)
             return self._call(node, body, operands, scope, place)
 
         def in_bytes(operands: Tensors, settings: dict[str, Any]) -> Tensors:
@@ -367,28 +374,30 @@ class _Importer:
         )
 
     def _attributes(
-        self, node: NodeProto, schema: Any, converter: Converter | None, place: str
+        self, node: NodeProto, schema: Schema, converter: Converter | None, place: str
     ) -> dict[str, Any] | None:
         """With the schema's defaults. None is left over, and each has a value that is supported."""
-        given = {x.name: x for x in (*schemas.defaults(schema), *node.attribute)}
-        for name in (k for k, x in schema.attributes.items() if x.required and k not in given):
+        given = {k: x.default for k, x in schema.attributes.items() if x.default is not None}
+        given |= {x.name: x for x in node.attribute}
+        for name in (k for k, x in schema.attributes.items() if x.is_required and k not in given):
             raise ModelError(f"{place} lacks its attribute '{name}'")
         if converter and converter.parameters.get("seed") == Seed and "seed" not in given:
             self.is_random = True
         values: dict[str, Any] = {}
-        for name, attribute in given.items():
+        for name, value in given.items():
             with self.noting(place):
                 if name not in schema.attributes or (
                     converter and name not in converter.parameters
                 ):
                     raise UnsupportedError(f"the attribute '{name}' of {node.op_type}")
-                if attribute.type != int(wanted := schema.attributes[name].type):
-                    raise ModelError(f"attribute '{name}' of {place} is not of type {wanted.name}")
-                value = protos.attribute_value(attribute, self._path)
+                if isinstance(value, AttributeProto):
+                    if value.type != getattr(AttributeProto, kind := schema.attributes[name].type):
+                        raise ModelError(f"attribute '{name}' of {place} is not of type {kind}")
+                    value = protos.attribute_value(value, self._data)
                 if converter and (choices := converter.choices(name)) and value not in choices:
                     raise UnsupportedError(f"{name}={value!r} of {node.op_type}")
                 is_dtype = converter and converter.parameters[name] == Dtype
-                values[name] = (protos.dtype_of(value) if value else None) if is_dtype else value
+                values[name] = (dtype_of(value) if value else None) if is_dtype else value
         return values if len(values) == len(given) else None
 
     def _converted(
@@ -427,7 +436,7 @@ class _Importer:
     def _custom_node(
         self, node: NodeProto, make: Callable[..., Any], inputs: Sequence[Any], place: str
     ) -> Sequence[Tensor]:
-        attributes = {x.name: protos.attribute_value(x, self._path) for x in node.attribute}
+        attributes = {x.name: protos.attribute_value(x, self._data) for x in node.attribute}
         try:
             operator = make if isinstance(make, Operator) and not attributes else make(**attributes)
         except Exception as error:
@@ -493,7 +502,7 @@ def _opsets(imports: Sequence[Any]) -> dict[str, int]:
     return {_domain(entry.domain): entry.version for entry in imports}
 
 
-def _dtype(declared: onnx.TypeProto) -> str:
+def _dtype(declared: TypeProto) -> str:
     if not declared.HasField("tensor_type"):
         raise UnsupportedError(f"a value of {declared.WhichOneof('value') or 'no type'}")
-    return protos.dtype_of(declared.tensor_type.elem_type)
+    return dtype_of(declared.tensor_type.elem_type)

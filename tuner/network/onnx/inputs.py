@@ -6,10 +6,9 @@ from collections.abc import Collection, Mapping, Sequence
 from numbers import Integral
 from typing import Any
 
-from onnx import ValueInfoProto
-
 from te.errors import ModelError
 from te.lang.declare import var
+from tuner.network.onnx.messages import ValueInfoProto
 
 Dimension = int | str
 

@@ -13,7 +13,6 @@ Runtime does much the same on a CPU. It is settled here, so no answer depends on
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -48,7 +47,9 @@ class Precision:
         """What a value is a rounding of, or else itself."""
         return self._unrounded.get(tensor, tensor)
 
-    def results(self, schema: Any, inputs: Tensors, apply: Callable[[Tensors], Tensors]) -> Tensors:
+    def results(
+        self, schema: schemas.Schema, inputs: Tensors, apply: Callable[[Tensors], Tensors]
+    ) -> Tensors:
         """Those of a standard operator, which `apply` declares on inputs of any float dtype."""
         if schema.name in _AS_DECLARED or not any(x and x.dtype in dtypes.HALVES for x in inputs):
             return apply(inputs)
@@ -88,7 +89,7 @@ class Precision:
         return self._widened[x]
 
 
-def _tied(schema: Any, position: int, inputs: Tensors) -> Tensor | None:
+def _tied(schema: schemas.Schema, position: int, inputs: Tensors) -> Tensor | None:
     """The input whose dtype an output has. The first stands in for one that is left out."""
     stand_ins = [inputs[0]] * len(schema.inputs)
     return schemas.tied_input(schema, position, inputs) or schemas.tied_input(

@@ -3,51 +3,58 @@
 from __future__ import annotations
 
 import graphlib
-import math
 import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import onnx
 from google.protobuf.message import DecodeError, Message
-from onnx import AttributeProto, ModelProto, NodeProto, TensorProto, ValueInfoProto
 
-from te.errors import ModelError, UnsupportedError
-from te.lang import dtypes
-from te.lang.dtypes import Array
+from te.errors import ModelError
+from tuner.network.onnx import tensors, wire
+from tuner.network.onnx.messages import (
+    AttributeProto,
+    ModelProto,
+    NodeProto,
+    TensorProto,
+    ValueInfoProto,
+)
 
-# Dtypes that the language lacks, with their bits; see `few_bits`.
-FEW_BITS = {"int4": 4, "uint4": 4, "int2": 2, "uint2": 2}
-_FLOATS = {"FLOAT": "float32", "DOUBLE": "float64"}
-_DTYPES = {
-    number: dtype
-    for name, number in TensorProto.DataType.items()
-    if (dtype := _FLOATS.get(name, name.lower())) in (*dtypes.ALL, *FEW_BITS)
-}
+# The field that has the value of an attribute of each type.
+_ONE = {"FLOAT": "f", "INT": "i", "STRING": "s", "TENSOR": "t", "GRAPH": "g", "TYPE_PROTO": "tp"}
+_FIELDS = {x: _ONE.get(name, name.lower()) for name, x in AttributeProto.AttributeType.items() if x}
 
 
 @dataclass(frozen=True)
 class Loaded:
-    """A model, and the file that it came from, beside which its external data is."""
+    """A model, and the file that it came from, beside which its external data is.
+
+    `weights` has the raw data that was cut out of the graph's initializers, by their positions.
+    """
 
     model: ModelProto
     path: Path | None
+    weights: Mapping[int, memoryview] = field(default_factory=dict)
+
+    def snapshot(self) -> Loaded:
+        """A copy that stays as it is, whatever becomes of the caller's message or file."""
+        (model := ModelProto()).CopyFrom(self.model)
+        return Loaded(model, self.path, {n: memoryview(bytes(x)) for n, x in self.weights.items()})
 
 
 def load(source: Any) -> Loaded:
-    """From a path, bytes or a message."""
+    """From a path, bytes or a message. A file is mapped, so the result is not for keeping."""
     if isinstance(source, Loaded):
         return source
     if not isinstance(source, ModelProto | bytes | str | os.PathLike):
         raise ModelError(f"expected an ONNX model, its path or a list of tensors, got {source!r}")
     path = Path(source) if isinstance(source, str | os.PathLike) else None
-    what = path or "the model"
+    what, weights = path or "the model", dict[int, memoryview]()
     try:
-        data = path.read_bytes() if path else source
-        model = data if isinstance(data, ModelProto) else ModelProto.FromString(data)
+        if not isinstance(model := tensors.contents(path) if path else source, ModelProto):
+            rest, weights = wire.without_weights(memoryview(model))
+            model = ModelProto.FromString(bytes(rest))
     except OSError as error:
         raise ModelError(f"cannot read {what}: {error.strerror}") from None
     except DecodeError:
@@ -55,83 +62,7 @@ def load(source: Any) -> Loaded:
     if not model.graph.output or not model.opset_import:
         missing = "opset" if model.graph.output else "graph with outputs"
         raise ModelError(f"{what} has no {missing}: it is truncated, or is not an ONNX model")
-    return Loaded(model, path.absolute() if path else None)
-
-
-def dtype_of(element_type: int) -> str:
-    if element_type not in _DTYPES:
-        names = {number: name.lower() for name, number in TensorProto.DataType.items()}
-        raise UnsupportedError(f"the dtype {names.get(element_type, element_type)}")
-    return _DTYPES[element_type]
-
-
-def held_in(dtype: str) -> str:
-    """The dtype of the language that holds one of a model's."""
-    return f"{dtype[:-1]}8" if dtype in FEW_BITS else dtype
-
-
-def as_held(array: Array) -> Array:
-    return array.astype(held_in(array.dtype.name)) if array.dtype.name in FEW_BITS else array
-
-
-def as_declared(array: Array, declared: ValueInfoProto) -> Array:
-    """The inverse of `as_held`."""
-    if _DTYPES.get(element_type := declared.type.tensor_type.elem_type) not in FEW_BITS:
-        return array
-    return array.astype(onnx.helper.tensor_dtype_to_np_dtype(element_type))
-
-
-def array_of(tensor: TensorProto, model_path: Path | None) -> Array:
-    dtype_of(tensor.data_type)
-    location = next((x.value for x in tensor.external_data if x.key == "location"), None)
-    is_external = onnx.external_data_helper.uses_external_data(tensor)
-    if is_external and model_path is None:
-        raise ModelError(
-            f"'{tensor.name}' has its data in the file {location!r}; pass the model's path instead"
-        )
-    try:
-        if is_external and model_path:
-            return _external_array(tensor, model_path)
-        return onnx.numpy_helper.to_array(tensor)
-    except (OSError, ValueError) as error:
-        where = f" from the external file {location!r}" if is_external else ""
-        raise ModelError(f"cannot read the data of '{tensor.name}'{where}: {error}") from None
-
-
-def _external_array(tensor: TensorProto, model_path: Path) -> Array:
-    """ONNX's own reader refuses every link, and caches of downloads are made of them."""
-    info = onnx.external_data_helper.ExternalDataInfo(tensor)
-    file = _external_file(info.location, model_path)
-    dtype, count = dtype_of(tensor.data_type), math.prod(tensor.dims)
-    bits = FEW_BITS.get(dtype) or 8 * dtypes.size_of(dtype)
-    start, wanted, size = info.offset or 0, -(-count * bits // 8), file.stat().st_size
-    length = size - start if info.length is None else info.length
-    if length != wanted or start + length > size:
-        raise ValueError(
-            f"its shape takes {wanted} bytes, but it is given {max(length, 0)} from offset {start} "
-            f"of a file of {size}"
-        )
-    if dtype in FEW_BITS:
-        data = np.fromfile(file, "uint8", wanted, offset=start).tobytes()
-        inside = TensorProto(data_type=tensor.data_type, dims=tensor.dims, raw_data=data)
-        return onnx.numpy_helper.to_array(inside)
-    return np.fromfile(file, dtypes.to_numpy(dtype), count, offset=start).reshape(tensor.dims)
-
-
-def _external_file(location: str, model_path: Path) -> Path:
-    """A model from elsewhere must not get to read whatever files its user can."""
-    if os.path.isabs(location):
-        raise ValueError("its location must be relative to the model's folder")
-    file = Path(os.path.realpath(model_path.parent / location, strict=True))
-    folders = dict.fromkeys([model_path.parent.resolve(), model_path.resolve().parent])
-    if not any(map(file.is_relative_to, folders)):
-        raise ValueError(
-            f"that is {file}, which is outside {' and '.join(map(str, folders))}; copy or move it "
-            "into the model's folder, and refer to it there"
-        )
-    if not file.is_file():
-        raise ValueError(f"{file} is not a regular file")
-    return file
+    return Loaded(model, path.absolute() if path else None, weights)
 
 
 def external_files(model: ModelProto, model_path: Path) -> set[Path]:
@@ -141,21 +72,23 @@ def external_files(model: ModelProto, model_path: Path) -> set[Path]:
         if isinstance(message := messages.pop(), TensorProto):
             locations |= {x.value for x in message.external_data if x.key == "location"}
         elif not isinstance(message, ValueInfoProto):
-            for field, value in message.ListFields():
-                if field.message_type:
+            for descriptor, value in message.ListFields():
+                if descriptor.message_type:
                     messages += [value] if isinstance(value, Message) else value
     return {model_path.parent / x for x in locations if isinstance(x, str) and "\0" not in x}
 
 
-def attribute_value(attribute: AttributeProto, model_path: Path | None) -> Any:
+def attribute_value(attribute: AttributeProto, data: tensors.Data) -> Any:
     def plain(value: Any) -> Any:
-        if isinstance(value, list):
-            return tuple(map(plain, value))
         if isinstance(value, TensorProto):
-            return array_of(value, model_path)
+            return data.array(value)
         return value.decode(errors="replace") if isinstance(value, bytes) else value
 
-    return plain(onnx.helper.get_attribute_value(attribute))
+    if attribute.ref_attr_name:
+        raise ModelError(f"attribute '{attribute.name}' refers to another, outside any function")
+    value = getattr(attribute, name) if (name := _FIELDS.get(attribute.type)) else None
+    is_one = isinstance(value, int | float | bytes | Message | None)
+    return plain(value) if is_one else tuple(map(plain, value or ()))
 
 
 def label(node: NodeProto) -> str:

@@ -7,7 +7,6 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from onnx import GraphProto
 
 from te.arith import Index
 from te.errors import UnsupportedError
@@ -19,6 +18,7 @@ from te.lang.shapes import size_variables
 from te.lang.tensor import ComputeOp, Read, Tensor, input_placeholders, operations
 from te.ops.formulas import tabulate
 from tuner.network.flow.builder import TYPICAL, Flow
+from tuner.network.onnx.messages import GraphProto
 from tuner.network.onnx.relations import Relations
 from tuner.network.onnx.static import SizeArithmetic
 

@@ -7,8 +7,6 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from onnx import GraphProto
-
 from te import ops
 from te.errors import UnsupportedError
 from te.lang.tensor import Tensor
@@ -16,6 +14,7 @@ from te.ops.base import Operand, built_in
 from te.ops.checks import axis_of, expect, expect_dtype, expect_extent, expect_rank
 from te.ops.formulas import tabulate
 from tuner.network.flow.builder import Trip
+from tuner.network.onnx.messages import GraphProto
 from tuner.network.onnx.operators.windows import Ints
 from tuner.network.onnx.registry import Context, converts
 from tuner.network.onnx.surroundings import is_data

@@ -47,6 +47,7 @@ _USUAL_LIMIT = "4GiB"
 _LOOKS, _FULLEST = 64, 0.9
 _DISK_BLOCK, _CHECKSUM_BYTES = 4096, 32
 _ABANDONED_SECONDS = 3600
+_BACKGROUND_BYTES = 16 << 20
 # An entry, or a draft of one. The folder may be one that holds the user's own files too.
 _OURS = re.compile(r"[0-9a-f]{64}(\.\w+\.draft)?")
 _SOURCE_SUFFIXES = (".py", ".ll", ".json", ".c", ".h", ".cuh", ".cpp")
@@ -109,13 +110,23 @@ def in_memory() -> Iterator[dict[str, bytes]]:
 
 def find_file(kind: Kind, key: Any) -> Path | None:
     """One that `keep_file` has kept. It may be damaged, or be gone before it is opened."""
+    host.wait_for_background()
     return _used(kind, _name(kind, key))
 
 
 def keep_file(kind: Kind, key: Any, size: int, write: Callable[[Path], object]) -> None:
-    """An entry too large to pickle, of about this size. It must have checksums of its own."""
-    if not _is_edited():  # parts of Tilewright are imported only when they are first needed
-        _write(kind, _name(kind, key), size, write)
+    """An entry too large to pickle, of about this size. It must have checksums of its own.
+
+    A large one is written while the caller goes on. This process's lookups wait for it.
+    """
+    # Parts of Tilewright are imported only when they are first needed.
+    if _is_edited() or not (path := _path(kind, _name(kind, key))):
+        return
+    writing = functools.partial(_write, path, size, size_limit(), write)
+    if size < _BACKGROUND_BYTES:
+        writing()
+    else:
+        host.Background(writing)
 
 
 def files() -> list[CachedFile]:
@@ -148,7 +159,9 @@ def _keep(kind: Kind, name: str, value: Any) -> None:
     data = pickle.dumps(value)
     if (memory := _in_memory.get()) is not None:
         memory[name] = data
-    _write(kind, name, len(data), lambda draft: draft.write_bytes(_checksum(name, data) + data))
+    if path := _path(kind, name):
+        content = _checksum(name, data) + data
+        _write(path, len(data), size_limit(), lambda draft: draft.write_bytes(content))
 
 
 def _checksum(name: str, data: bytes) -> bytes:
@@ -176,15 +189,15 @@ def _read(kind: Kind, name: str) -> bytes | None:
     return None
 
 
-def _write(kind: Kind, name: str, size: int, write: Callable[[Path], object]) -> None:
+def _write(path: Path, size: int, limit: int, write: Callable[[Path], object]) -> None:
     """Unless it would take over half of the cache, or of what is left of the disk."""
-    if not (path := _path(kind, name)) or (size := _on_disk(size)) > (limit := size_limit()) / 2:
+    if (size := _on_disk(size)) > limit / 2:
         return
     with suppress(OSError):
         path.parent.mkdir(0o700, parents=True, exist_ok=True)
         if size > shutil.disk_usage(path.parent).free / 2:
             return
-        descriptor, draft = tempfile.mkstemp(".draft", f"{name}.", path.parent)
+        descriptor, draft = tempfile.mkstemp(".draft", f"{path.name}.", path.parent)
         os.close(descriptor)
         try:
             write(Path(draft))

@@ -104,6 +104,9 @@ class Device(ABC):
     def build(self, schedule: Schedule, args: Sequence[Tensor], target: str, name: str) -> Kernel:
         """Compile a schedule into a kernel. `target` is the string that named this device."""
 
+    def warm_up(self) -> None:  # noqa: B027
+        """Do now what the first `link` would have to. It may run as `host.Background`."""
+
     def precomputer(self, code: Compilation) -> Callable[[Sequence[Array]], list[Array]] | None:
         """A function from constants to `KernelCall.precomputed`, where the host holds that."""
         return None

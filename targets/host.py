@@ -24,9 +24,10 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 if sys.platform != "linux":
     raise ImportError(
@@ -34,6 +35,7 @@ if sys.platform != "linux":
         "Linux container or virtual machine, such as Docker's or WSL"
     )
 
+T = TypeVar("T")
 Lock = AbstractContextManager[Any]
 
 MATHS_LIBRARY, CUDA_DRIVER = "libm.so.6", "libcuda.so.1"
@@ -48,7 +50,7 @@ AARCH64_HWCAPS = {
 }
 
 PACKAGES = "te", "schedules", "targets", "tuner"
-_OBJECTS_BETWEEN_COLLECTIONS = 50_000
+_OBJECTS_BETWEEN_COLLECTIONS, _NEVER = 50_000, 1 << 30
 _NAP_SECONDS = 0.02
 _fork_locks: list[Lock] = []
 _forking = threading.local()
@@ -165,30 +167,64 @@ def try_machine_lock(name: str) -> Lock | None:
 
 
 @contextmanager
-def collecting_seldom() -> Iterator[None]:
-    """For work that makes many objects that last, which each collection would walk through."""
+def collecting_seldom(is_brief: bool = False) -> Iterator[None]:
+    """For work that makes many objects that last, which each collection would walk through.
+
+    If it `is_brief`, none of them joins the oldest generation, which has all that is imported.
+    """
     before = gc.get_threshold()
     if not 0 < before[0] < _OBJECTS_BETWEEN_COLLECTIONS:  # then another has seen to it
         yield
         return
-    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS, _NEVER if is_brief else before[1])
     try:
         yield
     finally:
         gc.set_threshold(*before)
 
 
-def return_free_memory() -> None:
+def return_free_memory(only_recent: bool = False) -> None:
     """Collect garbage, and have glibc give the system the pages of freed blocks, which it keeps."""
-    gc.collect()
+    gc.collect(1 if only_recent else 2)
     if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
         trim(0)
 
 
+class Background(threading.Thread, Generic[T]):
+    """Work that is begun at once on a thread of its own, and that the process's exit waits for.
+
+    It must be safe beside a `fork`: it calls no BLAS, and takes no lock but a `fork_lock`.
+    """
+
+    def __init__(self, function: Callable[[], T]) -> None:
+        super().__init__(name="tilewright", daemon=False)
+        self._function, self._outcome = function, Future[T]()
+        try:
+            self.start()
+        except RuntimeError:  # no more threads can be had
+            self.run()
+
+    def run(self) -> None:
+        try:
+            self._outcome.set_result(vars(self).pop("_function")())
+        except Exception as error:
+            self._outcome.set_exception(error)
+
+    def result(self) -> T:
+        return self._outcome.result()
+
+
+def wait_for_background() -> None:
+    for thread in threading.enumerate():
+        if isinstance(thread, Background) and thread is not threading.current_thread():
+            thread.join()
+
+
 def has_busy_threads() -> bool:
-    """Whether a thread of Python's may be at work. OpenBLAS would hang if that met a `fork`."""
-    if threading.active_count() == 1:
+    """Whether a thread of the user's may be at work. OpenBLAS would hang if that met a `fork`."""
+    if sum(not isinstance(x, Background) for x in threading.enumerate()) == 1:
         return False
+    wait_for_background()
     before = time.process_time()
     time.sleep(_NAP_SECONDS)
     return time.process_time() - before > _NAP_SECONDS / 10

@@ -181,7 +181,7 @@ def run_node(
     """
     from onnx import helper
 
-    from tuner.network.onnx.importer import OPSETS
+    from tuner.network.onnx.schemas import OPSETS
 
     if len(names := list(filter(None, node.input))) != len(inputs):
         raise ArgumentError(f"the node takes the inputs {names}, but got {len(inputs)}")

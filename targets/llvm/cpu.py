@@ -37,6 +37,9 @@ class Cpu(CpuDescription):
     ) -> CpuKernel:
         return CpuKernel(self, Routine.of(self.compile(schedule, args)), target, name)
 
+    def warm_up(self) -> None:
+        runtime.imports()
+
     def precomputer(self, code: Compilation) -> Callable[[Sequence[Array]], list[Array]]:
         executable = CpuExecutable(code.binary, graph_of(code.schedule))
         return functools.partial(executable.precompute, argument_count=len(code.args))

@@ -46,10 +46,9 @@ class CpuExecutable:
         self.address = self._library.address(codegen.KERNEL)
 
     def precompute(self, constants: Sequence[Array], argument_count: int) -> list[Array]:
-        """Do the work on the constants, which are in their layouts."""
-        precomputed = [aligned_empty((size,), "uint8") for size in self._binary.precomputed]
-        for array in precomputed:
-            array[...] = 0  # so that equal tensors have equal padding
+        """Do the work on the constants, which are in their layouts but need not be aligned."""
+        # Equal tensors then have equal padding.
+        precomputed = [aligned_empty((n,), "uint8", np.zeros) for n in self._binary.precomputed]
         if (workspace := self._binary.prepare) is not None:
             buffers = [*[np.empty(0)] * argument_count, *constants, *precomputed]  # it reads none
             prepare = runtime.entry_point(
@@ -84,9 +83,11 @@ class CpuExecutable:
             raise (TargetError if message == codegen.REFUSED else OutOfBoundsError)(message)
 
 
-def aligned_empty(shape: tuple[int, ...], dtype: str) -> Array:
+def aligned_empty(
+    shape: tuple[int, ...], dtype: str, allocate: Callable[..., Array] = np.empty
+) -> Array:
     """An array that starts on a cache line, so that no vector access straddles two needlessly."""
     size = math.prod(shape) * dtypes.size_of(dtype)
-    memory = np.empty(size + CACHE_LINE, np.uint8)
+    memory = allocate(size + CACHE_LINE, np.uint8)
     start = -ctypes.addressof(ctypes.c_char.from_buffer(memory.data)) % CACHE_LINE
     return np.ndarray(shape, dtypes.to_numpy(dtype), memory, start)

@@ -90,6 +90,11 @@ class Definition:
     version: str = "1"
     format_combination_limit: int = 100
 
+    @property
+    def _ignores_formats(self) -> bool:
+        """Whether it is known to take any, and to be the same one formula in all."""
+        return False
+
     @cached_property
     def name(self) -> str:
         """Its name in messages and records. By default that of its class."""

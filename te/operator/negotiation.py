@@ -79,6 +79,8 @@ class Negotiation:
             [callers.get(x, every) for x, every in zip(self._tensors, anything, strict=True)],
             *([] if direct_io else [anything]),
         ]
+        if self._operator._ignores_formats:  # then no reformat can gain anything
+            del rounds[1:]
         with blamed(self._operator.name, "format_combination_limit"):
             limit = self._operator.format_combination_limit
             if not isinstance(limit, Integral) or limit < 1:
@@ -143,7 +145,7 @@ class Negotiation:
 
     def _in(self, formats: Formats) -> tuple[Descriptor, ...]:
         pairs = zip(self._descriptors, formats, strict=False)
-        return tuple(replace(descriptor, format=name) for descriptor, name in pairs)
+        return tuple(x if x.format == name else replace(x, format=name) for x, name in pairs)
 
 
 def unsuitable_algorithms(application: Application) -> frozenset[str]:

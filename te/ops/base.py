@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ParamSpec, TypeVar
 
@@ -19,9 +19,12 @@ import numpy as np
 
 from te.lang import ComputeOp, Tensor
 from te.lang.dlpack import from_dlpack, is_foreign_tensor
+from te.lang.expr import Expr
+from te.lang.indexing import as_index
 from te.lang.traps import warn_of_traps
 from te.operator.definition import Descriptors, Tactic, blamed
 from te.operator.operator import Operator, as_tensor
+from te.operator.repeats import applied_once, original_of
 from te.ops.checks import expect
 
 Parameters = ParamSpec("Parameters")
@@ -51,6 +54,18 @@ class BuiltIn(Operator):
     @property
     def attributes(self) -> Mapping[str, Any]:
         return self.settings
+
+    @functools.cached_property
+    def identity(self) -> Hashable:
+        """Equal for operators that mean the same."""
+        return self.function, self.roles, hashable(tuple(self.settings.items()))
+
+    @property
+    def _ignores_formats(self) -> bool:
+        return self.alternatives is None
+
+    def __call__(self, *inputs: Any) -> Any:
+        return applied_once(self, inputs, super().__call__)
 
     def formula(self, *inputs: Tensor) -> Any:
         return self.through(self.function, *inputs)
@@ -119,12 +134,25 @@ def built_in(
                 tensors = [as_tensor(value, role) for role, value in given]
             result: Result = operator(*tensors)
             if is_elementwise and isinstance(result, Tensor) and isinstance(result.op, ComputeOp):
-                warn_of_traps(result.op.outputs, result.op.body)
+                warn_of_traps(result.op.outputs, original_of(result.op).body)
             return result
 
         return apply
 
     return decorate
+
+
+def hashable(value: Any) -> Hashable:
+    """Equal for attributes that mean the same."""
+    if isinstance(value, list | tuple):
+        return tuple(map(hashable, value))
+    if isinstance(value, np.ndarray):
+        return value.dtype, value.shape, value.tobytes()
+    if isinstance(value, Tensor):
+        return id(value)
+    # 1, 1.0 and True are equal, and so are 0.0 and -0.0.
+    is_number = isinstance(value, int | float)
+    return as_index(value) if isinstance(value, Expr) else repr(value) if is_number else value
 
 
 def _is_attribute(parameter: inspect.Parameter, value: object) -> bool:

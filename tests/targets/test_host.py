@@ -146,7 +146,7 @@ def compile_model():
         pass
 
 (thread := threading.Thread(target=compile_model)).start()
-while "onnx" not in sys.modules:
+while "tuner.network.onnx" not in sys.modules:
     time.sleep(0.001)
 in_a_child(compile_model)
 print("done")

@@ -22,6 +22,7 @@ from targets import cache, host
 from targets.target import parse_target
 from te.lang.profiles import Profile
 from te.lang.tensor import ExternOp, Tensor
+from te.operator.repeats import sharing_formulas
 from tuner.errors import TuningError
 from tuner.measure.cluster import Cluster, kind_of
 from tuner.network.engine import Engine, EngineCache, Overrides
@@ -106,22 +107,23 @@ def compile_model(
     options = Options(
         target, db, algorithms=algorithms, seconds=seconds, seed=seed, cluster=cluster
     )
-    parse_target(target).check_runs_here()
+    (device := parse_target(target)).check_runs_here()
     # A search is meant to find something new, and a user's operator may have changed.
     is_repeatable = not seconds and operators is None and cluster is None
     reuse = Reuse(model if is_repeatable else None, [shapes, formats, profiles, state], options)
     if engine := reuse.engine():
         return engine
-    with notebook.live_progress() as report, host.collecting_seldom():
+    host.Background(device.warm_up)
+    with notebook.live_progress() as report, host.collecting_seldom(is_brief=not seconds):
         # A search is long enough for someone to write a new model over this one.
-        borrows = not seconds and parse_target(target).precomputes_on_host
+        borrows = not seconds and device.precomputes_on_host
         read = read_model(model, shapes, formats, profiles, operators, state=state, borrows=borrows)
         engine = build_engine(read, options, report)
-    reuse.keep(read, engine)
-    # Tensors refer to each other in circles, so the original weights are not freed by themselves.
-    del read
-    if engine.weight_bytes >= _WORTH_COLLECTING:
-        host.return_free_memory()
+        reuse.keep(read, engine)
+        # Tensors refer to each other in circles, so the original weights do not go by themselves.
+        del read
+        if engine.weight_bytes >= _WORTH_COLLECTING:
+            host.return_free_memory(only_recent=not seconds)
     return engine
 
 
@@ -146,7 +148,8 @@ def build_engine(model: Model, options: Options, report: Report = lambda progres
 def _compiled(model: Model, options: Options, weights: Weights, report: Report) -> Contents:
     """Of a model without control flow."""
     graph = ModelGraph(model.outputs)
-    rewrites = rewrite(graph, _byte_dtype(options.target))
+    with sharing_formulas():
+        rewrites = rewrite(graph, _byte_dtype(options.target))
     graph.separate_outputs()
     model, appends = _appending(model, graph, options.target)
     rewrites += [Rewrite("append in place", x.name) for x in appends.values()]

@@ -8,9 +8,11 @@ many kernels.
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
+from typing import cast
 
 from targets import cache
 from targets.compilation import Compilation
@@ -20,10 +22,11 @@ from te.lang.declare import placeholder
 from te.lang.dtypes import Array
 from te.lang.formats import LINEAR
 from te.lang.profiles import Profile
-from te.lang.tensor import ExternOp, Tensor
+from te.lang.tensor import ConstantOp, ExternOp, Tensor
 from te.operator.graph import applications
 from te.operator.negotiation import unsuitable_algorithms
 from te.operator.realize import with_tactics
+from te.ops.base import BuiltIn
 from tuner.lookup import Lookup
 from tuner.network.buckets import Bucket, buckets_of
 from tuner.network.formats import Formats
@@ -45,9 +48,22 @@ class DeclaredLayer:
         workload, old_ones = _on_placeholders(layer)
         self.profile = Profile({var: profile[var] for var in workload.size_variables})
         self._workload: Workload | None = workload.at(self.profile.opt)
-        self._values = workload.constant_values
         self.tensors = [old_ones[tensor] for tensor in workload.args]
         self.inputs = self.tensors[: len(workload.inputs)]
+        self._constants = [old_ones.get(tensor, tensor) for tensor in workload.constants]
+        self.is_general = self.key is not self and not any(
+            isinstance(x.op, _Watched) and x.op.was_read for x in old_ones
+        )
+        """Whether its formulas and its key would be the same with other constants."""
+
+    def repeated_as(self, layer: fusion.FusedLayer) -> DeclaredLayer:
+        """Another layer with the same `wiring`, if this one `is_general`."""
+        own, repeat = dict(zip(_tensors(self.layer), _tensors(layer), strict=True)), copy.copy(self)
+        repeat.layer, repeat._workload = layer, None
+        repeat.tensors, repeat.inputs, repeat._constants = (
+            [own.get(x, x) for x in old] for old in (self.tensors, self.inputs, self._constants)
+        )
+        return repeat
 
     @property
     def workload(self) -> Workload:
@@ -77,7 +93,7 @@ class DeclaredLayer:
         if self._workload and variant.declared.outputs == self._workload.outputs:
             return variant.workload.constant_values
         if variant.is_as_declared:
-            return self._values
+            return [cast(ConstantOp, x.op).value for x in self._constants]
         tactics = [(choice.tactic, choice.formats) for choice in variant.stored.choices]
         return Workload(with_tactics(self.workload.outputs, tactics)).constant_values
 
@@ -86,9 +102,41 @@ class DeclaredLayer:
         return dict(zip(other.size_variables, self.profile, strict=True))
 
 
+def wiring(layer: fusion.FusedLayer) -> Hashable:
+    """Equal for layers that apply the same operators in the same way, to tensors that are alike."""
+    operators = [x.operator.identity for x in layer.nodes if isinstance(x.operator, BuiltIn)]
+    if len(operators) < len(layer.nodes):
+        return layer
+    numbers = {x: n for n, x in enumerate(_tensors(layer))}
+    kinds = [(x.extents, x.dtype, isinstance(x.op, ConstantOp)) for x in numbers]
+    lists = [layer.inputs, layer.outputs, *(node.inputs for node in layer.nodes)]
+    return *operators, *kinds, *(tuple(map(numbers.get, x)) for x in lists)
+
+
+def _tensors(layer: fusion.FusedLayer) -> list[Tensor]:
+    return list(dict.fromkeys(x for node in layer.nodes for x in (*node.inputs, *node.outputs)))
+
+
+class _Watched(ConstantOp):
+    """A constant that tells whether a declaration has depended on its values."""
+
+    was_read = False
+
+    def __init__(self, constant: Tensor) -> None:
+        self.name, self._value = constant.op.name, cast(ConstantOp, constant.op).value
+        self.outputs = (Tensor(self, constant.extents, constant.dtype, constant.name),)
+
+    @property
+    def value(self) -> Array:  # type: ignore[override]
+        self.was_read = True
+        return self._value
+
+
 def _on_placeholders(layer: fusion.FusedLayer) -> tuple[Workload, dict[Tensor, Tensor]]:
     """Also the graph's tensor for each of the new ones."""
     new = {x: placeholder(x.shape, x.dtype, x.name) for x in layer.inputs}
+    constants = (x for node in layer.nodes for x in node.inputs if isinstance(x.op, ConstantOp))
+    new |= {x: _Watched(x).output(0) for x in constants}
     for node in layer.nodes:
         new |= node.redeclared(new)
     return Workload([new[x] for x in layer.outputs]), {x: old for old, x in new.items()}

@@ -12,7 +12,7 @@ import functools
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import NamedTuple, cast
 
-from schedules.schedule import graph_of
+from schedules.schedule import Schedule, graph_of
 from targets.parameter import stored_constants
 from targets.target import parse_target
 from te.arith import ONE, Index, product
@@ -30,12 +30,13 @@ from tuner.network.graph import fusion
 from tuner.network.graph.graph import Node
 from tuner.network.guesses import CHANNELS_LAST
 from tuner.network.joins import Starts, joins_among, starts_in
-from tuner.network.layers import DeclaredLayer, LayerTask
+from tuner.network.layers import DeclaredLayer, LayerTask, wiring
 from tuner.network.prices import LayerPrices
 from tuner.network.program import EngineProgram, Layer, LayerCall, LayerKernel, Part
 from tuner.options import Options
 from tuner.records.database import Database
 from tuner.space.roofline import copy_seconds
+from tuner.variants import Variant
 
 Stored = tuple[Tensor, str]
 Assigned = list[tuple[DeclaredLayer | Tensor, Assignment]]
@@ -92,6 +93,7 @@ class Planner:
         self._profile = profile
         self._options, self._device = options, parse_target(options.target)
         self._prices: dict[Hashable, LayerPrices] = {}
+        self._general: dict[Hashable, DeclaredLayer] = {}
         self._layers = list(map(self._declared, layers))
         self._callers = dict(arguments)
         self._caches = set(caches)
@@ -113,7 +115,11 @@ class Planner:
                 prices.estimate(formats, database)
 
     def _declared(self, layer: fusion.FusedLayer) -> DeclaredLayer:
+        if first := self._general.get(wires := wiring(layer)):
+            return first.repeated_as(layer)
         declared = DeclaredLayer(layer, self._profile)
+        if declared.is_general:
+            self._general[wires] = declared
         if declared.key in self._prices:
             declared.forget_formulas()
         else:
@@ -187,7 +193,10 @@ class Planner:
             sizes = declared.sizes(variant.declared)
             return LayerKernel(code, constants, buffers, sizes, step.profile_of(task))
 
-        calls = [LayerCall(_described(x), [kernel(x, y) for y in x.tasks]) for x in plan.steps]
+        source = functools.cache(Variant.source)
+        calls = [
+            LayerCall(_described(x, source), [kernel(x, y) for y in x.tasks]) for x in plan.steps
+        ]
         parts = {
             numbers.setdefault(x, len(numbers)): Part(numbers.setdefault(y, len(numbers)), start)
             for x, (y, start) in plan.parts.items()
@@ -229,7 +238,7 @@ def _copying(tensor: Tensor) -> fusion.FusedLayer:
     return fusion.FusedLayer([Node(None, [tensor], (copy,))], [tensor], [copy])
 
 
-def _described(step: PlannedLayer) -> Layer:
+def _described(step: PlannedLayer, source: Callable[[Variant, Schedule], str]) -> Layer:
     variant, _, code = (lookup := step.tasks[0].lookup).best_or_default()
     count, stored = len(step.declared.inputs), variant.stored
     formats, (result, _) = tuple(name for _, name in step.buffers), step.buffers[count]
@@ -243,5 +252,5 @@ def _described(step: PlannedLayer) -> Layer:
         ", ".join(x.tactic_name or str(x.tactic) for x in stored.choices if x.tactic),
         lookup.winner is not None,
         (Reformat(result.name, *formats),) if step.is_reformat else stored.reformats,
-        variant.source(code.schedule),
+        source(variant, code.schedule),
     )

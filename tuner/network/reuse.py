@@ -16,14 +16,13 @@ import hashlib
 import os
 import time
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from targets import cache
+from targets import cache, host
 from targets.output import Sources
 from targets.target import parse_target
 from te.errors import TilewrightError
@@ -51,8 +50,7 @@ class Reuse:
                 records = database.fingerprint(device)
             asked = repr(arguments), options.algorithms, options.target
             self._key = [_size(model), asked, device, device.code_key, records, version("onnx")]
-            self._digest = (thread := ThreadPoolExecutor(1)).submit(_digest, model)
-            thread.shutdown(wait=False)
+            self._digest = host.Background(partial(_digest, model))
 
     def engine(self) -> Engine | None:
         """The one that was kept, if there is one and it is sound."""

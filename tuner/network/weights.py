@@ -10,12 +10,15 @@ from __future__ import annotations
 
 import functools
 import zlib
-from collections import defaultdict
-from collections.abc import Hashable
+from collections import defaultdict, deque
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from dataclasses import replace
+from itertools import islice
 
 import numpy as np
 
+from targets import host
 from targets.compilation import Compilation
 from targets.device import Device
 from te.arith import Var
@@ -30,6 +33,9 @@ DROPPED = np.zeros(0, np.uint8)
 _SAMPLED_BYTES, _COMPARED_BYTES = 4096, 1 << 20
 # What a layer's further kernel may hold for itself: this part of the first's weights, or this much.
 _UNSHARED_PART, _UNSHARED_BYTES = 1 / 16, 1 << 15
+_MOST_THREADS = 8
+
+Packing = Callable[[], list[Array] | None]
 
 
 class Weights:
@@ -42,22 +48,24 @@ class Weights:
         self._arrays: dict[Hashable, list[Array]] = defaultdict(list)
 
     def packed(self, program: EngineProgram) -> EngineProgram:
-        return replace(program, calls=list(map(self._packed_once, program.calls)))
+        """Most of the time goes to the system, for fresh pages. Threads share that out too."""
+        jobs = list(map(self._packing, program.kernels))
+        threads = min(host.usable_cores(), _MOST_THREADS)
+        with ThreadPoolExecutor(threads) as pool:
+            results = _in_order(pool, jobs, ahead=2 * threads)
+            kernels = map(self._packed, program.kernels, results)
+            calls = [_sharing(x, list(islice(kernels, len(x.kernels)))) for x in program.calls]
+        return replace(program, calls=calls)
 
-    def _packed_once(self, call: LayerCall) -> LayerCall:
-        first, *others = map(self._packed, call.kernels)
-        held = _on_device(first)
+    def _packing(self, kernel: LayerKernel) -> Packing:
+        if kernel.precomputed is not None or not (precompute := self._precomputer(kernel.code)):
+            return lambda: None
+        return functools.partial(precompute, kernel.constants)
 
-        def shares_them(kernel: LayerKernel) -> bool:
-            own = sum(size for x, size in _on_device(kernel).items() if x not in held)
-            return own <= max(_UNSHARED_PART * sum(held.values()), _UNSHARED_BYTES)
-
-        return call._replace(kernels=[first, *filter(shares_them, others)])
-
-    def _packed(self, kernel: LayerKernel) -> LayerKernel:
-        code, constants = kernel.code, kernel.constants
-        if kernel.precomputed is not None or not (precompute := self._precomputer(code)):
+    def _packed(self, kernel: LayerKernel, precomputed: list[Array] | None) -> LayerKernel:
+        if precomputed is None:
             return kernel
+        code, constants = kernel.code, kernel.constants
         stripped, renamed = self._stripped(code)
         return kernel._replace(
             code=stripped,
@@ -66,7 +74,7 @@ class Weights:
                 for n, x in enumerate(constants)
             ],
             sizes={renamed[var]: size for var, size in kernel.sizes.items()},
-            precomputed=list(map(self._shared, precompute(list(map(_aligned, constants))))),
+            precomputed=list(map(self._shared, precomputed)),
         )
 
     def _shared(self, array: Array) -> Array:
@@ -82,8 +90,27 @@ class Weights:
         return data
 
 
-def _aligned(array: Array) -> Array:
-    return array if array.flags.aligned else array.copy()
+def _in_order(pool: Executor, jobs: Iterable[Packing], ahead: int) -> Iterator[list[Array] | None]:
+    """Unlike `pool.map`, it holds few results at a time. Many turn out to be copies of others."""
+    begun = deque[Future[list[Array] | None]]()
+    for job in jobs:
+        begun.append(pool.submit(job))
+        if len(begun) > ahead:
+            yield begun.popleft().result()
+    while begun:
+        yield begun.popleft().result()
+
+
+def _sharing(call: LayerCall, kernels: Sequence[LayerKernel]) -> LayerCall:
+    """With the first of these, and those that share its weights."""
+    first, *others = kernels
+    held = _on_device(first)
+
+    def shares_them(kernel: LayerKernel) -> bool:
+        own = sum(size for x, size in _on_device(kernel).items() if x not in held)
+        return own <= max(_UNSHARED_PART * sum(held.values()), _UNSHARED_BYTES)
+
+    return call._replace(kernels=[first, *filter(shares_them, others)])
 
 
 def _is_borrowed(array: Array) -> bool:

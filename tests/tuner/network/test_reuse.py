@@ -16,7 +16,7 @@ from targets.llvm import jit
 from tests.tuner.common import assert_multiplies, matmul
 from tests.tuner.network.common import assert_agrees, model_of, normal, small_network
 from tuner import variants
-from tuner.network import ahead, compiler
+from tuner.network import ahead, compiler, storage
 
 X = {"x": normal(2, 8)}
 
@@ -105,6 +105,16 @@ def test_a_damaged_engine_is_compiled_again(reads):
         engine.write_bytes(damaged)
         assert_agrees(tuner.compile_model(dense()), dense(), X)
         assert len(reads) == count
+
+
+def test_a_large_engine_is_kept_while_the_caller_goes_on(reads, monkeypatch):
+    monkeypatch.setattr(cache, "_BACKGROUND_BYTES", 0)
+    write, returned = storage.write_in_place, threading.Event()
+    monkeypatch.setattr(storage, "write_in_place", lambda *x: returned.wait(60) and write(*x))
+    tuner.compile_model(dense())
+    threading.Timer(0.1, returned.set).start()
+    assert_agrees(tuner.compile_model(dense()), dense(), X)
+    assert len(reads) == 1
 
 
 def test_an_engine_outlives_its_entry():

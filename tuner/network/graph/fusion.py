@@ -27,6 +27,7 @@ from te.lang.expr import Axis, nodes
 from te.lang.shapes import Sizes
 from te.lang.tensor import ComputeOp, ConstantOp, PlaceholderOp, Read, Tensor
 from te.operator.definition import overrides
+from te.operator.repeats import original_of
 from te.ops.base import BuiltIn
 from te.walk import postorder
 from tuner.network.graph.constants import value_of
@@ -59,12 +60,12 @@ class FusedLayer:
 
 def kind_of(node: Node) -> Kind:
     ops = [op for op in node.operations if not isinstance(op, ConstantOp | PlaceholderOp)]
-    computes, operator = [op for op in ops if isinstance(op, ComputeOp)], node.operator
+    computes, operator = [original_of(op) for op in ops if isinstance(op, ComputeOp)], node.operator
     is_own = operator and not isinstance(operator, BuiltIn)
     members = ("tactics", "supports_format_combination")
     if operator and is_own and any(overrides(operator, member) for member in members):
         return Kind.OPAQUE
-    return max(map(_kind_of_formula, computes)) if computes == ops else Kind.OPAQUE
+    return max(map(_kind_of_formula, computes)) if len(computes) == len(ops) else Kind.OPAQUE
 
 
 def _kind_of_formula(op: ComputeOp) -> Kind:
@@ -179,7 +180,8 @@ class _Fusion:
         """Not if it has windows: blocks of rows would overlap."""
         if self._kinds[node] is Kind.OPAQUE:
             return False
-        reads = (x for op in node.operations if isinstance(op, ComputeOp) for x in op.reads)
+        computes = (original_of(op) for op in node.operations if isinstance(op, ComputeOp))
+        reads = (x for op in computes for x in op.reads)
         for index in (index for read in reads for index in read.operands):
             axes = (x for x in nodes([index]) if isinstance(x, Axis) and x.extent != ONE)
             if len({axis.is_reduction for axis in axes}) > 1:

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any
 
 from te.lang.tensor import ConstantOp, Operation, PlaceholderOp, ScanOp, Tensor
@@ -17,6 +18,8 @@ from te.operator.graph import copy_of, reached_without, rewired
 from te.operator.operator import Operator
 from te.ops.base import BuiltIn
 from te.walk import postorder
+
+_wrapped = attrgetter("__wrapped__")
 
 
 @dataclass(eq=False)
@@ -29,6 +32,7 @@ class Node:
 
     def __post_init__(self) -> None:
         self._declared = tuple(self.inputs)
+        self._function = self.operator.function if isinstance(self.operator, BuiltIn) else None
 
     @property
     def name(self) -> str:
@@ -41,9 +45,7 @@ class Node:
 
     def is_a(self, *functions: Callable[..., Any]) -> bool:
         """Whether one of these functions of the library made it."""
-        return isinstance(self.operator, BuiltIn) and any(
-            self.operator.function is vars(function)["__wrapped__"] for function in functions
-        )
+        return self._function in map(_wrapped, functions)
 
     def __getitem__(self, attribute: str) -> Any:
         assert self.operator
@@ -76,12 +78,20 @@ class ModelGraph:
         self._adopt(self.outputs)
 
     @property
+    def outputs(self) -> Sequence[Tensor]:
+        return self._outputs
+
+    @outputs.setter
+    def outputs(self, tensors: Sequence[Tensor]) -> None:
+        self._outputs, self._returned = tensors, set(tensors)
+
+    @property
     def nodes(self) -> list[Node]:
         """Producers first."""
         return postorder(self._sources(self.outputs), lambda node: self._sources(node.inputs))
 
     def __contains__(self, node: Node) -> bool:
-        return any(self._producers.get(tensor) is node for tensor in node.outputs)
+        return node in map(self._producers.get, node.outputs)
 
     def producer(self, tensor: Tensor, *functions: Callable[..., Any]) -> Node | None:
         """The node that computes a tensor; given functions of the library, only one of those."""
@@ -90,15 +100,16 @@ class ModelGraph:
 
     def exclusive(self, tensor: Tensor, *functions: Callable[..., Any]) -> Node | None:
         """Its producer, if that serves just one node and not the caller."""
-        node = self.producer(tensor, *functions)
-        is_alone = len(self.users(tensor)) == 1 and tensor not in self.outputs
-        return node if node and is_alone and self.used(node) == [tensor] else None
+        if not (node := self.producer(tensor, *functions)):
+            return None
+        is_alone = len(self._users[tensor]) == 1 and tensor not in self._returned
+        return node if is_alone and self.used(node) == [tensor] else None
 
     def users(self, tensor: Tensor) -> list[Node]:
         return list(self._users.get(tensor, ()))
 
     def used(self, node: Node) -> list[Tensor]:
-        return [x for x in node.outputs if self._users.get(x) or x in self.outputs]
+        return [x for x in node.outputs if self._users.get(x) or x in self._returned]
 
     def replace(self, replacements: Mapping[Tensor, Tensor]) -> list[Node]:
         """Use other tensors for these, and drop what is then dead. Returns the nodes affected."""
@@ -125,10 +136,12 @@ class ModelGraph:
 
     def separate_outputs(self) -> None:
         """Afterwards each output is computed, and is no other output."""
-        for n, tensor in enumerate(self.outputs):
-            if tensor not in self._producers or tensor in self.outputs[:n]:
-                self.outputs[n] = copy_of(tensor, tensor.name)
-                self._adopt([self.outputs[n]])
+        separate: dict[Tensor, None] = {}
+        for tensor in self.outputs:
+            is_own = tensor in self._producers and tensor not in separate
+            separate[tensor if is_own else copy_of(tensor, tensor.name)] = None
+        self._adopt(separate)
+        self.outputs = list(separate)
 
     def _drop_unused(self, tensors: Iterable[Tensor]) -> list[Node]:
         """Their producers and all behind those, as far as they are dead. Returns nodes affected."""

@@ -14,14 +14,10 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import numpy as np
-
-from te.lang.expr import Expr
-from te.lang.indexing import as_index
 from te.lang.tensor import Tensor
-from te.ops.base import BuiltIn
+from te.ops.base import BuiltIn, hashable
 from tuner.network.graph import arithmetic, movement, quantized
 from tuner.network.graph.constants import folded, value_of
 from tuner.network.graph.graph import ModelGraph, Node
@@ -136,16 +132,4 @@ def _identity(node: Node) -> Hashable:
     inputs = [
         x if value is None or value.nbytes > _COMPARED_BYTES else value for x, value in values
     ]
-    return operator.function, operator.roles, _hashable([*operator.settings.items(), *inputs])
-
-
-def _hashable(value: Any) -> Hashable:
-    if isinstance(value, list | tuple):
-        return tuple(map(_hashable, value))
-    if isinstance(value, np.ndarray):
-        return value.dtype, value.shape, value.tobytes()
-    if isinstance(value, Tensor):
-        return id(value)
-    # 1, 1.0 and True are equal, and so are 0.0 and -0.0.
-    is_number = isinstance(value, int | float)
-    return as_index(value) if isinstance(value, Expr) else repr(value) if is_number else value
+    return operator.identity, hashable(inputs)

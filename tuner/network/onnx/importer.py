@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequenc
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
-from operator import is_
+from itertools import chain, repeat
 from typing import Any, NamedTuple
 
 from te.errors import ModelError, TilewrightError, UnsupportedError
@@ -26,8 +26,9 @@ from te.lang.profiles import profile_of
 from te.lang.shapes import size_variables
 from te.lang.tensor import ComputeOp, Tensor
 from te.operator.operator import Operator
+from te.operator.repeats import sharing_formulas
 from tuner.network.flow.builder import Flow
-from tuner.network.graph.constants import folded, value_of
+from tuner.network.graph.constants import folded
 from tuner.network.graph.quantized import is_quantized_table
 from tuner.network.onnx import operators, protos, schemas  # noqa: F401 (for the converters)
 from tuner.network.onnx.few_bits import FewBits
@@ -41,6 +42,7 @@ from tuner.network.onnx.messages import (
     NodeProto,
     TypeProto,
 )
+from tuner.network.onnx.numbering import ValueNumbering
 from tuner.network.onnx.precision import Precision, Tensors
 from tuner.network.onnx.registry import (
     CONVERTERS,
@@ -117,7 +119,8 @@ def import_model(
     else:
         importer.relations = Relations([profile_of(declared, profile) for profile in profiles])
     try:
-        outputs = importer.model(graph, given, opsets)
+        with sharing_formulas():
+            outputs = importer.model(graph, given, opsets)
     except UnicodeDecodeError as error:
         raise ModelError(f"the model is damaged: a name is not text ({error})") from None
     for value, output in zip(graph.output, outputs, strict=True):
@@ -200,8 +203,7 @@ class _Importer:
         self._examples = examples
         self._precision = Precision()
         self._unsupported: dict[str, dict[str, None]] = defaultdict(dict)  # where each is needed
-        # For each node of the main graph, its inputs and results from an earlier attempt.
-        self._earlier: dict[tuple[str, ...], tuple[Tensors, Tensors]] = {}
+        self._numbering = ValueNumbering()
 
     @contextmanager
     def noting(self, place: str) -> Iterator[None]:
@@ -236,8 +238,7 @@ class _Importer:
                     return self.graph(graph, scope, self._weights)
             except Learned as learned:
                 if learned.is_fact or not self.flow.is_empty:
-                    entries = self._earlier.items()
-                    self._earlier = {k: x for k, x in entries if all(map(_is_constant, x[1]))}
+                    self._numbering.keep_only_constants()
             weights = {x.name: y for x in graph.initializer if (y := scope.values[x.name])}
             self._unsupported = copy.deepcopy(unsupported)
             for name, x in inputs.items():
@@ -258,7 +259,9 @@ class _Importer:
         for sparse in graph.sparse_initializer:
             own[sparse.values.name] = None
             self._unsupported["a sparse tensor"][f"initializer '{sparse.values.name}'"] = None
-        for name in (name for node in graph.node for name in node.output if name and name in own):
+        for name in (
+            name for node in graph.node for name in node.output[:] if name and name in own
+        ):
             raise ModelError(f"'{name}' is computed by a node, but is an input or an initializer")
         results = self._body(graph.node, [value.name for value in graph.output], scope)
         for value, result in zip(graph.output, results, strict=True):
@@ -274,44 +277,47 @@ class _Importer:
     def _body(
         self, nodes: Sequence[NodeProto], outputs: Sequence[str], scope: _Scope
     ) -> list[Tensor | None]:
-        for declared, unused in protos.needed(protos.in_order(nodes), outputs):
+        for declared, unused in protos.needed(nodes, outputs):
             node = protos.without(declared, unused | scope.absent)
-            place = scope.caller or protos.label(node)
-            results: Sequence[Tensor | None] = [None] * len(node.output)
+            place, names = scope.caller or protos.label(node), node.output[:]
+            results: Tensors = [None] * len(names)
             with self.noting(place):
-                results = self._remembered(node, declared.output, scope, place) or results
-            if any(node.output[len(results) :]):
+                results = self._remembered(node, declared.output[:], scope, place) or results
+            if any(names[len(results) :]):
                 self._unsupported[f"output {len(results)} of {node.op_type}"][place] = None
-            for name, tensor in zip(
-                node.output, [*results, *[None] * len(node.output)], strict=False
-            ):
-                if tensor is not None and isinstance(tensor.op, ComputeOp) and not scope.caller:
-                    tensor.name = self._precision.unrounded(tensor).name = name
-                scope.values[name] = tensor
+            scope.values.update(zip(names, chain(results, repeat(None)), strict=False))
         return [self._read(name, scope, "an output") for name in outputs]
 
     def _remembered(
         self, node: NodeProto, outputs: Sequence[str], scope: _Scope, place: str
     ) -> Tensors | None:
-        """A node whose inputs are those of an earlier attempt has the same results."""
-        inputs = [scope.values.get(name) for name in protos.reads(node)]
-        is_main, key = not scope.caller and isinstance(scope.values, dict), tuple(outputs)
-        is_plain = is_main and not any(x.type == AttributeProto.GRAPH for x in node.attribute)
-        if is_plain and key in self._earlier and all(map(is_, self._earlier[key][0], inputs)):
-            return self._earlier[key][1]
+        """A node of the main graph may be like an earlier one, or be met again in a new attempt."""
+        key = None
+        if not scope.caller and isinstance(scope.values, dict):
+            inputs = [scope.values.get(name) for name in node.input[:]]
+            key = self._numbering.key(node, outputs, inputs, self._is_pure(node), self.flow)
+            if known := self._numbering.results(key):
+                return known
         self.relations.place = place
         steps = len(self.flow.steps)
-        results = self._node(node, outputs, scope, place)
-        for extent in (n for x in results or () if isinstance(x, Tensor) for n in x.extents):
+        if not (results := self._node(node, outputs, scope, place)):
+            return None
+        for extent in (n for x in results if isinstance(x, Tensor) for n in x.extents):
             self.relations.expect_extent(extent)
-        if (
-            is_plain
-            and results
-            and len(self.flow.steps) == steps
-            and all(x for x, name in zip(results, node.output, strict=False) if name)
-        ):
-            self._earlier[key] = inputs, results
+        named = list(zip(node.output[:], results, strict=False))
+        for name, tensor in named:
+            if tensor is not None and isinstance(tensor.op, ComputeOp) and not scope.caller:
+                tensor.name = self._precision.unrounded(tensor).name = name
+        if key and len(self.flow.steps) == steps and all(x for name, x in named if name):
+            return self._numbering.add(key, results)
         return results
+
+    def _is_pure(self, node: NodeProto) -> bool:
+        """Whether its results surely follow from its attributes and its inputs."""
+        converter = None if _domain(node.domain) else CONVERTERS.get(node.op_type)
+        is_own = (node.domain, node.op_type, node.overload) in self._functions
+        is_standard = not is_own and node.op_type not in self._custom
+        return bool(is_standard and converter and "seed" not in converter.parameters)
 
     def _read(self, name: str, scope: _Scope, reader: str) -> Tensor | None:
         if name not in scope.values:
@@ -488,10 +494,6 @@ class _Importer:
             if tensor is None
             else static_value(tensor, self.relations, self._examples, self.specialized)
         )
-
-
-def _is_constant(tensor: Tensor | None) -> bool:
-    return value_of(tensor) is not None
 
 
 def _domain(name: str) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import graphlib
 import os
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -52,8 +52,13 @@ def load(source: Any) -> Loaded:
     path = Path(source) if isinstance(source, str | os.PathLike) else None
     what, weights = path or "the model", dict[int, memoryview]()
     try:
-        if not isinstance(model := tensors.contents(path) if path else source, ModelProto):
-            rest, weights = wire.without_weights(memoryview(model))
+        if isinstance(source, ModelProto):
+            model = source
+        else:
+            data = (
+                memoryview(source) if isinstance(source, bytes) else tensors.contents(Path(source))
+            )
+            rest, weights = wire.without_weights(data)
             model = ModelProto.FromString(bytes(rest))
     except OSError as error:
         raise ModelError(f"cannot read {what}: {error.strerror}") from None
@@ -97,46 +102,48 @@ def label(node: NodeProto) -> str:
     return f"{node.op_type} node {named}"
 
 
-def in_order(nodes: Sequence[NodeProto]) -> list[NodeProto]:
-    """Producers first. ONNX asks for that order, but tools that edit graphs do not keep it."""
+def needed(nodes: Sequence[NodeProto], outputs: Sequence[str]) -> list[tuple[NodeProto, set[str]]]:
+    """Each node that is not dead, with those of its outputs that are. Producers come first.
+
+    ONNX asks for that order, but tools that edit graphs do not keep it.
+    """
+    nodes = list(nodes)
+    read, written = list(map(reads, nodes)), [node.output[:] for node in nodes]
     producers: dict[str, int] = {}
-    for n, node in enumerate(nodes):
-        for name in filter(None, node.output):
+    for n, names in enumerate(written):
+        for name in filter(None, names):
             if producers.setdefault(name, n) != n:
-                raise ModelError(f"'{name}' is computed twice, the second time by {label(node)}")
-    needs = {
-        n: [producers[x] for x in reads(node) if x in producers] for n, node in enumerate(nodes)
-    }
+                raise ModelError(
+                    f"'{name}' is computed twice, the second time by {label(nodes[n])}"
+                )
+    needs = {n: [producers[x] for x in names if x in producers] for n, names in enumerate(read)}
     try:
-        return [nodes[n] for n in graphlib.TopologicalSorter(needs).static_order()]
+        order = list(graphlib.TopologicalSorter(needs).static_order())
     except graphlib.CycleError as error:
         cycle = " -> ".join(label(nodes[n]) for n in error.args[1][:10])
         raise ModelError(f"the graph has a cycle: {cycle}") from None
-
-
-def reads(node: NodeProto) -> Iterator[str]:
-    """A subgraph may read any value around it, unless it has one of its own by that name."""
-    yield from node.input
-    for graph in (x.g for x in node.attribute if x.type == AttributeProto.GRAPH):
-        own = {x.name for x in graph.input} | {x.name for x in graph.initializer}
-        own.update(name for inner in graph.node for name in inner.output)
-        read = [*(x for inner in graph.node for x in reads(inner)), *(x.name for x in graph.output)]
-        yield from (name for name in read if name not in own)
-
-
-def needed(nodes: Sequence[NodeProto], outputs: Sequence[str]) -> list[tuple[NodeProto, set[str]]]:
-    """Each node that is not dead, with those of its outputs that are. Neither need be supported."""
     wanted, kept = set(outputs), []
-    for node in reversed(nodes):
-        if wanted.intersection(filter(None, node.output)):
-            kept.append((node, set(node.output) - wanted))
-            wanted.update(reads(node))
+    for n in reversed(order):
+        if not wanted.isdisjoint(filter(None, written[n])):
+            kept.append((nodes[n], set(written[n]) - wanted))
+            wanted.update(read[n])
     return kept[::-1]
 
 
-def without(node: NodeProto, absent: Collection[str]) -> NodeProto:
+def reads(node: NodeProto) -> list[str]:
+    """A subgraph may read any value around it, unless it has one of its own by that name."""
+    names: list[str] = node.input[:]
+    for graph in [x.g for x in node.attribute[:] if x.type == AttributeProto.GRAPH]:
+        own = {x.name for x in graph.input} | {x.name for x in graph.initializer}
+        own.update(name for inner in graph.node for name in inner.output)
+        read = [*(x for inner in graph.node for x in reads(inner)), *(x.name for x in graph.output)]
+        names += [name for name in read if name not in own]
+    return names
+
+
+def without(node: NodeProto, absent: Set[str]) -> NodeProto:
     """The node, with these of its inputs and outputs left out."""
-    if not any(name in absent for name in (*node.input, *node.output)):
+    if not absent or absent.isdisjoint([*node.input, *node.output]):
         return node
     copy = NodeProto()
     copy.CopyFrom(node)

@@ -86,10 +86,13 @@ def static_value(
 
 def fixed_extents(tensor: Tensor, relations: Relations) -> list[Tensor] | None:
     """As a constant, a part of a symbolic shape that is fixed, such as the width of a head."""
-    if not (isinstance(op := tensor.op, ComputeOp) and op.is_copy and len(op.reads) == 1):
+    op = tensor.op
+    if not (
+        tensor.dtype == "int64" and isinstance(op, ComputeOp) and op.is_copy and len(op.reads) == 1
+    ):
         return None
     shape = op.reads[0].tensor
-    is_shape = shape.dtype == "int64" and isinstance(shape.op, ComputeOp) and not shape.op.reads
+    is_shape = isinstance(shape.op, ComputeOp) and not shape.op.reads
     if not is_shape or math.prod(x.high for x in tensor.extents) > _MOST_TERMS:
         return None
     with contextlib.suppress(UnsupportedError):

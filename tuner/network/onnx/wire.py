@@ -65,6 +65,8 @@ def _edited(message: memoryview, number: int, edit: Callable[[memoryview], bytes
 
 def _varint_at(data: memoryview, at: int) -> tuple[int, int]:
     """A number, and where it ends. Each byte has 7 bits of it, and says whether more follow."""
+    if (number := data[at]) < 0x80:
+        return number, at + 1
     number = 0
     for n in range(_LONGEST_VARINT):
         number |= ((byte := data[at + n]) & 0x7F) << 7 * n

@@ -34,8 +34,12 @@ def cache_read(
     readers: Sequence[StageState],
     reads: Sequence[int] | None = None,
 ) -> StageState:
-    for reader in readers:
-        if not isinstance(reader.op, ComputeOp) or tensor not in reader.op.input_tensors:
+    formulas = {reader: reader.op for reader in readers}
+    for reader, op in formulas.items():
+        if isinstance(op, ComputeOp) and tensor not in op.input_tensors and reads is None:
+            body = _through_inlined(graph, op.body, graph.producer(tensor))
+            formulas[reader] = op = ComputeOp(op.name, op.axis, body)
+        if not isinstance(op, ComputeOp) or tensor not in op.input_tensors:
             raise ScheduleError(
                 f"cannot cache '{tensor.name}' for '{reader.name}': that has no formula that reads "
                 f"it directly. It reads {[x.name for x in reader.op.input_tensors]}."
@@ -43,8 +47,8 @@ def cache_read(
     chosen = None if reads is None else _chosen_reads(tensor, readers, reads)
     cache = graph.add(copy_of(tensor, f"{tensor.name}.{scope}").op)
     cache.scope = scope
-    for reader in readers:
-        graph.set_formula(reader, rewired(reader.op, {tensor: cache.outputs[0]}, chosen))
+    for reader, op in formulas.items():
+        graph.set_formula(reader, rewired(op, {tensor: cache.outputs[0]}, chosen))
     return cache
 
 

@@ -101,20 +101,21 @@ class Schedule:
         Args:
             tensor: The tensor to copy.
             scope: The memory of the copy, as for `Stage.set_scope`.
-            readers: The tensors or operations that are to read the copy.
+            readers: The tensors or operations that are to read the copy. One that reads the tensor
+                only through inlined stages takes their formulas into its own.
             reads: Which of one reader's reads are to use the copy, if not all. Its distinct reads,
                 of any tensor, are numbered from 0 as they are written: in `A[i, k] * A[j, k]`,
                 `[1]` is `A[j, k]`. A read inside an index comes before the one that it indexes.
             axes: In place of `reads`: for each dimension of the copy, the axes of one reader that
                 it counts through. The copy then has an element for each of their values, from the
-                one read that needs no other axis, even if it is made through inlined stages. For
-                `X[i + r, c]`, `[[i], [r, c]]` gives the matrix that makes a convolution a product.
+                one read that needs no other axis. For `X[i + r, c]`, `[[i], [r, c]]` gives the
+                matrix that makes a convolution a product.
 
         Returns:
             The copy.
 
         Raises:
-            ScheduleError: If there are no readers, if one does not read the tensor directly, if
+            ScheduleError: If there are no readers, if one does not read the tensor, if
                 `reads` or `axes` do not pick reads of the tensor in one reader, if a read by `axes`
                 needs a guard, or if the scope is unknown.
 
@@ -262,7 +263,9 @@ class Schedule:
         result: Tensor = self._record("factor_scan", [state.outputs[0], length], carries)
         return result
 
-    def merge_online(self, tensor: Tensor, block: int) -> tuple[Tensor, ...]:
+    def merge_online(
+        self, tensor: Tensor, block: int, weights: str | None = None
+    ) -> tuple[Tensor, ...]:
         """Take a maximum, and the sums of `exp(x - maximum)` that follow it, in one pass of blocks.
 
         ```text
@@ -284,13 +287,20 @@ class Schedule:
         Args:
             tensor: A result of such sums. The maximum is the last one that it depends on.
             block: How many terms a block has. It need not divide their number.
+            weights: A dtype, to make each sum a plain product of matrices, which tests no mask that
+                only makes powers 0. With `"float16"` or `"bfloat16"`, a sum whose other factor has
+                that dtype takes its powers in it too, as tensor cores need: in up to three pieces
+                along one more reduce axis, so that they lose no precision that the formula keeps.
+                An infinite factor may then give NaN.
 
         Returns:
-            The partial results of a block: its maximum, its powers, and then each of its sums.
+            The partial results of a block: its maximum, its powers, and then each of its sums,
+            after its 16-bit weights if it has any.
 
         Raises:
-            ScheduleError: If the formulas are not of this form, in float32 or float64, or if their
-                reductions are scheduled already. The message says which stage stands in the way.
+            ScheduleError: If the formulas are not of this form, if `weights` does not suit them,
+                or if their reductions are scheduled already. The message says which stage stands
+                in the way.
 
         Examples:
             >>> X, k = te.placeholder((4, 1000), name="X"), te.reduce_axis((0, 1000), name="k")
@@ -310,8 +320,11 @@ class Schedule:
                 f"cannot merge '{state.name}' online: block must be a whole number from 1 to "
                 f"2**31 - 1, not {block!r}."
             )
-        partials = tuple(x.outputs[0] for x in online.merge_online(self._graph, state, block))
-        self._steps.append(Step("merge_online", None, [state.outputs[0], block], {}, partials))
+        stages = online.merge_online(self._graph, state, block, weights)
+        partials, given = tuple(x.outputs[0] for x in stages), [] if weights is None else [weights]
+        self._steps.append(
+            Step("merge_online", None, [state.outputs[0], block, *given], {}, partials)
+        )
         return partials
 
     def pack_terms(

@@ -103,7 +103,7 @@ class Lookup(Generic[Compiled]):
                 return selection
             if isinstance(needed := selection.compiled.workspace_bytes, int) and needed <= limit:
                 return selection
-        hint = ". The tuner fuses across reductions only for a CPU"
+        hint = ". On a GPU, the tuner fuses across reductions only for attention"
         why = hint if variant.space.leaves_chains_unfused else ""
         why += "" if isinstance(needed, int) else ". Bound the sizes with profiles="
         raise TuningError(

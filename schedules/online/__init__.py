@@ -18,8 +18,8 @@ et al., 2022), and no more than a block of `X` ever exists. Computed side by sid
 split for decoding. The rescaling is Milakov and Gimelshein's "Online normalizer calculation for
 softmax" (2018).
 
-`masks` finds the terms that do not count, `terms` takes a sum's term apart, and `merging` writes
-the new formulas.
+`masks` finds the terms that do not count, `terms` takes a sum's term apart, `weights` cuts
+powers into 16-bit pieces, and `merging` writes the new formulas.
 """
 
 from schedules.online.merging import merge_online, nearest_maximum

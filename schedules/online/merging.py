@@ -10,6 +10,7 @@ Rescaling changes roundings and nothing else, which takes care at the edges:
 - A sum of no terms is 0, whatever factor has moved out of it.
 - Masked terms are skipped, but `0 * V[k]` is NaN if `V[k]` is not finite. So one pass finds the
   first and the last such `k`, and a result that has skipped either is NaN.
+- Terms that the formula rounds to 16 bits are left in float32.
 """
 
 from __future__ import annotations
@@ -23,7 +24,8 @@ import numpy as np
 from schedules import dataflow
 from schedules.errors import ScheduleError
 from schedules.online.masks import Limit, Masked, all_of, conjuncts, is_among, limits_of, unmasked
-from schedules.online.terms import Factor, Term, Total, term_of
+from schedules.online.terms import Factor, Term, Total, is_rounded, term_of, unrounded, widened
+from schedules.online.weights import Pieces, is_widened
 from schedules.state import Graph, StageState
 from te.arith import ONE, ZERO, Index, ceil_div, maximum, minimum
 from te.lang import dtypes
@@ -46,10 +48,12 @@ def nearest_maximum(graph: Graph, stage: StageState) -> StageState | None:
     return None
 
 
-def merge_online(graph: Graph, stage: StageState, block: int) -> list[StageState]:
+def merge_online(
+    graph: Graph, stage: StageState, block: int, weights: str | None = None
+) -> list[StageState]:
     """Rewrite the stage, and return the new ones that hold a block each, producers first."""
     dataflow.check_reduction_can_move(stage, "merge", "merge_online")
-    merger = _Merger(graph, stage, block)
+    merger = _Merger(graph, stage, block, weights)
     formula = merger.formula()
     added = {op: graph.add(op) for op in merger.new}
     graph.set_formula(stage, formula)
@@ -60,13 +64,17 @@ def merge_online(graph: Graph, stage: StageState, block: int) -> list[StageState
 class _Merger:
     """All formulas here are over the stage's own axes, and over `k` for the whole row."""
 
-    def __init__(self, graph: Graph, stage: StageState, block: int) -> None:
-        self.graph, self.op = graph, stage.formula
+    def __init__(self, graph: Graph, stage: StageState, block: int, weights: str | None) -> None:
+        self.graph, self.op, self.weights = graph, stage.formula, weights
         if (found := nearest_maximum(graph, stage)) is None:
             self._refuse("it depends on no maximum of floats along one axis")
         self.maximum, self.dependents = found, self._dependents(stage, found)
         [axis] = found.formula.reduce_axis
-        self.dtype, self.block = found.outputs[0].dtype, min(block, axis.extent.value or block)
+        self.dtype = dtypes.accumulator(found.outputs[0].dtype)
+        self.block = min(block, axis.extent.value or block)
+        allowed = [self.dtype, *dtypes.HALVES] if self.dtype == "float32" else [self.dtype]
+        if weights is not None and weights not in allowed:
+            self._refuse(f"its weights can be {' or '.join(allowed)}, and not {weights!r}")
         self.k = Axis(axis.name, ZERO, axis.extent, is_reduction=True)
         count = ceil_div(axis.extent, self.block)
         self.blocks = Axis(f"{axis.name}o", ZERO, count, is_reduction=True)
@@ -156,16 +164,18 @@ class _Merger:
         if self.sources:
             self._refuse(f"each of its elements reads '{op.name}' at more than one place")
         score, where = self._expanded(op, op.body[0].operands, values)
-        score, masks = unmasked(score, self.graph)
+        score, masks = unmasked(widened(score), self.graph)
         self.scores = Masked(score, conjuncts(where) + masks)
-        self._add_partial(self.largest, Op.MAX, score, self.scores.masks)
-        return self.largest
+        self._add_partial(self.largest, Op.MAX, score, self.scores.masks, [self.within])
+        self.limits.append(limits_of(self.scores.masks, self.k))
+        return self.largest.astype(op.body[0].dtype)
 
     def _sum(self, name: str, reduction: Expr) -> Expr:
         """What a sum comes to, given the totals."""
         assert isinstance(reduction, Reduce)
         is_sum = _is_plain(reduction, Op.ADD) and reduction.dtype == self.dtype
-        term = is_sum and term_of(reduction.sources[0], reduction.where, self.largest, self.k)
+        source = reduction.sources[0]
+        term = is_sum and term_of(unrounded(source), reduction.where, self.largest, self.k)
         if not term:
             self._refuse(
                 f"'{name}' is not a {self.dtype} sum of products with exp(x - {self.maximum.name})"
@@ -178,8 +188,10 @@ class _Merger:
             self._refuse(f"'{self.maximum.name}' is not the maximum of just the scores in '{name}'")
 
         total = Total(name, self.dtype)
-        skips_nan = self._add_partial_sum(total, term, zeroing)
-        result: Expr = select(self.largest == -math.inf, math.nan, total)
+        pieces = self._pieces(source, term)
+        skips_nan = self._add_partial_sum(total, term, zeroing, pieces)
+        result: Expr = total * (1 / pieces.scale) if pieces and pieces.scale != 1 else total
+        result = select(self.largest == -math.inf, math.nan, result)
         is_tested = False
         for layer in reversed(term.layers):
             if isinstance(layer, Factor) and layer.is_outer:
@@ -192,7 +204,20 @@ class _Merger:
             result = select(from_index(self.k.extent) > 0, result, 0)
         return result if skips_nan is None else select(skips_nan, math.nan, result)
 
-    def _add_partial_sum(self, total: Total, term: Term, zeroing: list[Expr]) -> Expr | None:
+    def _pieces(self, source: Expr, term: Term) -> Pieces | None:
+        """Those of its weights, if they are to have 16 bits, as their one other factor has."""
+        inner = [x for x in term.layers if isinstance(x, Factor) and not x.is_outer]
+        if self.weights not in dtypes.HALVES or [x.operation.op for x in inner] != [Op.MUL]:
+            return None
+        assert self.weights
+        if not is_widened(inner[0].other, self.weights, self.graph):
+            return None
+        rounds = is_rounded(source, self.weights, self.k)
+        return Pieces.for_results(self.weights, rounds, self.op.body)
+
+    def _add_partial_sum(
+        self, total: Total, term: Term, zeroing: list[Expr], pieces: Pieces | None
+    ) -> Expr | None:
         """Returns where the terms that it skips would have made the sum NaN, if they can.
 
         The masks outside all of a term's factors drop it. Those inside all of them, with `zeroing`,
@@ -204,6 +229,12 @@ class _Merger:
         dropping = [x for x in layers[:first] if isinstance(x, Expr)]
         value, zero = self._powers_of(term), Const(0, self.dtype)
         dropped: Expr = zero
+        axes = [self.within]
+        if pieces:
+            piece = Axis("piece", ZERO, Index.of(pieces.count), is_reduction=True)
+            axes = [piece] * (pieces.count > 1) + axes
+            weights = self._stage("weights.rf", pieces.of(value, piece), [self.blocks], axes)
+            value = weights.astype(self.dtype)
         for n, layer in reversed(list(enumerate(layers))[first:]):
             if isinstance(layer, Factor):
                 value, dropped = layer.applied_to(value), layer.applied_to(dropped)
@@ -216,9 +247,11 @@ class _Merger:
         searched = {x.var for x in nodes([is_nan]) if isinstance(x, Axis)}
         is_shared = any(x.place.loop_variables - searched for x in limits)
         limits = limits if is_shared and last - first < len(factors) else []
-        self._add_partial(
-            total, Op.ADD, value, [*dropping, *(self._holds(x, self.k) for x in limits)]
-        )
+        skipping = [self._holds(x, self.k) for x in limits]
+        # A plain product takes the terms whose powers are 0, unless it can skip their whole block.
+        tested = dropping if self.weights else [*dropping, *skipping]
+        self._add_partial(total, Op.ADD, value, tested, axes)
+        self.limits.append(limits_of([*dropping, *skipping], self.k))
         return self._skips(total.name, is_nan, limits) if limits else None
 
     def _powers_of(self, term: Term) -> Expr:
@@ -234,11 +267,12 @@ class _Merger:
             self._refuse("its sums take different powers of the scores")
         return self._powers
 
-    def _add_partial(self, total: Total, op: Op, term: Expr, masks: Sequence[Expr]) -> None:
+    def _add_partial(
+        self, total: Total, op: Op, term: Expr, masks: Sequence[Expr], axes: Sequence[Axis]
+    ) -> None:
         term, where = self._in_block(term, masks)
-        reduction = Reduce(plain_reducer(op, self.dtype), [term], [self.within], where)
+        reduction = Reduce(plain_reducer(op, self.dtype), [term], axes, where)
         self.sources[total] = self._stage(f"{total.name}.rf", reduction, [self.blocks])
-        self.limits.append(limits_of(masks, self.k))
 
     def _in_block(self, value: Expr, masks: Sequence[Expr]) -> list[Expr]:
         """A value and its condition, over `blocks` and `within` in place of `k`."""
@@ -294,7 +328,7 @@ class _Merger:
 
 def _is_plain(reduction: Reduce, op: Op) -> bool:
     plain = reduction.reducer.plain
-    return plain is not None and plain.op is op and reduction.dtype in ("float32", "float64")
+    return plain is not None and plain.op is op and reduction.dtype in dtypes.FLOATS
 
 
 def _rescaling(power: Callable[[Expr], Expr], sums: int, dtype: str) -> Reducer:

@@ -16,7 +16,8 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from schedules.online.masks import conjuncts, scaled_operand, selection
-from te.lang.expr import Axis, Call, Expr, Op, Symbol, nodes, rewrite
+from te.lang.dtypes import HALVES
+from te.lang.expr import Axis, Call, Const, Expr, Op, Symbol, call, nodes, rewrite
 
 
 class Total(Symbol):
@@ -32,6 +33,10 @@ class Factor(NamedTuple):
     inner: Expr
     is_outer: bool
 
+    @property
+    def other(self) -> Expr:
+        return next(x for x in self.operation.operands if x is not self.inner)
+
     def applied_to(self, value: Expr) -> Expr:
         operands = [value if x is self.inner else x for x in self.operation.operands]
         return self.operation.with_operands(operands)
@@ -43,6 +48,38 @@ class Term(NamedTuple):
     layers: Sequence[Factor | Expr]
     score: Expr
     power: Callable[[Expr], Expr]
+
+
+def unrounded(value: Expr) -> Expr:
+    """A float32 term, with all that follows from totals computed in float32 and not in 16 bits."""
+    new: dict[Expr, Expr] = {}
+    for node in nodes([value]):
+        operands = [new.get(x, x) for x in node.operands]
+        if isinstance(node, Total):
+            new[node] = node
+        elif isinstance(node, Call) and any(x in new for x in node.operands):
+            source = operands[-1].dtype
+            if node.op is Op.CAST and source == "float32" and node.dtype in (source, *HALVES):
+                new[node] = operands[0]
+            elif node.op is not Op.VIEW and any(x.dtype in HALVES for x in node.operands):
+                new[node] = call(node.op, *map(widened, operands))
+            else:
+                pairs = zip(operands, node.operands, strict=True)
+                new[node] = node.with_operands([x.astype(y.dtype) for x, y in pairs])
+    return new.get(value, value)
+
+
+def widened(value: Expr) -> Expr:
+    if value.dtype not in HALVES:
+        return value
+    return Const(value.value, "float32") if isinstance(value, Const) else value.astype("float32")
+
+
+def is_rounded(value: Expr, dtype: str, axis: Axis) -> bool:
+    """Whether a term's power is rounded to this dtype on its way into the sum."""
+    return any(
+        x.dtype == dtype and _has_totals(x) and axis in set(nodes([x])) for x in nodes([value])
+    )
 
 
 def term_of(value: Expr, where: Expr, maximum: Total, axis: Axis) -> Term | None:

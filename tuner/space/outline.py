@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import schedules
+from schedules.online import nearest_maximum
 from schedules.schedule import graph_of
 from schedules.state import StageState
 from targets.device import Device
@@ -24,7 +25,16 @@ from te.lang.shapes import Sizes
 from te.lang.tensor import Tensor
 from tuner.space.analysis import Block, Summary
 from tuner.space.base import Estimate, Knob, Space
-from tuner.space.chains import Chain, Cutter, Style, always_pays, find_chains, stage_bytes
+from tuner.space.chains import (
+    Chain,
+    Cutter,
+    OnlineStyle,
+    Style,
+    always_pays,
+    find_chains,
+    online,
+    stage_bytes,
+)
 from tuner.space.fusion import Group, Producer, form_groups
 from tuner.space.hill_climbing import hill_climb
 from tuner.space.products import pack_products
@@ -64,7 +74,8 @@ def problems_to_try(problem: Problem) -> list[Problem]:
 
 def outlines_to_try(plain: Outline) -> list[Outline]:
     """Those that may pay, and that fit in the workspace if any does."""
-    outlines, limit = [*_with_chains(plain), *_factored(plain)], plain.problem.workspace_limit
+    outlines = [*_with_chains(plain), *_factored(plain), *_merged_online(plain)]
+    limit = plain.problem.workspace_limit
     fitting = [x for x in outlines if limit == math.inf or x.workspace_bytes <= limit]
     return fitting or [min(outlines, key=lambda x: x.workspace_bytes)]
 
@@ -79,6 +90,16 @@ def _factored(plain: Outline) -> Iterator[Outline]:
                 factoring.apply(schedule)
         name = ", ".join(filter(None, (problem.name, name)))
         yield Outline(problem._replace(start=schedule.to_json(), name=name))
+
+
+def _merged_online(plain: Outline) -> Iterator[Outline]:
+    problem = plain.problem
+    stages = plain.groups[0].graph.stages if plain.groups and problem.policy.online_styles else []
+    if any(x.op.reduce_axis and nearest_maximum(plain.groups[0].graph, x) for x in stages):
+        dtypes = {"float32", *(x.dtype for stage in stages for x in stage.outputs)}
+        for style in (x for x in problem.policy.online_styles if x.weights in dtypes):
+            with contextlib.suppress(schedules.ScheduleError):
+                yield Outline(problem, style)
 
 
 def _with_chains(plain: Outline) -> list[Outline]:
@@ -102,10 +123,16 @@ def _with_chains(plain: Outline) -> list[Outline]:
 
 
 class Outline(Space):
-    """With these chains cut in this style, or else the plain one."""
+    """With these chains cut in this style, or else the plain one.
+
+    An online style finds its own chains, and raises ScheduleError if it suits none.
+    """
 
     def __init__(
-        self, problem: Problem, style: Style | None = None, chains: Sequence[Chain] = ()
+        self,
+        problem: Problem,
+        style: Style | OnlineStyle | None = None,
+        chains: Sequence[Chain] = (),
     ) -> None:
         outputs, start, device, policy, sizes, limit, shares_constants, rewriting = problem
         prefix = "".join(f"{x}, " for x in (rewriting, style and style.name) if x)
@@ -113,8 +140,11 @@ class Outline(Space):
         schedule, blocks = schedules.replay(outputs, start), dict[StageState, Block]()
         factor_reductions(schedule, sizes, device, policy)
         keep_weights_narrow(schedule, sizes, device, policy, shares_constants)
-        if style is None:
-            self.movable, scans = apply_rules(schedule, sizes, device, policy)
+        merged: list[online.Merged] = []
+        if not isinstance(style, Style):
+            merged = online.merge_all(schedule, style, sizes, is_untouched) if style else []
+            kept = {position for x in merged for position in x.positions}
+            self.movable, scans = apply_rules(schedule, sizes, device, policy, kept)
         else:
             cutter = Cutter(schedule, style, sizes, device.threads, limit)
             for chain in chains:
@@ -125,9 +155,10 @@ class Outline(Space):
             for chain in chains:
                 blocks |= cutter.cut(chain, self.movable)
         self._start, graph = schedule.to_json(), graph_of(schedule)
+        formed: list[Group] = [*scans, *(x.group(graph, sizes) for x in merged)]
         while True:
             self.groups = form_groups(
-                graph, sizes, self.movable, policy.fuses_selectors, scans, blocks
+                graph, sizes, self.movable, policy.fuses_selectors, formed, blocks
             )
             apart = (x for group in self.groups for x in policy.producers_apart(group, device))
             if not (leaving := {x.summary.stage.position for x in apart if x.summary}):
@@ -143,7 +174,7 @@ class Outline(Space):
             group.shares_constants = shares_constants
         self.spaces = [
             GroupSpace(group, device, policy, limit)
-            for group in (*scans, *self.groups)
+            for group in (*formed, *self.groups)
             if policy.finishes_marked_nests or not group.epilogue.stage.kinds
         ]
         super().__init__([Knob(prefix + name, x) for own in self.spaces for name, x in own.knobs])

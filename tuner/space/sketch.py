@@ -26,7 +26,7 @@ from typing import Any, ClassVar, Generic, TypeVar
 
 import numpy as np
 
-from schedules import Schedule
+from schedules import Schedule, ScheduleError
 from schedules.state import StageState
 from targets.device import Device
 from te.lang.dtypes import Array
@@ -34,7 +34,7 @@ from te.lang.shapes import Sizes
 from te.lang.tensor import Tensor
 from tuner.space.analysis import Summary
 from tuner.space.base import Estimate, Knob, Knobs
-from tuner.space.chains import Style
+from tuner.space.chains import OnlineStyle, Style
 from tuner.space.emitter import Emitter
 from tuner.space.factoring import Factoring
 from tuner.space.fusion import Group, Producer
@@ -125,6 +125,8 @@ class Policy(Generic[D]):
     schedules_producers: bool = False
     # How often an elementwise stage may be computed again, if that moves less data than storing it.
     recomputations: int = 1
+    # Or the ways to merge a chain that is then one group.
+    online_styles: Sequence[OnlineStyle] = ()
     # Whether its sketches can place the stages that unpack narrow constants.
     unpacks_weights: bool = False
     # More rules that always apply: to an elementwise stage that will be alone in its nest; to a
@@ -149,6 +151,8 @@ class GroupSpace(Knobs):
             if kind.takes is type(group)
         )
         sketches = [sketch for sketch in offered if sketch.applies()]
+        if not sketches:
+            raise ScheduleError(f"no sketch suits '{group.anchor.stage.name}'")
         names = [sketch.name for sketch in sketches]
         knobs = [Knob("sketch", names)] if any(names) else []
         self._columns: dict[Sketch[D], dict[str, int]] = {}

@@ -5,6 +5,7 @@ from schedules.lower.gpu import (
     barriers,
     fetches,
     guards,
+    masks,
     overlays,
     pipelining,
     registers,
@@ -35,6 +36,7 @@ def pipeline() -> Pipeline:
             on_launches(overlays.overlay_buffers),
             # Every access to shared memory is now in its place.
             on_launches(barriers.insert_barriers),
+            on_launches(masks.specialize_steps),
             on_loops(data_bounds.hoist_data_bounds),
             on_loops(passes.narrow_loops),
             passes.flatten_buffers,

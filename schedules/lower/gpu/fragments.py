@@ -13,8 +13,8 @@ the lanes for the whole reduction:
 
 Tiles side by side share the operands that they have in common; `operands` loads those. A term that
 does not count, as past the end of the reduction, is 0 in both. That will not do if it counts for
-some sums and not for others, since 0 times infinity is NaN. A tile that such a mask cuts takes its
-terms one at a time, and each lane adds only the products that count.
+some sums and not for others, since 0 times infinity is NaN. Where that might matter, a tile that
+such a mask cuts takes its terms one at a time, and each lane adds only the products that count.
 
 Bytes that `pack_terms` has put into words are the same to the instruction, so such a stage is
 matched with the pattern in words: 8 terms, each a dot.
@@ -160,12 +160,29 @@ class _Tiles:
         cuts = [x.mask(x.words, counts, edges) for x in operands] if is_whole is not ir.TRUE else []
         multiply = self._multiply(self.left.words, self.right.words, self.sum, self.side_by_side)
         if masks:
-            multiply = when(self._throughout(masks), multiply, self._term_by_term(masks, edges))
+            multiply = self._masked(multiply, masks, edges)
         body = block(
             [*loads, when(is_whole, ir.NOTHING, block(cuts)), multiply],
             [x.words.buffer for x in operands],
         )
         return when(all_of(map(holds, somewhere([*edges, *limits], self.running))), body)
+
+    def _masked(self, multiply: Stmt, masks: Sequence[Value], edges: Sequence[Index]) -> Stmt:
+        """Zeros on the left will do for masks on its rows, if all on the right is finite."""
+        is_whole, slowly = self._throughout(masks), self._term_by_term(masks, edges)
+        if not all(map(self.left.decides, masks)) or self.left.value.dtype not in HALVES:
+            return when(is_whole, multiply, slowly)
+        found = ir.Load(ir.Buffer.dense("not_finite", WORD, [], ir.REGISTER), [])
+        zero = ir.Literal(0, WORD)
+        cut = block(
+            [self.left.mask(self.left.words, masks, edges), self.right.find_not_finite(found)]
+        )
+        step = [
+            ir.Assign((found,), (zero,)),
+            when(is_whole, ir.NOTHING, cut),
+            when(ir.Apply(Op.EQ, "bool", found, zero), multiply, slowly),
+        ]
+        return block(step, [found.buffer])
 
     def _term_by_term(self, masks: Sequence[Value], edges: Sequence[Index]) -> Stmt:
         turn = new_loop(self.term, "term", int(self.term.extent), LoopKind.SERIAL)

@@ -23,7 +23,8 @@ from functools import cached_property
 from typing import NamedTuple
 
 from schedules.lower import ir
-from schedules.lower.build import apply, choose, holds, rewrite_values, substitution
+from schedules.lower.build import apply, block, choose, holds, rewrite_values, substitution
+from schedules.lower.gpu.bindings import QUAD, WARP
 from schedules.lower.gpu.vectors import WIDEST_ACCESS, common_factor
 from schedules.lower.ir import Stmt, Value
 from schedules.lower.nest.conditions import somewhere
@@ -35,6 +36,7 @@ from te.lang.dtypes import HALVES, size_of
 from te.lang.expr import Op
 
 _BLOCK_ROWS, _MOST_BLOCKS = 8, 4
+_SIGN, _FRACTION_BITS = 1 << 15, {"float16": 10, "bfloat16": 7}
 
 
 class Warp(NamedTuple):
@@ -94,6 +96,26 @@ class Operand:
         mask = functools.reduce(lambda a, b: apply(Op.OR, WORD, a, b), masks)
         return self._each_word(to, apply(Op.AND, WORD, self._at_word(self.words), mask))
 
+    def decides(self, test: Value) -> bool:
+        """Whether a test is the same for all the sums that take one of its elements."""
+        return self._others.isdisjoint(ir.variables_of(test))
+
+    def find_not_finite(self, found: ir.Load) -> Stmt:
+        """Set some bit of `found` in all lanes if any has a 16-bit float whose exponent is full."""
+
+        def both(bits: int) -> Value:
+            return ir.Literal(bits << 16 | bits, WORD)
+
+        def noting(value: Value) -> Stmt:
+            return ir.Assign((found,), (apply(Op.OR, WORD, found, value),))
+
+        least = 1 << _FRACTION_BITS[self.value.dtype]
+        exponents = apply(Op.AND, WORD, self._at_word(self.words), both(_SIGN - least))
+        carries = apply(Op.AND, WORD, apply(Op.ADD, WORD, exponents, both(least)), both(_SIGN))
+        own = wrap([*self._own_tiles, self._word], [], noting(carries))
+        shuffles = (noting(ir.Shuffle(found, 1 << n)) for n in range(WARP.bit_length() - 1))
+        return wrap(self.warp.loops, [], block([own, *shuffles]))
+
     @cached_property
     def _word(self) -> Loop:
         return new_loop(self.side, "word", 2 * int(self.side.extent) // _BLOCK_ROWS)
@@ -114,10 +136,10 @@ class Operand:
     def _within(self, edges: Sequence[Index]) -> list[Value]:
         return list(map(holds, necessary(somewhere(edges, self._others))))
 
-    def _corner(self, block: Index) -> tuple[Index, Index]:
+    def _corner(self, number: Index) -> tuple[Index, Index]:
         """The first row and the first term of a block."""
         across = int(self.side.extent) // _BLOCK_ROWS
-        return block % across * _BLOCK_ROWS, block // across * self._run
+        return number % across * _BLOCK_ROWS, number // across * self._run
 
     def _fields(self, value: Value) -> list[Value]:
         """The value at each field of a lane's word."""
@@ -141,16 +163,16 @@ class Operand:
         is_transposed = not self._is_in_runs(source, self.term)
         if is_transposed and not (source.dtype in HALVES and self._is_in_runs(source, self.side)):
             return None
-        lane = self.warp.group * 4 + self.warp.member
-        block, line = lane // _BLOCK_ROWS, lane % _BLOCK_ROWS
-        row, term = self._corner(block % count)
+        lane = self.warp.group * QUAD + self.warp.member
+        matrix, line = lane // _BLOCK_ROWS, lane % _BLOCK_ROWS
+        row, term = self._corner(matrix % count)
         row, term = (row, term + line) if is_transposed else (row + line, term)
         address, target = {self.side.var: row, self.term.var: term}, dict[Var, Index]()
         if count < _MOST_BLOCKS and tiles and int(tiles[-1].extent) % 2 == 0:
             # Two narrow tiles take one instruction.
             pair = new_loop(tiles[-1], tiles[-1].var.name, int(tiles[-1].extent) // 2)
             target[tiles[-1].var] = pair.index * 2
-            address[tiles[-1].var] = pair.index * 2 + block // count
+            address[tiles[-1].var] = pair.index * 2 + matrix // count
             tiles, count = [*tiles[:-1], pair], _MOST_BLOCKS
         words = substitution(target)(self.words)
         load = ir.Fragment(count, is_transposed, (words, self._clamped(source, address)))

@@ -17,10 +17,22 @@ smaller extents, and one thread. The idea is Halide's `compute_at`, and the choi
 that of Welder (Shi et al., OSDI 2023).
 
 `finding` says where chains are, `cutting` makes their loops, and `sources` is the analysis of both.
+A GPU takes only the chains that are merged, each as one group: see `online`.
 """
 
 from tuner.space.chains.cutting import Cutter, Style
 from tuner.space.chains.finding import Chain, always_pays, find_chains, has_shrunk
+from tuner.space.chains.online import OnlineGroup, OnlineStyle
 from tuner.space.chains.sources import stage_bytes
 
-__all__ = ["Chain", "Cutter", "Style", "always_pays", "find_chains", "has_shrunk", "stage_bytes"]
+__all__ = [
+    "Chain",
+    "Cutter",
+    "OnlineGroup",
+    "OnlineStyle",
+    "Style",
+    "always_pays",
+    "find_chains",
+    "has_shrunk",
+    "stage_bytes",
+]

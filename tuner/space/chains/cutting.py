@@ -143,7 +143,7 @@ class Cutter:
         count = math.ceil(np.ceil(extents / boxes[0]).prod() / self.threads)
         levels = [(x, float(count), boxes[0] < extents) for x in over_rows]
         levels += [
-            (x, self._unmasked_blocks(last.formula), ~sources.is_spatial) for x in over_terms
+            (x, unmasked_blocks(last.formula, self.sizes), ~sources.is_spatial) for x in over_terms
         ]
         own = [BlockLoop(Attachment(last, loop), trips, within) for loop, trips, _ in levels]
         blocks = {last: Block(own, {})}
@@ -174,16 +174,17 @@ class Cutter:
             stage.parallel(outer[0])
         return outer, within
 
-    def _unmasked_blocks(self, merge: ComputeOp) -> float:
-        """The blocks of terms that masks leave a row on average, by a sample."""
-        assert merge.reduction is not None
-        facts, axes = implied_facts(merge.reduction.where, True), [*merge.axis, *merge.reduce_axis]
-        extents = [max(axis.extent.at(self.sizes), 1) for axis in axes]
-        kept = 0
-        for point in np.random.default_rng(0).integers(extents, size=(_SAMPLES, len(axes))):
-            place = {**self.sizes, **{x.var: int(n) for x, n in zip(axes, point, strict=True)}}
-            kept += all(fact.at(place) >= 0 for fact in facts)
-        return max(extents[-1] * kept / _SAMPLES, 1)
+
+def unmasked_blocks(merge: ComputeOp, sizes: Sizes) -> float:
+    """The blocks of terms that masks leave a row on average, by a sample."""
+    assert merge.reduction is not None
+    facts, axes = implied_facts(merge.reduction.where, True), [*merge.axis, *merge.reduce_axis]
+    extents = [max(axis.extent.at(sizes), 1) for axis in axes]
+    kept = 0
+    for point in np.random.default_rng(0).integers(extents, size=(_SAMPLES, len(axes))):
+        place = {**sizes, **{x.var: int(n) for x, n in zip(axes, point, strict=True)}}
+        kept += all(fact.at(place) >= 0 for fact in facts)
+    return max(extents[-1] * kept / _SAMPLES, 1)
 
 
 def _still_needs_rows(graph: Graph, chain: Chain, partials: Sequence[Tensor]) -> bool:

@@ -7,6 +7,7 @@
     staged          operands staged in shared memory, as for a convolution
     outer_products  two operands that are staged as `matrices`
     tensor_cores    the same for 16-bit floats and bytes, with the tensor cores' instructions
+    attention       a chain that is merged online, on tensor cores or not
     scan            a thread for each channel of a scan, through all its steps
     irregular       a thread for a few elements of a scatter, or lanes for a ragged row
     atomic          a thread for a few updates of a scatter
@@ -23,7 +24,9 @@ from schedules import Schedule
 from targets.cuda.compilation import checked_source
 from targets.cuda.gpu import Gpu
 from te.lang.tensor import Tensor
+from tuner.space.chains import OnlineStyle
 from tuner.space.gpu.across import Across, Rows
+from tuner.space.gpu.attention import AttentionInThreads, AttentionOnTensorCores
 from tuner.space.gpu.boxes import Boxes
 from tuner.space.gpu.estimate import FEATURES
 from tuner.space.gpu.flat import Flat, lengthen_rows
@@ -55,6 +58,8 @@ POLICY = Policy(
         Boxes,
         OuterProducts,
         Atomic,
+        AttentionOnTensorCores,
+        AttentionInThreads,
     ],
     features=FEATURES,
     is_narrow=None,
@@ -62,6 +67,7 @@ POLICY = Policy(
     fuses_selectors=False,
     finishes_marked_nests=False,
     largest_state=128,
+    online_styles=[OnlineStyle(n, x) for x in ("float16", "bfloat16", "float32") for n in (64, 32)],
     factorings=factorings,
     producers_apart=producers_apart,
     schedules_producers=True,

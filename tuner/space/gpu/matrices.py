@@ -379,7 +379,7 @@ def swizzle(copy: Stage, run: int = 0) -> None:
     """Put the same run of 8 neighbouring rows in different banks. By default it has 16 bytes."""
     item = dtypes.size_of(copy.op.output(0).dtype)
     run = run or WIDEST_ACCESS // item
-    copy.storage_align(copy.leaf_iter_vars[-2], BANKS_BYTES // item, run, swizzle=True)
+    copy.storage_align(copy.op.axis[-2], BANKS_BYTES // item, run, swizzle=True)
 
 
 def narrower(stage: StageState) -> Tensor | None:

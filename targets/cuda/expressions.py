@@ -181,6 +181,9 @@ class ExpressionWriter:
             floats = yield from each(self._value(x.operands[0]) for x in node.operands)
             name = f"tw::to_{STORED_TYPES[node.operands[0].dtype]}_pair"
             return Snippet(f"{name}({', '.join(x.text for x in floats)})")
+        if small := _small_whole_number(node):
+            number = (yield self._value(small[0])).text
+            return Snippet(f"tw::small_to_float({number}, {small[1]})")
         first = node.operands[0]
         if node.op is Op.VIEW and isinstance(first, ir.Load) and first.dtype in HALVES:
             bits = f"tw::bits_as<{STORED_TYPES[node.dtype]}>({self.element(first)})"
@@ -250,6 +253,19 @@ class ExpressionWriter:
 def _is_rounded_float(value: ir.Value) -> bool:
     is_cast = isinstance(value, ir.Apply) and value.op is Op.CAST
     return is_cast and value.dtype in HALVES and value.operands[0].dtype == "float32"
+
+
+def _small_whole_number(value: ir.Value) -> tuple[ir.Value, int] | None:
+    """`(x, zero)`, if the value is the float32 `x - zero` and neither has more than 16 bits."""
+    match value:
+        case ir.Apply(op=Op.SUB, operands=(ir.Apply(op=Op.CAST) as x, ir.Literal(number=zero))):
+            found = _small_whole_number(x)
+            return (found[0], int(zero)) if found and abs(zero) < 2**16 and zero % 1 == 0 else None
+        case ir.Apply(op=Op.CAST, dtype="float32", operands=(x,)) if x.dtype in dtypes.INTEGERS:
+            masks = x.operands if isinstance(x, ir.Apply) and x.op is Op.AND else ()
+            is_masked = any(isinstance(y, ir.Literal) and 0 <= y.number < 2**16 for y in masks)
+            return (x, 0) if is_masked or dtypes.size_of(x.dtype) <= 2 else None
+    return None
 
 
 def _is_wide(atom: Atom) -> bool:

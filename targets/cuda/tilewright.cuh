@@ -272,6 +272,12 @@ TW_INLINE double add(double a, double b) { return __dadd_rn(a, b); }
 TW_INLINE double subtract(double a, double b) { return __dsub_rn(a, b); }
 TW_INLINE double multiply(double a, double b) { return __dmul_rn(a, b); }
 
+// `x - zero`, each of up to 16 bits. The last bits of the floats around 1.5 × 2²³ count in ones, so
+// this takes two additions, where a conversion would run at an eighth of their rate.
+TW_INLINE float small_to_float(i32 x, i32 zero) {
+  return subtract(bits_as<float>(0x4B400000 + x), (float)(0xC00000 + zero));
+}
+
 // NumPy's name, and C's.
 #define TW_FROM_C(name, c)                                 \
   TW_INLINE float name(float x) { return ::c##f(x); }      \

@@ -14,6 +14,7 @@ MASKS = (
     lambda i, k: (k > i) & (k % 3 != 0),
     lambda i, k: (k < 2) | (k == i),
 )
+WEIGHTS = (None, None, "float32", "bfloat16")
 
 
 def draw_program(rng, may_call_python=True):
@@ -80,7 +81,7 @@ def _weighted(draft, S, mask):
 
 def merge_online(pick):
     state, _ = pick.stage(lambda x: x.op.input_tensors)
-    partials = pick.s.merge_online(state.outputs[0], pick.factor())
+    partials = pick.s.merge_online(state.outputs[0], pick.factor(), pick.rng.choice(WEIGHTS))
     merged = pick.s[state.op]
     for tensor in reversed(partials) if pick.rng.random() < 0.7 else ():
         yield

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 import schedules
-import targets
 import te
 import tuner
-from tests.tuner.test_space import assert_kernel_is_right, space_of
+from tests.tuner.gpu_points import built_with
+from tests.tuner.test_space import assert_kernel_is_right
 from tuner.measure.inputs import random_inputs
 from tuner.workload import Workload
 
@@ -57,17 +57,6 @@ def of_itself():
     return [X, te.ops.transpose(te.ops.attention(heads, heads, heads), (1, 0, 2))]
 
 
-def fused(args, target, style, **wanted):
-    """The best point of an outline, but for some knobs."""
-    space = space_of(Workload.of(args), target=target)
-    [outline] = [x for x in space._outlines if x.name == style]
-    point = outline.promising[0].copy()
-    for n, knob in enumerate(outline.knobs):
-        if (name := knob.name.split()[-1]) in wanted and wanted[name] in knob.options:
-            point[n] = knob.options.index(wanted[name])
-    return targets.build(outline.schedule(point), args, target)
-
-
 F16, BF16, F32 = (f"32 terms in {x}" for x in ("float16", "bfloat16", "float32"))
 CASES = {
     "causal and ragged": (lambda: operator(2, 70, 70, 32, "float16", causal=True), F16, {}),
@@ -95,7 +84,7 @@ def test_fused_attention_is_right(name, gpu):
     declare, style, wanted = CASES[name]
     workload = Workload.of(args := declare())
     sanitizer = " -sanitize=thread" * (name in ("float32", "causal and ragged") and "emul" in gpu)
-    kernel = fused(args, gpu + sanitizer, style, **wanted)
+    kernel = built_with(args, gpu + sanitizer, style, **wanted)
     assert ("tw::mma_" in kernel.source()) == (style != F32)
     assert_kernel_is_right(kernel, workload, random_inputs(workload))
 
@@ -108,7 +97,7 @@ def test_a_masked_value_that_is_not_a_number_counts_as_it_was_declared(declare, 
     arrays[2][0, 70, 3] = arrays[2][0, 5, 9] = np.nan
     with np.errstate(invalid="ignore"):
         want = te.evaluate(result, dict(zip(inputs, arrays, strict=True)))
-    got = fused(args, gpu, F16, warps=1, splits=1)(*arrays)
+    got = built_with(args, gpu, F16, warps=1, splits=1)(*arrays)
     np.testing.assert_allclose(got, want, atol=2e-3)
     assert np.isnan(got).sum() in (2 * 80, 10 + 75)
 
@@ -116,7 +105,7 @@ def test_a_masked_value_that_is_not_a_number_counts_as_it_was_declared(declare, 
 def test_one_kernel_serves_every_number_of_keys(gpu):
     keys = te.var("keys")
     *inputs, result = args = operator(1, 32, keys, 16, "float16")
-    kernel, random = fused(args, gpu, F16), np.random.default_rng(0)
+    kernel, random = built_with(args, gpu, F16), np.random.default_rng(0)
     for count in (1, 45):
         arrays = [random.standard_normal((1, n, 16)).astype("float16") for n in (32, count, count)]
         want = te.evaluate(result, dict(zip(inputs, arrays, strict=True)))

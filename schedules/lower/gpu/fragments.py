@@ -150,10 +150,8 @@ class _Tiles:
         masks = [x for x in tests if ir.variables_of(x) & (self.running - {self.term.var})]
         counts = [x for x in tests if x not in masks]
         operands = self.left, self.right
-        if masks and not all(
-            isinstance(x.value, ir.Load) or x.value.speculatable for x in operands
-        ):
-            self._refuse("its where= depends on the element, and may guard a factor. Cache that")
+        if masks and any(x.needs_guards for x in operands):
+            self._refuse("its where= depends on the element, and may guard a gather. Cache that")
 
         loads = [x.load(edges, counts) for x in operands]
         is_whole = self._throughout(counts)

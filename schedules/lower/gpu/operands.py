@@ -69,17 +69,20 @@ class Operand:
         buffer = ir.Buffer.dense(self.name, WORD, shape, ir.REGISTER)
         return ir.Load(buffer, [*(x.index for x in self._own_tiles), ZERO])
 
+    @property
+    def needs_guards(self) -> bool:
+        """Whether it has reads that only the stage's own conditions make safe, as a gather has."""
+        return any(isinstance(x, ir.Let | ir.Fail) for x in ir.parts([self.value]))
+
     def load(self, edges: Sequence[Index], counts: Sequence[Value]) -> Stmt:
         """What is past `edges` or fails `counts` may become anything, but is not read unsafely."""
         if matrices := self._as_matrices():
             return matrices
-        value = self.value
-        if isinstance(value, ir.Load):
-            pairs = zip(value.indices, value.buffer.shape, strict=True)
-            inside = necessary(x for index, extent in pairs for x in (index, extent - 1 - index))
-            value = _if_all([*map(holds, inside)], value, ir.Literal(0, value.dtype))
-        elif not value.speculatable:
-            value = _if_all([*self._within(edges), *counts], value, ir.Literal(0, value.dtype))
+        if self.needs_guards:
+            zero = ir.Literal(0, self.value.dtype)
+            value = _if_all([*self._within(edges), *counts], self.value, zero)
+        else:
+            [value] = rewrite_values([self.value], _if_inside)
         fields = self._fields(value)
         word = ir.Apply(Op.WORD, WORD, *fields) if fields[1:] else fields[0]
         return self._each_word(self.words, word)
@@ -208,6 +211,15 @@ class Operand:
 
 def new_loop(like: Loop, name: str, extent: int, kind: LoopKind = LoopKind.UNROLLED) -> Loop:
     return Loop(like.axis, Var(name, 0, extent - 1), Index.of(extent), kind)
+
+
+def _if_inside(leaf: Value) -> Value:
+    """A load gives 0 outside its buffer."""
+    if not isinstance(leaf, ir.Load):
+        return leaf
+    pairs = zip(leaf.indices, leaf.buffer.shape, strict=True)
+    inside = necessary(x for index, extent in pairs for x in (index, extent - 1 - index))
+    return _if_all([*map(holds, inside)], leaf, ir.Literal(0, leaf.dtype))
 
 
 def _if_all(tests: Sequence[Value], value: Value, otherwise: Value) -> Value:

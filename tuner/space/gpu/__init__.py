@@ -4,6 +4,7 @@
     boxes           the same through shared memory, as for a transpose
     across          a reduction that the threads of a block share
     rows            a row and its reductions in one block, as for softmax
+    gemv            a large matrix, perhaps of narrow weights, times a few vectors
     staged          operands staged in shared memory, as for a convolution
     outer_products  two operands that are staged as `matrices`
     tensor_cores    the same for 16-bit floats and bytes, with the tensor cores' instructions
@@ -30,6 +31,7 @@ from tuner.space.gpu.attention import AttentionInThreads, AttentionOnTensorCores
 from tuner.space.gpu.boxes import Boxes
 from tuner.space.gpu.estimate import FEATURES
 from tuner.space.gpu.flat import Flat, lengthen_rows
+from tuner.space.gpu.gemv import Gemv
 from tuner.space.gpu.irregular import Atomic, Irregular
 from tuner.space.gpu.launches import factorings, producers_apart
 from tuner.space.gpu.outer_products import OuterProducts
@@ -60,6 +62,7 @@ POLICY = Policy(
         Atomic,
         AttentionOnTensorCores,
         AttentionInThreads,
+        Gemv,
     ],
     features=FEATURES,
     is_narrow=None,

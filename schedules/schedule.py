@@ -291,7 +291,8 @@ class Schedule:
                 only makes powers 0. With `"float16"` or `"bfloat16"`, a sum whose other factor has
                 that dtype takes its powers in it too, as tensor cores need: in up to three pieces
                 along one more reduce axis, so that they lose no precision that the formula keeps.
-                An infinite factor may then give NaN.
+                An infinite factor may then give NaN. The formula's own roundings of powers and
+                weights to 16 bits, which are otherwise refused, give way to this dtype.
 
         Returns:
             The partial results of a block: its maximum, its powers, and then each of its sums,

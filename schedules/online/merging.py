@@ -10,7 +10,7 @@ Rescaling changes roundings and nothing else, which takes care at the edges:
 - A sum of no terms is 0, whatever factor has moved out of it.
 - Masked terms are skipped, but `0 * V[k]` is NaN if `V[k]` is not finite. So one pass finds the
   first and the last such `k`, and a result that has skipped either is NaN.
-- Terms that the formula rounds to 16 bits are left in float32.
+- If a dtype is asked for the weights, the formula's own roundings to 16 bits give way to that.
 """
 
 from __future__ import annotations
@@ -175,7 +175,8 @@ class _Merger:
         assert isinstance(reduction, Reduce)
         is_sum = _is_plain(reduction, Op.ADD) and reduction.dtype == self.dtype
         source = reduction.sources[0]
-        term = is_sum and term_of(unrounded(source), reduction.where, self.largest, self.k)
+        exact = unrounded(source) if self.weights else source
+        term = is_sum and term_of(exact, reduction.where, self.largest, self.k)
         if not term:
             self._refuse(
                 f"'{name}' is not a {self.dtype} sum of products with exp(x - {self.maximum.name})"

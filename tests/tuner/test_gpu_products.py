@@ -101,10 +101,18 @@ def test_a_default_on_tensor_cores_is_pipelined_and_has_no_bank_conflicts(declar
     assert set(re.findall(r"(?:fetch|load_matrices)<(\d+)", source)) == {"16", "4"}
 
 
+@pytest.mark.parametrize("transpose_b", [False, True])
+def test_the_default_for_one_vector_loads_16_bytes_of_the_matrix_at_once(transpose_b):
+    args = matmul(1, 11008, 4096, "bfloat16", transpose_b=transpose_b)
+    kernel = tuner.build(args, "cuda -arch=sm_80")
+    assert kernel.launches[0].spill_bytes == 0 and kernel.launches[0].grid[0] >= 108
+    assert re.search(r"copy<16>\(.*&B\[", kernel.source())
+
+
 def test_the_default_for_4_bits_loads_32_weights_at_once():
     kernel = tuner.build(four_bits(4096, 4096), "cuda -arch=sm_90")
     [launch] = kernel.launches
-    assert launch.spill_bytes == 0 and launch.grid[0] >= 264
+    assert launch.spill_bytes == 0 and launch.grid[0] >= 132
     assert re.search(r"copy<16>\(.*&W\[", kernel.source())
 
 

@@ -143,5 +143,5 @@ class _Before(LoopHooks):
         return self._hooks.inside(loop, body)
 
     def around(self, loop: Loop, stmt: Stmt) -> Stmt:
-        stmt = self._hooks.around(loop, stmt)
-        return block([self._first, stmt], self._buffers) if loop is self._loop else stmt
+        stmt, is_its_loop = self._hooks.around(loop, stmt), loop.var is self._loop.var
+        return block([self._first, stmt], self._buffers) if is_its_loop else stmt

@@ -109,6 +109,10 @@ class Across(GpuSketch):
                 touched = by_row * (sweep.length if moves else 1) * access.item_bytes * is_new
                 whole_sectors = np.maximum(touched, parts[-1].sector_bytes / np.maximum(count, 1))
                 cached += parts[-1].from_l2(warps, whole_sectors, figures)
+                if self.anchor.has_reuse and access.depends[list(sweep.rows)].any():
+                    # As in `gemv`: memory is slow to give a matrix in less than whole lines.
+                    run = np.where(is_abreast, rows, lanes * vector) * access.item_bytes
+                    cached += touched * np.maximum(figures.line_bytes / run - 1, 0) * moves
                 reread += touched * (access.source in seen)
                 is_loaded |= is_new & moves
                 live += moves * np.minimum(times, 1)

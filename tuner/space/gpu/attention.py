@@ -20,6 +20,7 @@ from __future__ import annotations
 
 import math
 from abc import abstractmethod
+from typing import NamedTuple
 
 import numpy as np
 
@@ -27,6 +28,7 @@ from schedules import Stage
 from schedules.lower.gpu.bindings import QUAD, WARP
 from schedules.lower.gpu.fragments import COLUMNS, ROWS, tensor_core
 from schedules.lower.gpu.vectors import WIDEST_ACCESS
+from schedules.schedule import graph_of
 from schedules.state import StageState
 from schedules.words import product_of
 from te.lang import dtypes
@@ -45,6 +47,13 @@ Parts = list[tuple[Axis, int | None]]
 
 _SCORE_INSTRUCTIONS, _MERGE_INSTRUCTIONS, _ROW_INSTRUCTIONS = 14, 4, 50
 _MERGING_THREADS, _UNROLLED_TERMS, _RUN = 64, 16, 4
+
+
+class _Product(NamedTuple):
+    stage: Stage
+    rows: Axis | None
+    columns: Axis
+    are_scores: bool
 
 
 class Attention(GpuSketch):
@@ -70,7 +79,7 @@ class Attention(GpuSketch):
         """Of one candidate, or of a population."""
 
     @abstractmethod
-    def multiply(self, stage: Stage, rows: Axis | None, columns: Axis, choice: Choice) -> None:
+    def multiply(self, e: Emitter, product: _Product, choice: Choice) -> None:
         """Schedule the scores, or a sum with the values."""
 
     @property
@@ -150,7 +159,7 @@ class Attention(GpuSketch):
             stage = e.s[e.twin(state).op]
             stage.compute_at(merged, over_terms)
             stage.set_scope("local")
-            self._schedule(stage, state, choice)
+            self._schedule(e, stage, state, choice)
         for copy, read in copies:
             copy.compute_at(*(merged, over_terms) if read.depends[-1] else (root, block))
             if len(loops := copy.leaf_iter_vars) > 1:
@@ -188,12 +197,12 @@ class Attention(GpuSketch):
             e.s.cache_read(tensor, "shared", [reader], axes=[[x] for x, moves in pairs if moves])
         ]
 
-    def _schedule(self, stage: Stage, state: StageState, choice: Choice) -> None:
+    def _schedule(self, e: Emitter, stage: Stage, state: StageState, choice: Choice) -> None:
         group, axes = self.group, stage.op.axis
         rows = next((axes[d] for d in group.dimensions(state, group.rows)), None)
         if state is group.scores or state in group.products:
             [d] = group.dimensions(state, -1 if state is group.scores else group.columns[0])
-            self.multiply(stage, rows, axes[d], choice)
+            self.multiply(e, _Product(stage, rows, axes[d], state is group.scores), choice)
             return
         terms = axes[-1] if state is group.powers else stage.op.reduce_axis[0]
         parts = [] if rows is None else self.divide_rows(stage, rows, choice)
@@ -201,8 +210,10 @@ class Attention(GpuSketch):
 
 
 class AttentionOnTensorCores(Attention):
-    """A warp has whole rows. Its lanes hold every stage as `mma` leaves its sums, which is also how
-    the next `mma` wants its left operand. The knob "warps" says how many a block has.
+    """For 16-bit floats. A warp has whole rows, and the knob "warps" says how many a block has.
+
+    Its lanes hold every stage as `mma` leaves its sums, which is also how the next `mma` wants its
+    left operand.
     """
 
     name = "tensorcores"
@@ -259,7 +270,8 @@ class AttentionOnTensorCores(Attention):
         tiles, member, pair = split(stage, axis, QUAD, COLUMNS // QUAD)
         return [(tiles, None), (member, 0), (pair, None)]
 
-    def multiply(self, stage: Stage, rows: Axis | None, columns: Axis, choice: Choice) -> None:
+    def multiply(self, e: Emitter, product: _Product, choice: Choice) -> None:
+        stage, rows, columns, _ = product
         assert rows is not None
         *pieces, terms = stage.op.reduce_axis
         others = [x for x in stage.op.axis if x is not rows and x is not columns]
@@ -272,8 +284,9 @@ class AttentionOnTensorCores(Attention):
 
 
 class AttentionInThreads(Attention):
-    """For float32, and for few rows. The threads along x share rows, and the knob "threads" has
-    their number and that along y. A thread needs all the powers of its rows, so those are shared.
+    """For float32, and for few rows. The knob "threads" has their numbers along x and along y.
+
+    Those along x share their rows. Each needs all the powers of a row, so those are shared.
     """
 
     name = "threads"
@@ -327,27 +340,34 @@ class AttentionInThreads(Attention):
         own, thread, within = split(stage, axis, across, run)
         return [(own, None), (thread, 0), (within, None)]
 
-    def multiply(self, stage: Stage, rows: Axis | None, columns: Axis, choice: Choice) -> None:
-        are_scores = stage.op.name == self.group.scores.name
+    def multiply(self, e: Emitter, product: _Product, choice: Choice) -> None:
+        stage, rows, columns, are_scores = product
         parts = [] if rows is None else self.divide_rows(stage, rows, choice)
         parts += self.divide_columns(stage, columns, choice, are_scores)
         run = WIDEST_ACCESS // self.group.operands[0][1].item_bytes if are_scores else _RUN
-        outer, *inner = split(stage, stage.op.reduce_axis[-1], _UNROLLED_TERMS // run, run)
-        _arrange(stage, parts, outer, *inner)
-        mark(stage, inner)
+        outer, steps, terms = split(stage, stage.op.reduce_axis[-1], _UNROLLED_TERMS // run, run)
+        _arrange(stage, parts, outer, steps, terms, vectorizes=not are_scores)
+        mark(stage, [steps, terms])
+        if not are_scores:
+            return
+        # Each score takes its terms in runs, which are one access of shared memory.
+        in_order(stage, *(tile := [loop for loop, index in parts if index is None]), terms)
+        for tensor in stage.op.input_tensors:
+            if graph_of(e.s).producer(tensor).scope == "shared":
+                copy = e.s[e.s.cache_read(tensor, "local", [stage.op])]
+                copy.compute_at(stage, tile[-1])
+                mark(copy, copy.op.axis[:-1], copy.op.axis[-1:])
 
-    def _schedule(self, stage: Stage, state: StageState, choice: Choice) -> None:
-        super()._schedule(stage, state, choice)
+    def _schedule(self, e: Emitter, stage: Stage, state: StageState, choice: Choice) -> None:
+        super()._schedule(e, stage, state, choice)
         if state is self.group.powers:
             stage.set_scope("shared")
-            across = choice["threads"][0]
-            if across < WARP:  # then a warp has several rows
-                rows = self.group.dimensions(state, self.group.rows)
-                for d in rows:
-                    stage.storage_align(stage.op.axis[d], WARP, across)
+            # The rows that one warp has go in different banks.
+            for d in self.group.dimensions(state, self.group.rows):
+                stage.storage_align(stage.op.axis[d], WARP, choice["threads"][0])
 
 
-def _arrange(stage: Stage, parts: Parts, *terms: Axis) -> None:
+def _arrange(stage: Stage, parts: Parts, *terms: Axis, vectorizes: bool = True) -> None:
     """Threads go outermost, then the loops over `terms`, and then a thread's own tile, unrolled."""
     bound = sorted((x for x in parts if x[1] is not None), key=lambda x: x[0].is_reduction)
     own = sorted((loop for loop, index in parts if index is None), key=lambda x: not x.is_reduction)
@@ -356,4 +376,5 @@ def _arrange(stage: Stage, parts: Parts, *terms: Axis) -> None:
     in_order(stage, *others, *(loop for loop, _ in bound), *terms, *own)
     for loop, index in bound:
         stage.bind(loop, THREADS[index or 0])
-    mark(stage, own[:-1], own[-1:])
+    last = own[-1:] if vectorizes else []
+    mark(stage, own[: len(own) - len(last)], last)

@@ -845,7 +845,8 @@ class Stage:
         if swizzle and axis not in Axes(self._state.stored_axes[-2:-1]):
             self._refuse("align", axis, "a swizzle rotates rows, so it takes the last axis but one")
         self._state.alignments[axis] = Alignment(factor, offset, swizzle)
-        self._record("storage_align", axis, factor, offset, **{"swizzle": True} if swizzle else {})
+        keywords: dict[str, Any] = {"swizzle": True} if swizzle else {}
+        self._record("storage_align", axis, factor, offset, **keywords)
 
     def prefetch(self, tensor: Tensor, var: Axis, offset: int) -> None:
         """In each iteration of a loop, ask the cache for what a later iteration will use.

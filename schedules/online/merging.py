@@ -232,8 +232,8 @@ class _Merger:
         dropped: Expr = zero
         axes = [self.within]
         if pieces:
-            piece = Axis("piece", ZERO, Index.of(pieces.count), is_reduction=True)
-            axes = [piece] * (pieces.count > 1) + axes
+            piece = Axis("piece", ZERO, Index.of(pieces.number), is_reduction=True)
+            axes = [piece] * (pieces.number > 1) + axes
             weights = self._stage("weights.rf", pieces.of(value, piece), [self.blocks], axes)
             value = weights.astype(self.dtype)
         for n, layer in reversed(list(enumerate(layers))[first:]):

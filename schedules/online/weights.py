@@ -24,7 +24,7 @@ from te.lang.tensor import ComputeOp, Read
 
 class Pieces(NamedTuple):
     dtype: str
-    count: int
+    number: int
 
     @staticmethod
     def for_results(dtype: str, is_rounded: bool, results: Sequence[Expr]) -> Pieces:
@@ -33,11 +33,11 @@ class Pieces(NamedTuple):
 
     @property
     def scale(self) -> float:
-        return 2.0**15 if self.dtype == "float16" and self.count > 1 else 1
+        return 2.0**15 if self.dtype == "float16" and self.number > 1 else 1
 
     def of(self, power: Expr, piece: Axis) -> Expr:
         rest = chosen = power if self.scale == 1 else power * self.scale
-        for n in range(1, self.count):
+        for n in range(1, self.number):
             rest = rest - rest.astype(self.dtype).astype(power.dtype)
             chosen = select(piece >= n, rest, chosen)
         return chosen.astype(self.dtype)

@@ -152,7 +152,7 @@ def test_one_kernel_serves_every_length():
 
 
 def test_a_gpu_says_why_it_cannot_meet_the_limit():
-    with pytest.raises(TuningError, match="fuses across reductions only for a CPU"):
+    with pytest.raises(TuningError, match="fuses across reductions only for attention"):
         tuner.build(nearest(120), target="cuda -emulate", workspace_limit=8_000)
 
 

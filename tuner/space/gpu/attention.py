@@ -297,10 +297,11 @@ class AttentionInThreads(Attention):
     def knobs(self) -> Options:
         rows = self.group.sharers(self.group.rows)
         shapes = [[x, y] for x in (8, 16, 32) for y in (1, 2, 4, 8, 16) if x * y >= WARP]
-        return {
+        knobs: Options = {
             "threads": [[x, y] for x, y in shapes if y < 2 * rows],
             "rows": [n for n in (1, 2, 4, 8) if n <= rows],
-        } | super().knobs()
+        }
+        return knobs | super().knobs()
 
     def cost(self, choices: Choices) -> Cost:
         (across, down), rows, group = choices["threads"].T, choices["rows"], self.group

@@ -121,7 +121,9 @@ class Gemv(GpuSketch):
             registers=SPARE_REGISTERS + results + held * np.minimum(unrolled, 2),
             lines=steps * lines + merging / 2 + 2 * shared / BANKS_BYTES / warps,
             cached_bytes=cached,
-            waits=np.ceil(steps / unrolled) + 1 + (shared > 0),
+            waits=np.ceil(steps * np.maximum(self._runs(tile) / _LOADS_IN_FLIGHT, 1 / unrolled))
+            + 1
+            + (shared > 0),
             shared_bytes=shared,
             barriers=2 * results * (self._is_abreast | (lanes > WARP)),
             results=results,
@@ -159,8 +161,8 @@ class Gemv(GpuSketch):
         for stored, (shared, local) in copies:
             vector = WIDEST_ACCESS // stored.item_bytes
             if shared:
-                *_, rows, _ = shared.transform_layout(_in_lines(BANKS_BYTES // stored.item_bytes))
-                shared.storage_align(rows, BANKS_BYTES // stored.item_bytes, vector, swizzle=True)
+                *_, lines, _ = shared.transform_layout(_in_lines(BANKS_BYTES // stored.item_bytes))
+                shared.storage_align(lines, BANKS_BYTES // stored.item_bytes, vector, swizzle=True)
                 shared.compute_at(epilogue, block)
                 spread(shared, shared.leaf_iter_vars, threads, vector)
             if local:
@@ -183,7 +185,9 @@ class Gemv(GpuSketch):
         found = []
         for access in (x for x, times in self._term.reads if np.any(times) and x.depends[-1]):
             narrow = narrower(access.source)
-            found.append(_Stored(access, narrow or access.tensor, narrow and access.source))
+            found.append(
+                _Stored(access, narrow or access.tensor, access.source if narrow else None)
+            )
         tensors = [x.tensor for x in found]
         plain = (x for x in found if tensors.count(x.tensor) == 1 and not x.access.spread.any())
         return sorted((x for x in plain if not x.access.source.layout), key=lambda x: -x.size_bytes)
@@ -212,10 +216,13 @@ class Gemv(GpuSketch):
     def _unrolled(self, choices: Choices) -> Array:
         """The steps that have their loads in flight together."""
         tile = self._tile(choices)
-        runs = self._stored[0].access.extents(tile)[:, :-1].prod(axis=1)
-        most = np.minimum(_LOADS_IN_FLIGHT / runs, _LONGEST_STEP / tile.prod(axis=1))
+        most = np.minimum(_LOADS_IN_FLIGHT / self._runs(tile), _LONGEST_STEP / tile.prod(axis=1))
         steps = np.ceil(self.anchor.terms / (choices["lanes"] * choices["terms"]))
         return np.asarray(np.floor(np.clip(most, 1, steps)))
+
+    def _runs(self, tile: Array) -> Array:
+        """Of the matrix, in a thread's tile."""
+        return np.asarray(self._stored[0].access.extents(tile)[:, :-1].prod(axis=1))
 
     def _is_shared(self, stored: _Stored, tile: Array) -> Array:
         is_vector = not stored.access.depends[self._results].any() and not self._is_abreast

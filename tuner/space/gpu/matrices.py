@@ -105,7 +105,8 @@ class MatrixSketch(GpuSketch):
     def knobs(self) -> Options:
         packs = {f"packs {n}": [0, 1] for n, x in enumerate(self.operands) if self._can_pack(x)}
         inlines = {f"inlines {n}": [1, 0] for n in self._computed}
-        return {"axes": self.pairs(), "double": [1, 2, 3]} | packs | inlines
+        knobs: Options = {"axes": self.pairs(), "double": [1, 2, 3]}
+        return knobs | packs | inlines
 
     @cached_property
     def operands(self) -> list[Operand]:

@@ -383,7 +383,7 @@ def in_memory_order(array: Array, parameter: Parameter) -> Array:
                 "array; pass only the inputs to have it allocated"
             )
     # The view has the very dtype object that the entry point looks for.
-    return np.require(array, dtype, ["C", "A"]).view(dtype)
+    return np.require(array, dtype, "C").view(dtype)
 
 
 def filled(output: Any, result: Array, parameter: Parameter) -> Any:

@@ -43,7 +43,7 @@ def borrowed(values: Sequence[Any]) -> list[Array] | None:
                 return None
             if x.requires_grad and sys.modules["torch"].is_grad_enabled():
                 return None
-            offset = x.data_ptr() - _FIRST_ADDRESS
+            offset = (x.data_ptr() or _FIRST_ADDRESS * (not x.numel())) - _FIRST_ADDRESS
             views.append(np.ndarray(x.shape, _DTYPES[x.dtype], _ALL_MEMORY, offset))
     except (KeyError, RuntimeError, TypeError, ValueError):  # DLPack will take it, or say why not
         return None

@@ -340,7 +340,7 @@ class Function:
 
 @functools.lru_cache(maxsize=1 << 10)
 def alignment(type: Type) -> int:
-    """What may be assumed of an address: users' arrays are aligned to one element, no more."""
+    """What may be assumed of an address: users' outputs are aligned to one element, no more."""
     return 8 if type.element == "ptr" else type.bits // 8
 
 

@@ -73,13 +73,10 @@ class ModuleWriter:
         self.operations = Operations(cpu.converts_float16, "avx512f" in cpu.features)
         self.failures: dict[str, int] = {}
         self.uses = _Uses(ir.NOTHING)  # of the top-level statement that is being written
-        self.unaligned: list[ir.Buffer] = []
         self._count = 0
         self.workspace = self._entry(KERNEL, program.body)
         self.prepare_workspace: int | None = None
         if program.prepare is not ir.NOTHING:
-            # It packs weights where they lie in a model's file.
-            self.unaligned = [buffer for buffer, _ in program.constants]
             self.prepare_workspace = int(self._entry(PREPARE, program.prepare))
 
     def define(
@@ -120,7 +117,7 @@ class _StatementWriter:
         self.function = function
         self.workspace = workspace
         self.stack_bytes = _MAX_STACK_BYTES
-        self.values = ValueWriter(function, unit.operations, self._fail, unit.cpu, unit.unaligned)
+        self.values = ValueWriter(function, unit.operations, self._fail, unit.cpu)
 
     def ask_for_units(self, body: ir.Stmt) -> None:
         """Return at once, with a failure, if the operating system refuses an instruction."""

@@ -110,7 +110,7 @@ def entry_point(
     words = [library.address(name), min(workspace, MOST_BYTES), len(arguments), len(buffers)]
     words += [addresses.ctypes.data, lengths[0].ctypes.data, id(np.ndarray), object.__basicsize__]
     for n, (x, stored) in enumerate(zip(arguments, lengths[1:], strict=True)):
-        flags = _ALIGNED | (0 if x.strides else _CONTIGUOUS) | (_WRITEABLE if x.is_output else 0)
+        flags = (0 if x.strides else _CONTIGUOUS) | (_ALIGNED | _WRITEABLE if x.is_output else 0)
         words += [id(dtypes.to_numpy(x.dtype)), flags, len(x.shape), stored.ctypes.data]
         words += [len(stored), *x.bounds, x.is_output, n if x.target is None else x.target]
     plan = _PackedPlan(struct.pack(f"{len(words)}q", *words))

@@ -132,7 +132,7 @@ def irregular_strides(array: Array) -> dict[int, int] | None:
 
     None if the last axis is not contiguous, or the elements cannot be loaded as they are.
     """
-    if not (array.flags.aligned and array.dtype.isnative):
+    if not array.dtype.isnative:
         return None
     found, dense = {}, array.itemsize
     for axis in reversed(range(array.ndim if array.size else 0)):

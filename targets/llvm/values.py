@@ -18,7 +18,7 @@ is safe in every lane, ignores it.
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import NamedTuple
@@ -56,13 +56,11 @@ class ValueWriter:
         operations: Operations,
         fail: Callable[[str], None],
         cpu: CpuDescription,
-        unaligned: Collection[ir.Buffer] = (),
     ) -> None:
         self.function = function
         self.operations = operations
         self.fail = fail
         self.cpu = cpu
-        self._unaligned = unaligned
         # Variables, buffers' addresses, and whatever has been computed and is still in scope.
         self.known: dict[Hashable, SSAValue] = {}
         self.lanes: Lanes | None = None
@@ -313,10 +311,8 @@ class ValueWriter:
         return self._fetch(element, count, self.address(element, base + offset))
 
     def _fetch(self, element: ir.Load, count: int, address: SSAValue) -> SSAValue:
-        """A run of elements. Words are only as aligned as what they are made of."""
-        memory = element.buffer.memory
-        aligned = 1 if memory in self._unaligned else dtypes.size_of(memory.dtype)
-        return self.function.load(Type(memory_type(element.dtype), count), address, aligned)
+        """A run of elements. An input may start at any byte, as weights mapped from a file do."""
+        return self.function.load(Type(memory_type(element.dtype), count), address, aligned=1)
 
     def _write(self, element: ir.Load, base: Index, offset: int, bits: SSAValue) -> None:
         self.function.store(bits, self.address(element, base + offset))

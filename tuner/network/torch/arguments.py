@@ -2,7 +2,7 @@
 
 A tensor whose axes lie in memory in another order is passed as it lies. If a format has that
 order, the model compiler is told so. Otherwise the segment begins or ends with a transposition,
-which joins the layer beside it.
+which joins the layer beside it. A slice with gaps is copied.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from te import ops
 from te.lang import Tensor
 from te.lang.formats import LINEAR, axis_order
 from tuner.network.guesses import CHANNELS_LAST
-from tuner.network.torch.tensors import Order, inverse, is_same_order, memory_order
+from tuner.network.torch.tensors import Order, inverse, is_dense, is_same_order, memory_order
 
 _NUMBERS = {torch.SymInt: "int64", torch.SymFloat: "float64", torch.SymBool: "bool"}
 
@@ -32,12 +32,14 @@ class Argument(NamedTuple):
     formats: tuple[str, ...]
     order: Order
     is_number: bool = False
+    has_gaps: bool = False
 
     @staticmethod
     def of_input(name: str, shape: tuple[Any, ...], dtype: str, like: torch.Tensor) -> Argument:
         order, formats = _arrangement(shape, like)
         stored = te.placeholder([shape[n] for n in order], dtype, name)
-        return Argument(_transposed(stored, inverse(order)), stored, formats, order)
+        value = _transposed(stored, inverse(order))
+        return Argument(value, stored, formats, order, has_gaps=not is_dense(like))
 
     @staticmethod
     def of_number(name: str, like: Any) -> Argument:

@@ -91,6 +91,8 @@ def _conversion(x: Argument, format_name: str, device: torch.device) -> Callable
         dtype = getattr(torch, x.stored.dtype)
         return functools.partial(torch.tensor, dtype=dtype, device=device)
     order = x.order_in(format_name)
+    if x.has_gaps:
+        return lambda tensor: tensor.permute(order).contiguous()
     return None if _is_plain(order) else functools.partial(torch.permute, dims=order)
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -33,6 +35,13 @@ def memory_order(x: torch.Tensor) -> Order:
     moving = [n for n in range(x.ndim) if shape[n] > 1 and strides[n]]
     by_stride = iter(sorted(moving, key=lambda n: -strides[n]))
     return tuple(next(by_stride) if n in moving else n for n in range(x.ndim))
+
+
+def is_dense(x: torch.Tensor) -> bool:
+    """Whether its elements lie side by side, in some order of its axes."""
+    axes = [(typical(x.shape[n]), typical(x.stride(n))) for n in reversed(memory_order(x))]
+    lengths = itertools.accumulate((length for length, _ in axes), operator.mul, initial=1)
+    return all(n < 2 or stride == inner for (n, stride), inner in zip(axes, lengths, strict=False))
 
 
 def inverse(order: Order) -> Order:

@@ -25,7 +25,7 @@ from tuner.network.graph.operators import arange, bit_cast, filled
 from tuner.network.torch.operators.elementwise import in_dtype
 from tuner.network.torch.registry import Result, as_dtype, converts, require
 from tuner.network.torch.sizes import typical
-from tuner.network.torch.tensors import memory_order
+from tuner.network.torch.tensors import is_dense, memory_order
 
 # PyTorch writes "to the end" as the largest int64.
 _FAR = 1 << 62
@@ -225,12 +225,9 @@ def with_diagonal(x: Operand, part: Operand, offset: int, first: int, second: in
 def _as_strided(out: Result, x: Tensor, _: Any, strides: Sequence[Any], offset: Any) -> Tensor:
     """It indexes the memory behind `x`, so `x` must be all of that."""
     example = out.node.args[0].meta["val"]
-    order, length = memory_order(example), typical(example.untyped_storage().nbytes())
-    steps = [typical(example.stride(n)) for n in order if typical(example.shape[n]) > 1]
-    lengths = [typical(example.shape[n]) for n in order if typical(example.shape[n]) > 1]
-    is_dense = steps == [product(lengths[n + 1 :]) for n in range(len(lengths))]
-    require(is_dense and length == product(lengths) * example.itemsize, "a view of a view")
-    memory = ops.reshape(ops.transpose(x, order), [product(x.shape)])
+    size, storage = example.numel() * example.itemsize, example.untyped_storage().nbytes()
+    require(is_dense(example) and typical(size) == typical(storage), "a view of a view")
+    memory = ops.reshape(ops.transpose(x, memory_order(example)), [product(x.shape)])
     return strided(memory, out.shape, strides, offset if offset is not None else 0)
 
 

@@ -152,8 +152,15 @@ class _TiledNest:
         if t.finish_apart:
             # Apart from its anchor, an epilogue needs no register tile. It runs one vector at a
             # time, which is as long as it can be unless the choices of selectors share its loads.
-            length = self.sketch.lanes if summary.is_selector.any() else math.inf
+            # Lanes that lie far apart in the output are transposed, a few rows at a time.
+            strides = self.group.store.strides
+            is_transposed = NO_AXIS not in (t.row_axis, t.vector_axis) and (
+                strides[t.row_axis] == 1 and strides[t.vector_axis] > QUAD <= t.tile[t.row_axis]
+            )
+            length = self.sketch.lanes if summary.is_selector.any() or is_transposed else math.inf
             registers = [min(x, length) if n == t.vector_axis else 1 for n, x in enumerate(t.tile)]
+            if is_transposed:
+                registers[t.row_axis] = QUAD
         self._tile_space(stage, self.e.epilogue_axes, loops, registers, self.extents)
         if not self.group.is_fused:
             self._tile_reduction(stage, loops)

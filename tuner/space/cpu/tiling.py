@@ -312,6 +312,8 @@ class TilingSketch(Sketch[Cpu]):
         contiguous = {n for access in accesses for n in np.flatnonzero(access.strides == 1)}
         packable = {n for x in self.group.producers if anchor.reduces for n in x.use.exact}
         across = [n for n in self.reduced if n in contiguous and anchor.extents[n] > 1]
+        if not anchor.block_loops:  # transposed tiles pay only if they are whole, which is unknown
+            packable -= {n for n in self.long if anchor.axes[n].extent.terms}
         axes = [n for n in self.long if n in contiguous | packable or n == self.long[-1]]
         axes = [n for n in axes if not self.may_be_short[n]] or axes
         if axes and any(x.unpacks for x in self.group.producers):  # whose words hold the terms

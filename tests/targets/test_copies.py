@@ -322,9 +322,9 @@ def test_guards_show_that_a_split_of_a_split_writes_each_element_once():
 
 def test_weights_that_start_at_any_byte_of_a_file_are_read_in_place():
     A, B = te.placeholder((4, 256), name="A"), te.placeholder((256, 300), name="B")
-    kernel, (a, b) = tuner.build([A, B, te.ops.matmul(A, B)]), np.ones((2, 256, 300), "float32")
-    b *= np.arange(300)
+    kernel = tuner.build([A, B, te.ops.matmul(A, B)])
+    a, b = (np.indices(x.shape, "float32").sum(0) % 7 for x in (A, B))
     mapped = np.frombuffer(b"header" + b.tobytes(), "float32", offset=6).reshape(b.shape)
     assert not mapped.flags.aligned
-    assert peak_bytes(kernel, a := a[:4, :256].copy(), mapped) < b.nbytes / 4
+    assert peak_bytes(kernel, a, mapped) < b.nbytes / 4
     assert_same(kernel(a, mapped), a @ b)

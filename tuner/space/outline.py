@@ -117,7 +117,15 @@ def _with_chains(plain: Outline) -> list[Outline]:
     # A kernel also serves longer sizes than its own, and scores grow with their square.
     longer = {var: n * _LONGER if n > 1 else n for var, n in sizes.items()}
     grown = find_chains(plain.groups, plain.movable, longer, least) if chains and sizes else []
-    if not any(always_pays(x.spared_bytes, x.outside_bytes, cache) for x in (*chains, *grown)):
+
+    def pays(chain: Chain) -> bool:
+        """Scores that leave the cache are passed over five times, which no estimate sees."""
+        graph = plain.groups[0].graph
+        if chain.spared_bytes >= cache and nearest_maximum(graph, graph.stages[chain.last]):
+            return True
+        return always_pays(chain.spared_bytes, chain.outside_bytes, cache)
+
+    if not any(map(pays, (*chains, *grown))):
         outlines.insert(0, plain)
     return outlines
 

@@ -23,7 +23,7 @@ aten = torch.ops.aten
 _ALSO = (
     "_batch_norm_no_update _batch_norm_with_update _batch_norm_with_update_functional "
     "_native_batch_norm_legit _native_batch_norm_legit_functional batch_norm_backward "
-    "native_batch_norm native_group_norm addmv linalg_vector_norm grid_sampler_2d "
+    "native_batch_norm native_group_norm addmv linalg_vector_norm "
     "upsample_bicubic2d upsample_bilinear2d upsample_nearest1d upsample_nearest2d "
     "upsample_nearest3d upsample_trilinear3d bucketize dist "
     "narrow_copy permute_copy unbind_copy view_copy _efficientzerotensor"

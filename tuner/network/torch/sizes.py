@@ -14,7 +14,7 @@ from torch.fx.experimental.symbolic_shapes import optimization_hint
 
 import te
 from te.arith import Var
-from te.errors import UnsupportedError
+from te.errors import DeclarationError, UnsupportedError
 from te.ops.formulas import ceil_div, larger, simplified, smaller
 
 SYMBOLIC = torch.SymInt, torch.SymFloat, torch.SymBool
@@ -80,7 +80,7 @@ class Sizes:
             return None
         try:
             return simplified(self._converted(value.node.expr, value.node.shape_env))
-        except UnsupportedError:
+        except (UnsupportedError, DeclarationError):  # such as a quotient of two sizes
             return None
 
     def _converted(self, expression: sympy.Expr, environment: Any) -> Any:

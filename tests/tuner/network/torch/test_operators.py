@@ -87,6 +87,10 @@ CASES = {
         [2, 3, 8, 7],
     ),
     "averages": (lambda x: F.adaptive_avg_pool2d(F.avg_pool2d(x, 3, 1, 1), (3, 2)), [2, 7, 5]),
+    "sampling": (
+        lambda x: F.grid_sample(x, x.permute(0, 2, 3, 1).tanh(), align_corners=False),
+        [1, 2, 4, 5],
+    ),
     "resizing": (lambda x: F.interpolate(x, scale_factor=1.5, mode="bilinear"), [1, 2, 4, 6]),
 }
 

@@ -71,7 +71,7 @@ _FORMULAS: dict[str, Callable[..., Any]] = {
     "add": lambda a, b, alpha: a + _scaled(b, alpha),
     "sub": lambda a, b, alpha: a - _scaled(b, alpha),
     "mul": operator.mul,
-    "div": _divide,
+    **dict.fromkeys(("div", "true_divide"), _divide),
     "neg": operator.neg,
     "pow": _power,
     "reciprocal": lambda x: 1 / x,

@@ -8,6 +8,7 @@ from typing import Any
 import te
 from te import ops
 from te.lang import Tensor, dtypes
+from te.operator.graph import copy_of
 from te.ops.base import Operand, built_in
 from te.ops.checks import axis_of
 from te.ops.formulas import broadcast_indices, broadcast_shape, tabulate, wrapped
@@ -17,6 +18,7 @@ from tuner.network.torch.operators.elementwise import in_dtype
 from tuner.network.torch.operators.movement import broadcast_to, reshaped
 from tuner.network.torch.registry import Result, as_dtype, converts, require
 
+_INTERPOLATIONS, _PADDINGS = ("linear", "nearest", "cubic"), ("zeros", "border", "reflection")
 _REDUCTIONS = {"sum": "add", "prod": "mul", "amax": "max", "amin": "min"}
 
 
@@ -74,6 +76,22 @@ def _index_select(out: Result, x: Tensor, axis: int, indices: Tensor) -> Tensor:
 @converts("gather.default", widens=False)
 def _gather(out: Result, x: Tensor, axis: int, indices: Tensor, sparse_grad: bool) -> Tensor:
     return gather_elements(x, indices, axis=axis)
+
+
+@converts("grid_sampler_2d", "grid_sampler_3d")
+def _grid_sample(
+    out: Result, x: Tensor, grid: Tensor, mode: int, padding: int, aligns: bool
+) -> Tensor:
+    return ops.grid_sample(x, grid, _INTERPOLATIONS[mode], _PADDINGS[padding], aligns)
+
+
+@converts("grid_sampler_2d_backward", "grid_sampler_3d_backward")
+def _grid_sample_backward(
+    out: Result, head: Tensor, x: Tensor, grid: Tensor, *settings: Any
+) -> list[Tensor]:
+    """On copies, since the grid may follow from the image, which the graph itself accounts for."""
+    x, grid = copy_of(x, x.name), copy_of(grid, grid.name)
+    return te.gradient(_grid_sample(out, x, grid, *settings[:3]), [x, grid], head)
 
 
 @built_in(takes_list=True)

@@ -286,6 +286,10 @@ class Kernel(ABC):
     def _plan_at(self, sizes: Sizes, shapes: Shapes) -> Any:
         """How to call the code at these sizes, at which all the arguments have these shapes."""
 
+    def _on_device(self, array: Array) -> Any:
+        """A copy that calls can use where it is, and whose `get` copies it back; or else None."""
+        return None
+
     @property
     def _profile(self) -> Profile | None:
         return self._routine.profile

@@ -39,6 +39,7 @@ from targets.steps import KernelCall, Routine
 from targets.timing import Timing
 from te.errors import ArgumentError
 from te.lang import dtypes
+from te.lang.dtypes import Array
 from te.lang.shapes import Sizes, check_array
 
 # Each keeps an arena. PyTorch has 32 streams of each priority.
@@ -122,6 +123,14 @@ class GpuKernel(Kernel):
 
     def export(self, path: Location, name: str | None = None) -> list[Path]:
         return self._gpu.export(self._interface(path, name))
+
+    def _on_device(self, array: Array) -> Any:
+        if self._gpu.is_emulated:
+            return None
+        self._gpu.check_runs_here()
+        copy, _ = maker(array, array.shape, array.dtype.name)(array, primary(self._gpu.ordinal))
+        copy.set(np.ascontiguousarray(array).reshape(array.shape))
+        return copy
 
     def _call_in_place(self, values: Sequence[Any]) -> list[Any] | None:
         """The outputs; or None, with nothing done, unless this is the usual kind of call.

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from targets import Parameter
-from targets.kernel import Kernel, host_argument
+from targets.kernel import Kernel, filled, host_argument
 from targets.parameter import stored_extents
 from te.arith import Index
 from te.errors import ArgumentError
@@ -27,6 +27,7 @@ class _Held(NamedTuple):
 
     caches: Caches | None
     replaced: dict[Parameter, Any]
+    is_moved: bool = False  # to a GPU, although the caller's arrays are on the host
 
 
 class Context:
@@ -86,14 +87,23 @@ class Context:
         wanted = dict(zip(self.outputs, self._signature.wanted(out), strict=False))
         passed = self._passed
         with self._lock:
-            caches, replaced = self._held or self._hold(self._completed(feeds))
+            caches, replaced, is_moved = self._held or self._hold(self._completed(feeds))
+            is_moved &= not any(map(_is_on_gpu, feeds.values()))
+            if not (
+                caches or is_moved or any(map(_is_on_gpu, [*feeds.values(), *wanted.values()]))
+            ):
+                replaced, is_moved = self._moved(replaced)
             kernel: Any = self._kernel
             if caches:  # the copy has the same rows, and is kept only if all goes well
                 kernel = functools.partial(kernel.append, caches := copy.copy(caches))
             arrays = list(map((feeds | replaced).get, passed.inputs))
-            found = passed.call(kernel, arrays, list(map(wanted.get, passed.outputs)))
-            results = dict(zip(passed.outputs, found, strict=True))
-            self._held = _Held(caches, {x: results[self._successors[x]] for x in replaced})
+            given = [None if is_moved else wanted.get(x) for x in passed.outputs]
+            results = dict(zip(passed.outputs, passed.call(kernel, arrays, given), strict=True))
+            for x in self.outputs if is_moved else ():
+                array = results[x].get()
+                results[x] = array if wanted.get(x) is None else filled(wanted[x], array, x)
+            following = {x: results[self._successors[x]] for x in replaced}
+            self._held = _Held(caches, following, is_moved)
         return [results[x] for x in self.outputs]
 
     def reset(self) -> None:
@@ -106,6 +116,8 @@ class Context:
         """A copy of the state, by the names of its inputs. `Engine.context` goes on from one."""
         with self._lock:
             arrays = dict(self._held.replaced) if self._held else self._completed({})
+            if self._held and self._held.is_moved:
+                arrays = {x: array.get() for x, array in arrays.items()}
             if self._held and self._held.caches:
                 arrays.update(zip(self._cached, self._held.caches.views(), strict=True))
             return {x.name: _copy(arrays[x], x) for x in self._successors}
@@ -152,6 +164,13 @@ class Context:
         shapes = {x: concrete_shape(self._extents[x], sizes) for x in missing}
         return self._initial | {x: np.zeros(shapes[x], dtypes.to_numpy(x.dtype)) for x in missing}
 
+    def _moved(self, state: dict[Parameter, Any]) -> tuple[dict[Parameter, Any], bool]:
+        """On the kernel's GPU, if it has one. Each run would otherwise copy it there and back."""
+        if not state or any(map(_is_on_gpu, state.values())):
+            return state, False
+        moved = {x: self._kernel._on_device(array) for x, array in state.items()}
+        return (state, False) if any(x is None for x in moved.values()) else (moved, True)
+
     def _hold(self, arrays: Mapping[Parameter, Any]) -> _Held:
         replaced = {x: arrays[x] for x in self._successors if x not in self._cached}
         if not isinstance(self._kernel, CachedKernel):
@@ -159,9 +178,13 @@ class Context:
         return _Held(self._kernel.load([arrays[x] for x in self._cached]), replaced)
 
 
+def _is_on_gpu(value: Any) -> bool:
+    return hasattr(value, "__cuda_array_interface__")
+
+
 def _copy(value: Any, parameter: Parameter) -> Any:
     """An array on a GPU is shared instead. No run writes to it."""
-    if hasattr(value, "__cuda_array_interface__"):
+    if _is_on_gpu(value):
         return value
     array = host_argument(value, parameter)
     check_array(array, parameter.name, parameter.dtype, array.shape)

@@ -187,6 +187,10 @@ def test_a_gpu_keeps_state(gpu):
     assert_streams(tuner.compile_model(tensors, gpu, state=state).context())
 
 
+def test_a_decoder_converses_on_a_gpu(gpu):
+    assert_converses(tuner.compile_model(decoder(), gpu, state=STATE).context(), [5, 1, 70, 1])
+
+
 def test_a_step_makes_as_many_python_calls_however_many_caches_there_are():
     def calls(count):
         tensors, state = streams(count)

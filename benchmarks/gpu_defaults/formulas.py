@@ -21,7 +21,7 @@ class Input(NamedTuple):
 
     def array(self, random: np.random.Generator) -> np.ndarray:
         if self.below is None:
-            return np.zeros(self.shape, te.lang.dtypes.to_numpy(self.dtype))
+            return random.random(self.shape, np.float32).astype(self.dtype)
         values = random.integers(self.below, size=self.shape, dtype=self.dtype)
         return np.sort(values) if self.starts_rows else values
 

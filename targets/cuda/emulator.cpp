@@ -264,8 +264,8 @@ extern "C" void __sanitizer_cov_trace_pc() {
   if (CALLER <= before) record({before});
 }
 
-void emulator::note_atomic(const void* address, int size) {
-  observe(CALLER, address, size, ATOMIC);
+void emulator::note_atomic(const void* address, int size, bool only_loads) {
+  observe(CALLER, address, size, budget && only_loads ? LOAD : ATOMIC);
 }
 
 void emulator::copy_unseen(void* to, const void* from, int size) { memcpy(to, from, size); }

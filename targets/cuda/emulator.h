@@ -57,7 +57,7 @@ extern void (*const kernels[])(void* const* arguments);
 void barrier(int line);
 void check_aligned(const void* address, int size);
 void copy(void* to, const void* from, int size);
-void note_atomic(const void* address, int size);
+void note_atomic(const void* address, int size, bool only_loads = false);
 void copy_unseen(void* to, const void* from, int size);
 
 // No fiber runs between an atomic load and store. The sanitizers see both, but not the counters.
@@ -112,6 +112,7 @@ template <int size> inline void fetch(void* to, const void* from, bool reads = t
 
 template <class T> inline T peek(T* place) {
   T value;
+  emulator::note_atomic(place, sizeof value, true);
   __atomic_load(place, &value, __ATOMIC_RELAXED);
   return value;
 }

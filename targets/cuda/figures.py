@@ -29,7 +29,7 @@ class GpuFigures(NamedTuple):
 
     # Guessed.
     launch_cycles: float = 4000.0  # to start a kernel
-    refetched_share: float = 0.9  # of the bytes that a request leaves unused, L1 has lost these
+    unused_weight: float = 0.3  # of a byte that a request leaves unused, against one from memory
     block_cycles: float = 100.0  # between the starts of two blocks
     atomic_cycles: float = 4.0  # between two atomic updates of one sector
     atomic_weight: float = 2.0  # of such an update, against a store

@@ -69,10 +69,13 @@ def test_a_reduction_with_few_results_is_split_and_right(name, gpu):
     assert_kernel_is_right(kernel, workload, random_inputs(workload))
 
 
-def test_a_workspace_limit_leaves_a_reduction_whole():
-    args = CASES["deep matmul"].args()
-    assert tuner.build(args, "cuda -arch=sm_90").workspace_bytes > 0
-    assert tuner.build(args, "cuda -arch=sm_90", workspace_limit=0).workspace_bytes == 0
+@pytest.mark.parametrize(
+    ("name", "limit"), [("deep matmul", 0), ("scatter rows", 0), ("norm, product", 1 << 16)]
+)
+def test_a_workspace_limit_keeps_a_default_from_storing_more(name, limit):
+    args, target = CASES[name].args(), "cuda -arch=sm_90"
+    assert tuner.build(args, target).workspace_bytes > limit
+    assert tuner.build(args, target, workspace_limit=limit).workspace_bytes <= limit
 
 
 def test_a_split_sum_of_symbolic_length_is_right_at_any_length(gpu):
@@ -137,3 +140,26 @@ def test_a_scan_along_rows_stages_them_in_shared_memory():
     kernel = targets.build(space.schedule(np.array(point)), workload.args, target)
     assert "tw::fetch" in kernel.source()
     assert_kernel_is_right(kernel, workload, random_inputs(workload))
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        Case(lambda x: ops.space_to_depth(x, 2), (4, 8, 64, 64)),
+        Case(total(1), (4096, 12)),
+        Case(permuted(1, 0), half(301, 503)),
+    ],
+)
+def test_the_estimate_expects_what_the_emulator_counts(case, request):
+    workload, target = Workload.of(case.args()), "cuda -arch=sm_90"
+    space = space_of(workload, target=target)
+    for point in space.sample(2 * request.config.getoption("--sweep"), np.random.default_rng(0)):
+        point[0] = space.knobs[0].options.index("flat")
+        [row] = np.expm1(space.estimate(point[None]).features)
+        cost = dict(zip(space.policy.features, row, strict=True))
+        [launch] = targets.build(space.schedule(point), workload.args, target).count_accesses()
+        loads, stores = launch.counts.loads, launch.counts.stores
+        lines = cost["lines"] * cost["blocks"] * cost["threads"] / 32
+        unused = cost["unused_bytes"] * cost["blocks"] / 32 / (loads.sectors + stores.sectors)
+        assert lines == pytest.approx(loads.lines + stores.lines, rel=0.2)
+        assert unused == pytest.approx(1 - launch.counts.sector_use, abs=0.15)

@@ -10,19 +10,24 @@ from tuner.space.emitter import in_order
 
 
 class ReductionParts(NamedTuple):
-    """With the reduce axes in this `order`, a part is one step of each of the first few, and
-    `length` steps of the next. The reduction's stage is at `position`."""
+    """The reduction at `position`, with its reduce axes in this `order`.
+
+    A part is one step of each of the first few, which are taken `whole`, and `length` steps of the
+    next. If it `fuses`, that is all the others as one.
+    """
 
     position: int
     order: tuple[int, ...]
     whole: int
     length: int
+    fuses: bool
 
     def apply(self, schedule: Schedule) -> None:
         op = graph_of(schedule).stages[self.position].op
         stage, axes = schedule[op], [op.reduce_axis[n] for n in self.order]
         in_order(stage, *axes)
-        parts, _ = stage.split(axes[self.whole], self.length)
+        cut = stage.fuse(*axes[self.whole :]) if self.fuses else axes[self.whole]
+        parts, _ = stage.split(cut, self.length)
         schedule.rfactor(op.output(0), stage.fuse(*axes[: self.whole], parts))
 
 

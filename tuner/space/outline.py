@@ -168,7 +168,7 @@ class Outline(Space):
             self.groups = form_groups(
                 graph, sizes, self.movable, policy.fuses_selectors, formed, blocks
             )
-            apart = (x for group in self.groups for x in policy.producers_apart(group, device))
+            apart = (x for own in self.groups for x in policy.producers_apart(own, device, limit))
             if not (leaving := {x.summary.stage.position for x in apart if x.summary}):
                 break
             self.movable -= leaving

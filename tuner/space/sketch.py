@@ -119,8 +119,8 @@ class Policy(Generic[D]):
     cache_bytes: Callable[[D], float] = lambda _: 0
     # By name, the ways to factor the reductions of some groups that are worth an outline each.
     factorings: Callable[[Sequence[Group], D], Mapping[str, Sequence[Factoring]]] = lambda *_: {}
-    # The producers of a group that no sketch could compute within its nest.
-    producers_apart: Callable[[Group, D], Sequence[Producer]] = lambda *_: ()
+    # The producers of a group that no sketch could compute in its nest, given a workspace limit.
+    producers_apart: Callable[[Group, D, float], Sequence[Producer]] = lambda *_: ()
     # Whether a producer that a sketch leaves at the root gets the best nest for it alone.
     schedules_producers: bool = False
     # How often an elementwise stage may be computed again, if that moves less data than storing it.

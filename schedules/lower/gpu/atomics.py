@@ -34,7 +34,7 @@ from te.lang import dtypes
 from te.lang.expr import Axis, Op
 
 _WORD_BYTES = 4  # the least that is updated atomically
-_LARGEST_COPY_BYTES, _LEAST_UPDATES_PER_ELEMENT = 32 << 10, 2
+_LARGEST_COPY_BYTES, _LEAST_UPDATES_PER_ELEMENT = 48 << 10, 2
 
 
 def is_worth_a_copy(elements: float, updates: float, dtype: str) -> bool:

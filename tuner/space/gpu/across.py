@@ -27,7 +27,7 @@ import numpy as np
 from schedules import Stage
 from schedules.lower.gpu.bindings import WARP
 from te.lang.dtypes import Array
-from te.lang.expr import Axis
+from te.lang.expr import TRUE, Axis
 from tuner.space.analysis import NO_AXIS, Access, Summary
 from tuner.space.emitter import Emitter, in_order, split
 from tuner.space.fusion import Group, Producer, through
@@ -79,7 +79,7 @@ class Across(GpuSketch):
         can_share = all(x.summary.interleaves for x in self._sweeps if x.summary.reduces)
         longest, own = max(x.length for x in self._sweeps), self._sweeps[-1]
         # A few rows that adjoin are best taken all at once, however many they are.
-        adjoining = [int(n) for n in self.extents[list(own.rows[-1:])] if n < WARP]
+        adjoining = [int(n) for n in self.extents[list(own.rows[-1:])] if n < _ROWS[-1]]
         return {
             "lanes": [n for n in _LANES if n == 1 or (can_share and n < 2 * longest)],
             "rows": sorted({*_ROWS, *adjoining}),
@@ -88,7 +88,7 @@ class Across(GpuSketch):
         } | ({} if self._reductions else super().knobs())
 
     def cost(self, choices: Choices) -> Cost:
-        figures, lanes, rows = self.device.figures, choices["lanes"], choices["rows"]
+        lanes, rows = choices["lanes"], choices["rows"]
         is_abreast, vector = (choices["abreast"] == 1) | (lanes == 1), choices["vector"]
         threads, merges = lanes * rows, sum(x.summary.reduces for x in self._sweeps)
         warps = np.ceil(threads / WARP)
@@ -104,15 +104,17 @@ class Across(GpuSketch):
                 moves = access.depends[list(sweep.terms)].any()
                 is_new = np.logical_not(stays & (access.source in seen))
                 count = np.minimum(times * each, each if moves else 1) * is_new
-                parts.append(own.requests(access, self._tested(sweep, access)).times(count))
+                parts.append(self._requests(sweep, own, access, stays).times(count))
                 by_row = rows if access.depends[list(sweep.rows)].any() else 1
                 touched = by_row * (sweep.length if moves else 1) * access.item_bytes * is_new
                 whole_sectors = np.maximum(touched, parts[-1].sector_bytes / np.maximum(count, 1))
-                cached += parts[-1].from_l2(warps, whole_sectors, figures)
+                cached += np.minimum(parts[-1].sector_bytes * warps, whole_sectors)
                 if self.anchor.has_reuse and access.depends[list(sweep.rows)].any():
                     # As in `gemv`: memory is slow to give a matrix in less than whole lines.
                     run = np.where(is_abreast, rows, lanes * vector) * access.item_bytes
-                    cached += touched * np.maximum(figures.line_bytes / run - 1, 0) * moves
+                    cached += (
+                        touched * np.maximum(self.device.figures.line_bytes / run - 1, 0) * moves
+                    )
                 reread += touched * (access.source in seen)
                 is_loaded |= is_new & moves
                 live += moves * np.minimum(times, 1)
@@ -136,6 +138,7 @@ class Across(GpuSketch):
             registers=SPARE_REGISTERS + held,
             lines=requests.lines + partials * merging,
             cached_bytes=cached + stores.sector_bytes * warps,
+            unused_bytes=requests.unused_bytes * warps,
             reread_bytes=reread,
             waits=waits + 1,
             barriers=merges * np.where(is_abreast, lanes > 1, lanes > WARP),
@@ -224,17 +227,27 @@ class Across(GpuSketch):
                     through(Producer(access, producer.summary), x) for x in producer.sources
                 ]
 
-    def _tested(self, sweep: _Sweep, access: Access) -> Array:
-        return self.is_tested(access) if sweep.summary is self.anchor else sweep.summary.step.tested
+    def _requests(
+        self, sweep: _Sweep, warps: Warps, access: Access, is_unrolled: Array
+    ) -> Requests:
+        """In a loop, a reduction's own condition becomes a guard, which a vector passes whole."""
+        summary = sweep.summary
+        tested = self.is_tested(access) if summary is self.anchor else summary.step.tested
+        apart, reduction = warps.requests(access, tested), summary.stage.formula.reduction
+        if reduction is None or reduction.where is TRUE or not tested.any():
+            return apart
+        pairs = zip(apart, warps.requests(access), strict=True)
+        return Requests(*(np.where(is_unrolled, *pair) for pair in pairs))
 
     def _warps(self, sweep: _Sweep, *knobs: Array) -> Warps:
         (lanes, rows, vector, is_abreast), chosen = arrangements(*knobs)
         lanes, rows, vectors = lanes[:, None, None], rows[:, None, None], vector[:, None, None]
         thread, extents = np.arange(WARP), sweep.summary.extents
-        row = np.where(is_abreast[:, None, None], thread % rows, thread // lanes % rows)
+        numbers = SAMPLE_WARPS[:, None]
+        row = np.where(is_abreast[:, None, None], thread, thread // lanes + numbers) % rows
         lane = np.where(is_abreast[:, None, None], thread // rows % lanes, thread % lanes)
         # Each warp of the sample is in another block, and at another step.
-        numbers, steps = SAMPLE_WARPS[:, None], np.ceil(sweep.length / lanes / vectors).astype(int)
+        steps = np.ceil(sweep.length / lanes / vectors).astype(int)
         term = np.minimum((numbers % steps * lanes + lane) * vectors, int(sweep.length) - vectors)
         places = unravelled(numbers * rows + row, sweep.rows, extents)
         places += unravelled(np.maximum(term, 0), sweep.terms, extents)

@@ -83,11 +83,13 @@ class Boxes(GpuSketch):
         box = np.array([self._box(*pair) for pair in lengths.T])[chosen]
         threads, terms = choices["threads"], self.anchor.terms
         results, warps = np.ceil(box[:, : digits.spatial].prod(axis=1) / threads), threads / WARP
-        moved, accesses, fetches, conflicts, shared = np.zeros((5, len(box)))
+        moved, unused, accesses, fetches, conflicts, shared = np.zeros((6, len(box)))
         for access in (digits.store, *digits.reads.values(), *self.group.finishing_reads):
             # Memory is slower for runs that are shorter than a line.
             units = figures.sector_bytes, figures.line_bytes
-            moved += np.mean([footprint(access, box, unit) for unit in units], axis=0)
+            sectors, lines = (footprint(access, box, unit) for unit in units)
+            moved += (sectors + lines) / 2
+            unused += sectors - footprint(access, box, access.item_bytes)
             is_in_terms = access.depends[digits.spatial :].any()
             accesses += results * access.count * (terms if is_in_terms else 1)
         for access in map(digits.reads.__getitem__, self._staged):
@@ -108,6 +110,7 @@ class Boxes(GpuSketch):
             registers=SPARE_REGISTERS + np.minimum(results * terms, _MOST_UNROLLED_STEPS),
             lines=accesses + conflicts + moved / figures.line_bytes / warps,
             cached_bytes=moved,
+            unused_bytes=unused,
             waits=1 + np.ceil(fetches / _MOST_UNROLLED_STEPS),
             shared_bytes=shared * _PADDING,
             barriers=1,
@@ -183,9 +186,10 @@ class Boxes(GpuSketch):
             moving = x.strides[x.depends & (digits.extents > 1)]
             runs_on = np.array_equal(x.strides[warp > 1], digits.store.strides[warp > 1])
             is_large = x.size_bytes > WARP * WIDEST_ACCESS and x.depends[order[-1]]
-            return bool(
-                is_large and np.isfinite(moving).all() and moving.min() == 1 and not runs_on
-            )
+            if not (is_large and np.isfinite(moving).all()):
+                return False
+            # Reads at constant offsets, as of a pixel's colours, may fill the gaps between lanes.
+            return bool(0 < moving.min() <= x.spread[-1] + 1 and not runs_on)
 
         def can_be_copied(x: Access) -> bool:
             others = (y for y in digits.reads if y is not x)

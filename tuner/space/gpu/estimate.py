@@ -47,6 +47,7 @@ class Cost(NamedTuple):
     results: Count = 1  # elements of the output that a thread computes
     producer_bytes: Count = 0  # moved by the kernels of producers that run first
     producer_kernels: Count = 0
+    unused_bytes: Count = 0  # of the sectors that a block's requests touch
     reread_bytes: Count = 0  # that a block goes through again, and hopes to find in L2
 
 
@@ -67,7 +68,8 @@ def estimate(c: Cost, group: Group, gpu: Gpu) -> tuple[Array, Features]:
     imbalance = busiest * gpu.multiprocessors / c.blocks
     at_once = np.minimum(resident * gpu.multiprocessors, c.blocks)
     is_lost = c.reread_bytes * at_once > figures.l2_bytes
-    from_memory = _stored_bytes(group) + is_lost * c.reread_bytes * c.blocks
+    wasted = is_lost * c.reread_bytes + figures.unused_weight * c.unused_bytes
+    from_memory = _stored_bytes(group) + wasted * c.blocks
     bounds = np.broadcast_arrays(
         busiest * np.maximum(issuing, figures.block_cycles),
         busiest * warps * c.lines,

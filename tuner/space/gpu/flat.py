@@ -74,7 +74,7 @@ class Flat(GpuSketch):
                 loads = lanes.requests(access, self.is_tested(access))
             parts.append(loads.times(count))
             touched = footprint(access, block, figures.sector_bytes)
-            cached = cached + parts[-1].from_l2(warps, touched, figures)
+            cached = cached + np.minimum(parts[-1].sector_bytes * warps, touched)
             live += count / terms
         requests = Requests.total(parts)
         work = results * (terms * term.instructions + 1) + 2 * requests.instructions
@@ -85,6 +85,7 @@ class Flat(GpuSketch):
             registers=SPARE_REGISTERS + turns * (results + live * min(terms, _UNROLLED_STEP)),
             lines=turns * requests.lines,
             cached_bytes=turns * cached,
+            unused_bytes=turns * requests.unused_bytes * warps,
             waits=(1 if terms <= _UNROLLED_TERMS else terms / _UNROLLED_STEP) + 1,
             results=turns * results,
             producer_bytes=term.producer_bytes,

@@ -32,6 +32,7 @@ from tuner.space.gpu.sketch import BLOCK, SPARE_REGISTERS, THREADS, GpuSketch
 from tuner.space.sketch import Choice, Choices, Options
 
 _POWERS = [1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024]
+_WORD_BYTES = 4
 _PRIME = 7919  # for numbers that look random
 _LOADS_IN_FLIGHT = 4  # as the compiler unrolls a loop
 _UPDATE_INSTRUCTIONS = 16  # to check an index, and to find its place
@@ -143,6 +144,7 @@ class Irregular(_IrregularSketch):
             registers=SPARE_REGISTERS + 2 * _LOADS_IN_FLIGHT + 2 * vector,
             lines=loads.lines + results.lines + merging,
             cached_bytes=(loads.sector_bytes + results.sector_bytes) * count,
+            unused_bytes=(loads.unused_bytes + results.unused_bytes) * count,
             waits=np.ceil(steps / vector / _LOADS_IN_FLIGHT) * len(self.anchor.step.accesses) + 1,
             barriers=np.where(is_abreast, lanes > 1, lanes > WARP),
             results=tile,
@@ -184,7 +186,12 @@ class Atomic(_IrregularSketch):
     name = "atomic"
 
     def applies(self) -> bool:
-        return takes_atomic_updates(self.anchor.stage.op)
+        """Totals that are not in the result take a word for each element, or at most two."""
+        store, reduction = self.group.store, self.reduction
+        is_in_place = store.item_bytes >= _WORD_BYTES and reduction.dtype == store.tensor.dtype
+        is_in_place &= len(reduction.sources) == 1
+        fits = is_in_place or 2 * _WORD_BYTES * store.shape.prod() <= self.workspace_limit
+        return bool(fits) and takes_atomic_updates(self.anchor.stage.op)
 
     def knobs(self) -> Options:
         return {

@@ -41,20 +41,22 @@ _FULL_THREADS = 1024  # of a multiprocessor
 # Of a product: about the side of a block's tile, and the fewest terms that pay for storing it.
 _TILE_SIDE, _LEAST_DEPTH = 90, 64
 _LEAST_TERMS = 4096  # of a block, in all its rows
-_ALIGNED_TERMS = 32  # a part of a multiple of so many starts on a whole vector, and a whole chunk
+_ALIGNED_TERMS = [32, 8]  # a part of so many is whole chunks of a product, or at least vectors
+_LEEWAY = 1.5  # in the number of parts
 _SHORT = 4  # how many times fewer terms a producer has than a row, if it is short
 
 
-def producers_apart(group: Group, gpu: Gpu) -> list[Producer]:
+def producers_apart(group: Group, gpu: Gpu, workspace_limit: float) -> list[Producer]:
     """Those that need launches of their own, unless all the reductions are of the group's rows.
 
     A product cannot wait for a reduction in its loops. It leaves out the whole of such an operand,
-    so that a softmax, say, is still one launch.
+    if there is room, so that a softmax, say, is still one launch.
     """
     reductions = [x for x in group.producers if x.reduces]
     if is_product(group.anchor):
         following = postorder(reductions, lambda x: x.users)
-        return [x for x in following if x.anchor_reads and x.summary] or reductions
+        fitting = (x for x in following if x.use.size_bytes <= workspace_limit)
+        return [x for x in fitting if x.anchor_reads and x.summary] or reductions
     return [x for x in reductions if not _reduces_rows(group, x, gpu)]
 
 
@@ -115,7 +117,7 @@ def _factoring(summary: Summary, each: int, gpu: Gpu) -> Factoring | None:
         sharers = (summary.extents[: summary.spatial][~x.depends[: summary.spatial]] for x in reads)
         sides = sorted(min(x.prod(), _TILE_SIDE) for x in sharers)
         together, least = math.prod(sides[-2:]), _LEAST_DEPTH
-        if summary.commutes and summary.extents[axes[0]] < _ALIGNED_TERMS:
+        if summary.commutes and summary.extents[axes[0]] < _ALIGNED_TERMS[0]:
             axes.sort(key=lambda n: bool(summary.extents[n] < _LEAST_DEPTH))
     else:
         largest = max(reads, key=lambda x: x.size_bytes, default=None)
@@ -132,23 +134,33 @@ def _into(summary: Summary, axes: Sequence[int], parts: float) -> Factoring | No
     """About so many parts: the first axes whole, and as much of the next as it takes."""
     if parts < 2:
         return None
-    whole = 0
-    while whole < len(axes) - 1 and summary.extents[axes[whole]] * 1.5 < parts:
-        parts, whole = parts / summary.extents[axes[whole]], whole + 1
-    inside = summary.extents[list(axes[whole + 1 :])].prod()
-    length = _part_length(int(summary.extents[axes[whole]]), parts, is_innermost=inside == 1)
+
+    def runs_on(first: int) -> bool:
+        """Whether the terms from this axis on are one run, in rows that are not whole vectors."""
+        rest, steps = list(axes[first:]), np.cumprod([1, *extents[:first:-1]])[::-1]
+        is_dense = all((x.strides[rest] == steps).all() for x in summary.step.accesses)
+        is_fixed = not any(summary.axes[n].extent.terms for n in rest[1:])
+        return bool(rest[1:] and is_dense and is_fixed and extents[-1] % _ALIGNED_TERMS[-1])
+
+    whole, extents = 0, summary.extents[list(axes)]
+    while whole < len(axes) - 1 and extents[whole] * _LEEWAY < parts and not runs_on(whole):
+        parts, whole = parts / extents[whole], whole + 1
+    fuses = runs_on(whole)
+    extent = extents[whole:].prod() if fuses else extents[whole]
+    is_innermost = fuses or extents[whole + 1 :].prod() == 1
+    length = _part_length(int(extent), parts, is_innermost)
     order = tuple(n - summary.spatial for n in axes)
-    return ReductionParts(summary.stage.position, order, whole, length)
+    return ReductionParts(summary.stage.position, order, whole, length, fuses)
 
 
 def _part_length(extent: int, parts: float, is_innermost: bool) -> int:
     """One that divides the extent, if any is near: its terms then need no guard."""
     wanted = max(extent / parts, 1)
-    unit = _ALIGNED_TERMS if is_innermost or wanted >= _ALIGNED_TERMS else 1
-    counts = range(max(math.ceil(parts / 1.5), 1), math.floor(parts * 1.5) + 1)
-    even = [extent // n for n in counts if extent % (n * unit) == 0]
-    if even:
-        return min(even, key=lambda n: abs(math.log(n / wanted)))
-    # With one significant digit in base 2, or two, the lanes of a block divide it.
-    unit = max(unit, 1 << max(int(math.log2(wanted)) - 1, 0))
+    units = _ALIGNED_TERMS if is_innermost or wanted >= _ALIGNED_TERMS[0] else [1]
+    counts = range(math.ceil(parts / _LEEWAY), math.floor(parts * _LEEWAY) + 1)
+    for unit in units:
+        if even := [extent // n for n in counts if extent % (n * unit) == 0]:
+            return min(even, key=lambda n: abs(math.log(n / wanted)))
+    # With two significant bits, the lanes of a block divide it.
+    unit = max(units[0], 1 << max(int(math.log2(wanted)) - 1, 0))
     return math.ceil(wanted / unit) * unit

@@ -9,18 +9,18 @@ For rows of 1,001 floats, with a vector of 4 in each lane:
     each       16 sectors, of which a quarter is used
 
 L1 mostly keeps the rest of a sector until the next request wants it. So L2 is asked for a block's
-*footprint*, the sectors that it touches at all, and for some share of the unused bytes again.
+*footprint*, the sectors that it touches at all. The unused bytes have a smaller price of their own.
 """
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from schedules.lower.gpu.bindings import WARP
 from schedules.lower.gpu.vectors import WIDEST_ACCESS
 from targets.cuda.figures import GpuFigures
 from te.arith import Compound, Div, Index, Max, Min, Mod, Product, Var, row_major
@@ -29,7 +29,7 @@ from tuner.space.analysis import NO_AXIS, Access, Summary
 from tuner.space.gpu.estimate import Count
 
 # The numbers of the warps that are looked at. Some start where the first does not.
-SAMPLE_WARPS = np.array([0, 41, 1022])
+SAMPLE_WARPS = np.array([0, 41, 1022, 3571, 20012])
 _FAR_ROWS = 1001  # that an index from data is taken to move by
 _WORD_BYTES = 4
 _OPERATIONS: dict[type[Compound], Callable[[Array, Array], Array]] = {
@@ -56,13 +56,9 @@ class Requests(NamedTuple):
     def total(parts: Iterable[Requests]) -> Requests:
         return Requests(*map(sum, zip(*parts, strict=True)))
 
-    def from_l2(self, warps: Count, footprint: Count, figures: GpuFigures) -> Array:
-        """The bytes that a block takes, if these are the loads of each of its warps."""
-        again = figures.refetched_share * self.unused_bytes * warps
-        return np.asarray(np.minimum(self.sector_bytes * warps, footprint + again))
 
-
-class Warps(NamedTuple):
+@dataclass
+class Warps:
     """The sample warps of a few arrangements of a stage's elements, and which each candidate has.
 
     `places` has a stage's axes last, after the arrangement, the warp and the lane. From its place,
@@ -93,8 +89,14 @@ class Warps(NamedTuple):
         width = np.where(is_run, np.gcd(np.gcd.reduce(starts, axis=1), WIDEST_ACCESS // item), 1)
         addresses = np.sort(offsets, axis=-1) * item
         lines, sectors = (_distinct(addresses // size) for size in (line, sector))
-        unused = np.maximum(sectors * sector - WARP * width * item, 0)
+        unused = np.maximum(sectors * sector - self._active_lanes * width * item, 0)
         return Requests(*((x / width)[self.chosen] for x in (1, lines, sectors * sector, unused)))
+
+    @functools.cached_property
+    def _active_lanes(self) -> Array:
+        """A lane that has nothing to do has been given the place of another."""
+        steps = np.cumprod([1, *self.summary.extents[:-1]]).astype(np.int64)
+        return _distinct(np.sort(self.places @ steps[: self.places.shape[-1]], axis=-1))
 
 
 def arrangements(*knobs: Array) -> tuple[Array, Array]:
@@ -116,6 +118,10 @@ def unravelled(numbers: Array, axes: Sequence[int], extents: Array) -> Array:
 def footprint(access: Access, boxes: Array, sector: int) -> Array:
     """The bytes of the sectors that an access touches, while its axes run through each box."""
     covered, item = access.extents(boxes), access.item_bytes
+    for n, moves in enumerate(access.slopes[:-1] > 0):  # the rows between strides are not touched
+        covered[:, n] = np.minimum(
+            covered[:, n], boxes[:, moves].prod(axis=1) * (access.spread[n] + 1)
+        )
     run, is_whole = np.ones(len(boxes)), np.ones(len(boxes), bool)
     is_aligned, pitch = is_whole.copy(), item
     for n in reversed(range(len(access.shape))):

@@ -41,6 +41,6 @@ cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* c, void (*kernel)(Types
 }
 
 EmulatorIndex blockIdx, threadIdx;
-void emulator::note_atomic(const void*, int) {}
+void emulator::note_atomic(const void*, int, bool) {}
 void emulator::check_aligned(const void* address, int size) { if ((size_t)address % size) abort(); }
 void emulator::copy(void* to, const void* from, int size) { memcpy(to, from, size); }

@@ -90,7 +90,7 @@ def test_knobs_have_the_names_that_records_hold():
     product, softmax = (
         knobs_of(x, GPU) for x in (builtin.matmul(dtype="float16"), builtin.softmax())
     )
-    assert product["sketch"] == ["flat", "across", "staged", "tensorcores"]
+    assert product["sketch"] == ["flat", "across", "staged", "tensorcores", "outerproducts"]
     assert softmax["sketch"] == ["flat", "rows"]
     assert {"flat x", "across lanes", "staged depth", "tensorcores warps"} < set(product)
 

@@ -5,6 +5,7 @@ current stream, and then compute on the CPU. So they see what has been put on th
 nothing that is on another. PyTorch's allocator and its capture are not exercised.
 """
 
+import functools
 from contextlib import contextmanager
 
 import torch
@@ -57,10 +58,13 @@ class CudaTensor(torch.Tensor):
 
 
 def install(patch):
-    def empty(*shape, device=None, plain=torch.empty, **options):
-        return CudaTensor(plain(*shape, **options)) if device == GPU else plain(*shape, **options)
+    def make(plain, *arguments, device=None, **options):
+        if device == GPU:
+            return CudaTensor(plain(*arguments, **options))
+        return plain(*arguments, device=device, **options)
 
-    patch.setattr(torch, "empty", empty)
+    for name in ("empty", "randn", "randint"):
+        patch.setattr(torch, name, functools.partial(make, getattr(torch, name)))
     patch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda _: _streams[-1], raising=False)
 
 

@@ -23,7 +23,8 @@ _FREE = "cuMemFree_v2"
 # Freeing memory waits for the whole GPU, so up to this much is kept for later calls.
 _MOST_SPARE_BYTES = 64 << 20
 
-_by_handle: dict[int, Context] = {}
+_primaries: dict[int, Context] = {}  # by their handles
+_others: dict[int, Context] = {}
 
 
 class Owned(int):
@@ -135,21 +136,28 @@ class Context:
 @functools.cache
 def primary(ordinal: int) -> Context:
     handle = driver.primary_context(ordinal).handle
-    if not ((found := _by_handle.get(handle)) and found.is_primary):
-        found = _by_handle[handle] = Context(handle, ordinal)
-    return found
+    return _primaries.setdefault(handle, Context(handle, ordinal))
 
 
 def owner(address: int) -> Context | None:
     """The context in which this memory may be used; None if it is not CUDA's."""
     word, place = Word(), pointer(address)
     if not raw.cuPointerGetAttribute(word, _POINTER_CONTEXT, place) and (handle := word[0]):
-        if (found := _by_handle.get(handle)) and (found.is_primary or found.is_alive):
-            return found
-        found = _by_handle[handle] = Context(handle)
-        return found
+        return _primaries.get(handle) or _context_of(handle)
     # Memory from a pool, or that is mapped by hand, belongs to a GPU and to none of its contexts.
     return None if raw.cuPointerGetAttribute(word, _POINTER_DEVICE, place) else primary(word[0])
+
+
+def _context_of(handle: int) -> Context:
+    if (found := _others.get(handle)) and found.is_alive:
+        return found
+    found, flags, is_active = Context(handle), Word(), Word()
+    # To ask for the primary context would create it, which takes hundreds of MiB.
+    driver.call("cuDevicePrimaryCtxGetState", found.ordinal, flags, is_active)
+    if is_active[0] and driver.primary_context(found.ordinal).handle == handle:
+        return primary(found.ordinal)
+    _others[handle] = found
+    return found
 
 
 @contextmanager

@@ -31,6 +31,7 @@ PARAMETERS: dict[str, list[Any]] = {
     "cuCtxPopCurrent_v2": [_W],
     "cuCtxPushCurrent_v2": [_W],
     "cuDeviceGetAttribute": [_W, _I, _I],
+    "cuDevicePrimaryCtxGetState": [_I, _W, _W],
     "cuEventCreate": [_W, _I],
     "cuEventDestroy_v2": [_W],
     "cuEventElapsedTime_v2": [_W, _W, _W],
@@ -81,6 +82,7 @@ _QUERIES = {
     "cuCtxPushCurrent_v2",
     "cuCtxPopCurrent_v2",
     "cuPointerGetAttribute",
+    "cuCtxGetId",
     "cuStreamIsCapturing",
 }
 

@@ -6,10 +6,12 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from pycuda.gpuarray import GPUArray, to_gpu
 
 from targets.cuda.context import Context
 from targets.cuda.driver import LEGACY_STREAM
+from targets.cuda.stream import Stream
 from te.lang import dtypes
 
 
@@ -34,7 +36,15 @@ class Result(GPUArray):  # type: ignore[misc]
 
     context: Context
 
-    get = _in_its_context(GPUArray.get)
+    @_in_its_context
+    def get(self, *args: Any, **keywords: Any) -> Any:
+        """A daemon thread that is in pycuda's own copy at exit aborts the process."""
+        if args or keywords or not (self.flags.c_contiguous and hasattr(self, "context")):
+            return super().get(*args, **keywords)
+        array = np.empty(self.shape, self.dtype)
+        Stream(self.context, LEGACY_STREAM).download(array, self.gpudata)
+        return array
+
     set = _in_its_context(GPUArray.set)
     reshape = _in_its_context(GPUArray.reshape)
     squeeze = _in_its_context(GPUArray.squeeze)

@@ -71,12 +71,14 @@ class Stream(Queue):
     def upload(self, memory: Memory, array: Array) -> None:
         if size := array.nbytes:
             assert array.flags.c_contiguous
-            driver.call("cuMemcpyHtoDAsync_v2", memory, array.ctypes.data, size, self.handle)
+            with despite_captures():
+                driver.call("cuMemcpyHtoDAsync_v2", memory, array.ctypes.data, size, self.handle)
 
     def download(self, array: Array, memory: Memory) -> None:
         if size := array.nbytes:
             assert array.flags.c_contiguous
-            driver.call("cuMemcpyDtoHAsync_v2", array.ctypes.data, memory, size, self.handle)
+            with despite_captures():
+                driver.call("cuMemcpyDtoHAsync_v2", array.ctypes.data, memory, size, self.handle)
         self.wait()
 
     def copy(self, target: int, to: Context, source: int, from_: Context, size: int) -> None:

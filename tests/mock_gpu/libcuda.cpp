@@ -271,9 +271,9 @@ Action copying(CUdeviceptr to, CUcontext target, CUdeviceptr from, CUcontext sou
   return [=](CUstream) { memcpy(checked(to, size, target), checked(from, size, source), size); };
 }
 
-// From pageable memory, the bytes are read before the call returns.
+// From pageable memory, the bytes are read before the call returns. Such a copy may wait.
 Action uploading(CUdeviceptr to, const void* from, size_t size) {
-  checked(to, size, current());
+  potentially_unsafe(), checked(to, size, current());
   state.counts["bytes transferred"] += size;
   return [=, bytes = string((const char*)from, size)](CUstream stream) {
     memcpy(checked(to, size, stream->context), bytes.data(), size);
@@ -281,7 +281,7 @@ Action uploading(CUdeviceptr to, const void* from, size_t size) {
 }
 
 Action downloading(void* to, CUdeviceptr from, size_t size) {
-  checked(from, size, current());
+  potentially_unsafe(), checked(from, size, current());
   state.counts["bytes transferred"] += size;
   return [=](CUstream stream) { memcpy(to, checked(from, size, stream->context), size); };
 }
@@ -453,6 +453,7 @@ CUresult cuDeviceComputeCapability(int* major, int* minor, CUdevice) SERVE(*majo
 
 CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice n)
     SERVE(*context = state.primary[n] = state.primary[n] ? state.primary[n] : new_context(n))
+CUresult cuDevicePrimaryCtxGetState(CUdevice n, unsigned* flags, int* active) SERVE(*flags = 0, *active = !!state.primary[n])
 CUresult cuDevicePrimaryCtxRelease(CUdevice n) SERVE(require(state.primary[n], CUDA_ERROR_INVALID_CONTEXT, "it is not retained"))
 CUresult cuCtxCreate(CUcontext* context, CUctxCreateParams*, unsigned, CUdevice n) SERVE(stack.push_back(*context = new_context(n)))
 // That of CUDA 12, for which conda-forge builds pycuda.
@@ -497,7 +498,7 @@ CUresult cuPointerGetAttribute(void* value, CUpointer_attribute which, CUdevicep
   else require(false, CUDA_ERROR_NOT_SUPPORTED, "the mock lacks that attribute"))
 
 CUresult cuMemcpyHtoD(CUdeviceptr to, const void* from, size_t size) SERVE(
-  potentially_unsafe(), submit(stream_of(nullptr), uploading(to, from, size)))
+  submit(stream_of(nullptr), uploading(to, from, size)))
 CUresult cuMemcpyDtoH(void* to, CUdeviceptr from, size_t size) SERVE(submit_and_wait(stream_of(nullptr), downloading(to, from, size)))
 CUresult cuMemcpyDtoD(CUdeviceptr to, CUdeviceptr from, size_t size) { return cuMemcpyDtoDAsync(to, from, size, nullptr); }
 CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void* from, size_t size, CUstream stream) SERVE(

@@ -97,15 +97,17 @@ def test_a_result_is_freed_once_however_it_is_copied():
 
 
 SCRIPT = """
-import threading
+import threading, time
 {start}
 from pycuda import gpuarray
-from tests.mock_gpu.controls import OnGpu, settings
+from tests.mock_gpu.controls import OnGpu, cuda, settings
 from tests.targets.cuda.common import X, flip
 
-kernel, a, running = flip(), {array}, threading.Barrier(4)
-print(kernel(a).get()[-1] - X[0])
+kernel, running = flip(), threading.Barrier(5)
+print(kernel(a := {array}(X)).get()[-1] - X[0])
+print(*(x.is_primary for x in kernel._executables), cuda.mock_count(b"cuDevicePrimaryCtxRetain") > 0)
 settings.executes = 0
+large = kernel({array}(X.repeat(3000)))
 
 def forever(work):
     work()
@@ -113,16 +115,19 @@ def forever(work):
     while True:
         work()
 
-for work in (lambda: kernel(X), lambda: kernel(a).get(), lambda: kernel.benchmark(X, seconds=0)):
+calls = lambda: kernel(X), lambda: kernel(a), lambda: kernel.benchmark(X, seconds=0), large.get
+for work in calls:
     threading.Thread(target=forever, args=[work], daemon=True).start()
 running.wait()
+time.sleep(0.05)
 """
 
 
 @pytest.mark.parametrize(
-    ("start", "array"), [("", "OnGpu(X)"), ("import pycuda.autoinit", "gpuarray.to_gpu(X)")]
+    ("start", "array", "is_primary"),
+    [("", "OnGpu", True), ("import pycuda.autoinit", "gpuarray.to_gpu", False)],
 )
-def test_a_script_ends_cleanly_while_daemon_threads_are_in_calls(start, array):
+def test_a_script_ends_cleanly_while_daemon_threads_are_in_calls(start, array, is_primary):
     command = [sys.executable, "-c", SCRIPT.format(start=start, array=array)]
     done = subprocess.run(command, capture_output=True, text=True, timeout=120)
-    assert (done.returncode, done.stdout, done.stderr) == (0, "1.0\n", "")
+    assert (done.returncode, done.stdout, done.stderr) == (0, f"1.0\n{is_primary} {is_primary}\n", "")

@@ -148,7 +148,7 @@ class Replay:
         self._graph: Graph | None = None
         self._held: list[int] = []  # the regions' addresses in the graph
 
-    def __call__(self, regions: Sequence[int]) -> None:
+    def run(self, regions: Sequence[int]) -> None:
         self._table.point_at(regions)
         if self._calls < 2:
             self._count_call()

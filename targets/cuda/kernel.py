@@ -8,10 +8,12 @@ once, on that stream. Anything else goes through `staging`.
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -55,15 +57,16 @@ class _Sized(NamedTuple):
     work: Work
 
 
-class _Plan(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class _Plan:
     """For arrays of some forms, which have passed the checks."""
 
     version: GpuKernel
     work: Work
     shapes: Shapes
     nbytes: Sequence[int]
-    makers: Sequence[Maker]
-    """Of the outputs that the call allocates, if it has an array on the GPU."""
+    makers: Mapping[int, Maker]
+    """By position, of the outputs that the call allocates, if it has an array on the GPU."""
 
 
 class GpuKernel(Kernel):
@@ -73,7 +76,6 @@ class GpuKernel(Kernel):
         super().__init__(routine, target, name)
         self._gpu = gpu
         self._runs_on_gpu = False  # until a call has found the driver
-        self._outputs = [n for n, x in enumerate(self.parameters) if x.is_output]
         self._is_output = [x.is_output for x in self.parameters]
         self._numbers = {id(call): n for n, call in enumerate(routine.calls)}
         self._lock = threading.Lock()
@@ -141,31 +143,32 @@ class GpuKernel(Kernel):
         addresses, home = [], None
         for value in values:
             form, address, own_home = readers[type(value)](value)
-            if own_home != home and forms:
+            if address % WIDEST_ACCESS or (forms and own_home != home):
                 return None
             forms.append(form)
             addresses.append(address)
             home = own_home
         if home is None or (plan := self._plans.get(tuple(forms))) is None:
             return None
-        version, work, _, nbytes, makers = plan
         context, stream = home
-        if context is None or (lane := version._lanes.get(home)) is None:
+        if context is None or (lane := plan.version._lanes.get(home)) is None:
             return None
         results: list[Any] = []
-        for n in self._outputs:
-            if makers:
-                array, (_, address, own_home) = makers[len(results)](values[0], context)
+        if plan.makers:
+            for n, make in plan.makers.items():
+                array, (_, address, own_home) = make(values[0], context)
                 if own_home != home:
                     return None
+                results.append(array)
                 addresses.insert(n, address)
-            results.append(array if makers else values[n])
-        if not _are_usable(addresses, nbytes, self._is_output):
+        elif _overlap(addresses, plan.nbytes, self._is_output):
             return None
+        else:
+            results += itertools.compress(values, self._is_output)
         with context:
             if stream != LEGACY_STREAM and is_capturing(stream):
                 return None
-            lane.run(work, addresses)
+            lane.run(plan.work, addresses)
         return results
 
     @contextmanager
@@ -178,12 +181,11 @@ class GpuKernel(Kernel):
         if given and not on_host:
             self._keep_plan(tuple(form for form, *_ in readings.values()), plan)
         model = next((value for x, value in given.items() if x not in on_host), None)
-        for n, x in enumerate(x for x in self.parameters if x not in readings):
-            if home and home[0]:
+        for n, x in enumerate(self.parameters):
+            if x not in given and home and home[0]:
                 given[x], readings[x] = plan.makers[n](model, home[0])
-            else:
-                shape = plan.shapes[self.parameters.index(x)]
-                given[x] = on_host[x] = np.empty(shape, dtypes.to_numpy(x.dtype))
+            elif x not in given:
+                given[x] = on_host[x] = np.empty(plan.shapes[n], dtypes.to_numpy(x.dtype))
         arguments = {
             x: on_host[x] if x in on_host else _device_array(readings[x], size, home)
             for x, size in zip(self.parameters, plan.nbytes, strict=True)
@@ -215,14 +217,14 @@ class GpuKernel(Kernel):
             )
         found = tuple(on_host[x].shape if shape is None else shape for x, shape in on_gpu.items())
         version, _, shapes, work = self._plan_for(list(given), found)
-        nbytes, makers = [], []
-        for x, shape in zip(self.parameters, shapes, strict=True):
+        nbytes, makers = [], {}
+        for n, (x, shape) in enumerate(zip(self.parameters, shapes, strict=True)):
             nbytes.append(math.prod(shape) * dtypes.size_of(x.dtype))
             if x in on_host:
                 check_array(on_host[x], x.name, x.dtype, shape)
                 on_host[x] = in_memory_order(on_host[x], x)
             elif first and x not in given:
-                makers.append(maker(given[first], shape, x.dtype))
+                makers[n] = maker(given[first], shape, x.dtype)
         return _Plan(version, work, shapes, nbytes, makers), on_host
 
     def _home_of(self, readings: dict[Parameter, Reading], plan: _Plan) -> Home | None:
@@ -289,17 +291,17 @@ def new_queue(gpu: GpuDescription) -> Queue:
     return EmulatedQueue() if gpu.is_emulated else Stream.create(primary(gpu.ordinal))
 
 
-def _are_usable(addresses: Sequence[int], nbytes: Sequence[int], is_output: Sequence[bool]) -> bool:
-    """Whether all are aligned, and no output shares memory with another array."""
+def _overlap(addresses: Sequence[int], nbytes: Sequence[int], is_output: Sequence[bool]) -> bool:
+    """Whether an output shares memory with another array."""
     end_of_any = end_of_outputs = 0
     for start, size, writes in sorted(zip(addresses, nbytes, is_output)):  # noqa: B905 (0.3 µs)
-        if start % WIDEST_ACCESS or start < (end_of_any if writes else end_of_outputs):
-            return False
+        if start < (end_of_any if writes else end_of_outputs):
+            return True
         if (end := start + size) > end_of_any:
             end_of_any = end
         if writes:
             end_of_outputs = end
-    return True
+    return False
 
 
 def _device_array(reading: Reading, nbytes: int, call: Home | None) -> Argument:

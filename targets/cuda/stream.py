@@ -106,7 +106,7 @@ class Stream(Queue):
             driver.call("cuStreamWaitEvent", self.handle, event, 0)
 
     def runner(self, steps: Sequence[Step], regions: int) -> Runner:
-        return Replay(self.context, c_void_p(self.handle), LaunchTable(steps, regions))
+        return Replay(self.context, c_void_p(self.handle), LaunchTable(steps, regions)).run
 
     def stopwatch(self, groups: Sequence[Sequence[Step]], regions: Sequence[Memory]) -> Stopwatch:
         """The events are in one graph with the launches, so no time of the host's comes between."""

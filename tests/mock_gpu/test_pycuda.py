@@ -105,7 +105,8 @@ from tests.targets.cuda.common import X, flip
 
 kernel, running = flip(), threading.Barrier(5)
 print(kernel(a := {array}(X)).get()[-1] - X[0])
-print(*(x.is_primary for x in kernel._executables), cuda.mock_count(b"cuDevicePrimaryCtxRetain") > 0)
+has_primary = cuda.mock_count(b"cuDevicePrimaryCtxRetain") > 0
+print(*(x.is_primary for x in kernel._executables), has_primary)
 settings.executes = 0
 large = kernel({array}(X.repeat(3000)))
 
@@ -130,4 +131,8 @@ time.sleep(0.05)
 def test_a_script_ends_cleanly_while_daemon_threads_are_in_calls(start, array, is_primary):
     command = [sys.executable, "-c", SCRIPT.format(start=start, array=array)]
     done = subprocess.run(command, capture_output=True, text=True, timeout=120)
-    assert (done.returncode, done.stdout, done.stderr) == (0, f"1.0\n{is_primary} {is_primary}\n", "")
+    assert (done.returncode, done.stdout, done.stderr) == (
+        0,
+        f"1.0\n{is_primary} {is_primary}\n",
+        "",
+    )

@@ -16,13 +16,14 @@ from collections import deque
 from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
-from te.lang.tensor import Tensor
+from te import ops
+from te.lang.tensor import PlaceholderOp, Tensor
 from te.ops.base import BuiltIn, hashable
 from tuner.network.graph import arithmetic, movement, quantized
 from tuner.network.graph.constants import folded, value_of
 from tuner.network.graph.graph import ModelGraph, Node
 from tuner.network.graph.signs import change_signs
-from tuner.network.graph.widening import widen, widen_for_each_reader
+from tuner.network.graph.widening import is_widening, widen
 
 Rule = Callable[[ModelGraph, Node], Tensor | None]
 
@@ -102,8 +103,19 @@ def rewrite(graph: ModelGraph, byte_dtype: str | None = None) -> list[Rewrite]:
                 pending.extendleft(reversed(affected))
     if byte_dtype:
         done += [Rewrite(f"store as {byte_dtype}", x) for x in change_signs(graph, byte_dtype)]
-    widen_for_each_reader(graph)
+    _repeat_for_each_reader(graph)
     return done
+
+
+def _repeat_for_each_reader(graph: ModelGraph) -> None:
+    """Widenings, and reshapes of the caller's arrays, cost a reader less than a layer would."""
+    for node in graph.nodes:
+        is_view = node.is_a(ops.reshape) and isinstance(node.inputs[0].op, PlaceholderOp)
+        if is_view or is_widening(node):
+            [shared] = node.outputs
+            users = graph.users(shared)  # the first keeps this one, unless the caller does
+            for user in users if shared in graph.outputs else users[1:]:
+                graph.replace_input(user, shared, *node.applied_to(node.inputs))
 
 
 def _first(

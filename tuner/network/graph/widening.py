@@ -27,11 +27,3 @@ def before_widening(graph: ModelGraph, tensor: Tensor) -> Tensor:
 def is_widening(node: Node) -> bool:
     """Quantized values stay narrow between layers in the same way."""
     return node.is_a(widen) or (node.is_a(ops.dequantize) and node.inputs[0].dtype != "int32")
-
-
-def widen_for_each_reader(graph: ModelGraph) -> None:
-    for node in filter(is_widening, graph.nodes):
-        [shared] = node.outputs
-        users = graph.users(shared)  # the first keeps this one, unless the caller does
-        for user in users if shared in graph.outputs else users[1:]:
-            graph.replace_input(user, shared, *node.applied_to(node.inputs))

@@ -111,8 +111,8 @@ def test_siblings_merge_only_if_their_parameters_are_the_same():
 
     assert both(ops.transpose, S, S) == "transpose relu exp"
     assert both(ops.transpose, S, (1, 0, 2, 3)) == "transpose relu transpose exp"
-    assert both(ops.reshape, (6, 20), (6, 20)) == "reshape relu exp"
-    assert both(ops.reshape, (6, 20), (20, 6)) == "reshape relu reshape exp"
+    assert both(ops.softmax, 1, 1) == "softmax relu exp"
+    assert both(ops.softmax, 1, 2) == "softmax relu softmax exp"
     assert both(ops.multiply, 0.0, -0.0).count("multiply") == 2
     assert both(ops.add, np.float32([1]), np.float32([1])).count("add") == 1
 
@@ -246,6 +246,12 @@ def test_a_transposed_convolution_without_strides_is_a_convolution(settings, lef
     image = te.placeholder((2, 3, 6, 5), name="image")
     y = ops.conv_transpose(image, weights(3, 4, 3, 2), weights(4), **settings)
     assert rewritten(y, tolerance=1e-6) == left  # the taps are added in the other order
+
+
+def test_each_reader_reshapes_an_input_for_itself():
+    given, computed = (ops.reshape(x, (6, 20)) for x in (X, ops.abs(X)))
+    assert rewritten(ops.relu(given), ops.exp(given)) == "reshape relu reshape exp"
+    assert rewritten(ops.relu(computed), ops.exp(computed)) == "abs reshape relu exp"
 
 
 def test_max_then_min_of_scalars_is_a_clip():

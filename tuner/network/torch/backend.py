@@ -100,7 +100,10 @@ class Graph:
         frozen, nodes = _Frozen(arguments, self._weights), list(given)
         constants = {nodes[n]: x for n, x in frozen.arrays().items()}
         with host.collecting_seldom():
-            importer = Importer(graph, sizes, given, constants, device.type, eager_random)
+            while True:
+                importer = Importer(graph, sizes, given, constants, device.type, eager_random)
+                if not sum(sizes.equate(x.given, x.wanted) for x in importer.mismatches):
+                    break
             function, segments = stitched(self._module, graph, importer, sizes, self._saved)
             for segment in segments:
                 seconds = (options.seconds or 0) * segment.work / sum(x.work for x in segments)

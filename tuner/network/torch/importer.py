@@ -27,7 +27,7 @@ from te.errors import TilewrightError
 from te.lang import ComputeOp, Tensor
 from te.lang.dtypes import Array
 from te.lang.indexing import as_extent
-from te.ops.checks import same
+from te.ops.checks import ExtentMismatch, same
 from te.ops.movement import window
 from tuner.network.graph.constants import holding
 from tuner.network.torch import operators  # noqa: F401 (for the converters)
@@ -69,6 +69,7 @@ class Importer:
         self.turns: dict[int, Turn] = defaultdict(Turn)
         self.computed: dict[fx.Node, int] = {}  # in which turn's segment
         self.reasons: dict[fx.Node, str] = {}  # why PyTorch has to run it
+        self.mismatches: list[ExtentMismatch] = []  # among those reasons
         self._named: set[Tensor] = set()
         self._views: set[fx.Node] = set()
         # The first turn in which a segment can have a node's value, and in which PyTorch can.
@@ -96,6 +97,8 @@ class Importer:
             try:
                 self.turns[turn].values[node] = self._converted(node, turn)
             except (TilewrightError, TypeError) as error:
+                if isinstance(cause := error.__cause__, ExtentMismatch):
+                    self.mismatches.append(cause)
                 # They keep their order, so that random numbers are those of eager mode.
                 turn = outside = self._last_left = max(outside, self._last_left)
                 self.turns[turn].left.append(node)

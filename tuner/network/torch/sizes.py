@@ -13,7 +13,7 @@ from torch import fx
 from torch.fx.experimental.symbolic_shapes import optimization_hint
 
 import te
-from te.arith import Var
+from te.arith import Index, Var
 from te.errors import DeclarationError, UnsupportedError
 from te.ops.formulas import ceil_div, larger, simplified, smaller
 
@@ -82,6 +82,20 @@ class Sizes:
             return simplified(self._converted(value.node.expr, value.node.shape_env))
         except (UnsupportedError, DeclarationError):  # such as a quotient of two sizes
             return None
+
+    def equate(self, a: Index, b: Index) -> bool:
+        """Make two sizes one, if that is how two extents come to be equal. Says whether it has.
+
+        PyTorch does not record all that its operators need, such as a key for each value. The
+        engine then refuses inputs in which the two differ, as the operator would have.
+        """
+        difference, current = a - b, {size.var: size for size in self._sizes.values()}
+        pair = [current.get(var) for var in difference.terms]
+        is_plain = sorted(difference.terms.values()) == [-1, 1] and not difference.constant
+        if not is_plain or any(x is None for x in pair) or difference.at(self.typical):
+            return False
+        self._sizes = {k: pair[0] if x is pair[1] else x for k, x in self._sizes.items()}
+        return True
 
     def _converted(self, expression: sympy.Expr, environment: Any) -> Any:
         if expression.is_Integer:

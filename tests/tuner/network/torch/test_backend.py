@@ -77,6 +77,17 @@ def test_one_graph_serves_every_size():
     assert not left()
 
 
+def test_sizes_that_an_operator_needs_to_be_equal_become_one():
+    def decode(query, keys, values):
+        return F.scaled_dot_product_attention(query, keys * 2, values * 2)
+
+    function, query = compiled(decode), torch.randn(1, 2, 1, 8)
+    for length in (3, 4, 9):
+        cache = torch.randn(1, 2, length, 8), torch.randn(1, 2, length, 8)
+        assert_alike([function(query, *cache)], [decode(query, *cache)])
+    assert not left()
+
+
 def test_numbers_that_change_are_not_built_in():
     def function(x, n, factor):
         return x[: x.shape[0] // 2] * n * factor / x.shape[0] ** 0.5 + torch.arange(n * n).sum()

@@ -19,6 +19,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import TypeVar
 
+from targets.device import Rates
 from targets.target import parse_target
 from te.errors import OutOfBoundsError
 from te.lang.profiles import Profile
@@ -34,6 +35,7 @@ from tuner.options import Options
 from tuner.records.database import Database
 from tuner.search.budget import Budget, Progress, Report
 from tuner.search.loop import run
+from tuner.space.roofline import seconds_at, work_of
 
 Key = TypeVar("Key", bound=Hashable)
 
@@ -134,8 +136,9 @@ def _gains(tasks: Sequence[LayerTask], draft: Engine) -> dict[LayerTask, float]:
     peak = device.peak_flops()
     bandwidth = read_bandwidth(device, _bytes_of(draft)) if device.has_peak else math.inf
     for task, uses in Counter(tasks).items():
-        operations = task.lookup.best_or_default().variant.workload.operation_count
-        floor = uses * max(operations / peak, _weight_bytes(task) / bandwidth)
+        work = work_of(task.lookup.best_or_default().variant.workload, device)
+        # Its arguments are in the caches, where its neighbours leave them.
+        floor = uses * seconds_at(work._replace(argument_bytes=0), Rates(peak, bandwidth, 0))
         trials = len(task.lookup.winner.trials) if task.lookup.winner else 0
         gains[task] = gain(totals[task], floor, trials) / (1 + _weight_bytes(task) / _HEAVY_BYTES)
     return gains

@@ -8,8 +8,9 @@ Williams, Waterman and Patterson, "Roofline" (CACM 2009).
 from __future__ import annotations
 
 import math
+from typing import NamedTuple
 
-from targets.device import Device
+from targets.device import Device, Rates
 from te.lang import dtypes
 from te.lang.shapes import Sizes
 from te.lang.tensor import Tensor
@@ -20,17 +21,37 @@ _WORD_BYTES = 4
 _COPY_TRAFFIC = 2.5  # a byte is read, and written to a line that is read first
 
 
-def least_seconds(workload: Workload, device: Device) -> float:
-    """For its arithmetic, or to stream its arguments and packed constants, whichever is longer."""
+class Work(NamedTuple):
+    """What each call of a kernel has to do, whatever its schedule."""
+
+    operations: float  # as so many of float32
+    constant_bytes: int  # as they are packed
+    argument_bytes: int
+
+
+def work_of(workload: Workload, device: Device) -> Work:
     known = constant_tensors(workload.outputs)
     running = (op for op in workload.operations if op.output(0) not in known)
     read = {x for op in running for x in op.input_tensors}
-    moved = sum(_bytes(x, workload.sizes) for x in {*workload.args, *(read & known)})
     # An instruction may take the terms of a sum a word at a time.
     field = min((dtypes.size_of(x.dtype) for x in read), default=_WORD_BYTES)
     packed = (x.cost * field / _WORD_BYTES for x in device.instructions if field < _WORD_BYTES)
-    operations, rates = workload.operation_count * min([1, *packed]), device.nominal_rates
-    return rates.launch_seconds + max(operations / rates.operations, moved / rates.bytes)
+    arguments = set(workload.args)
+    return Work(
+        workload.operation_count * min([1, *packed]),
+        sum(_bytes(x, workload.sizes) for x in read & known - arguments),
+        sum(_bytes(x, workload.sizes) for x in arguments),
+    )
+
+
+def least_seconds(workload: Workload, device: Device) -> float:
+    """For its arithmetic, or to stream its arguments and packed constants, whichever is longer."""
+    return seconds_at(work_of(workload, device), device.nominal_rates)
+
+
+def seconds_at(work: Work, rates: Rates) -> float:
+    moved = work.constant_bytes + work.argument_bytes
+    return rates.launch_seconds + max(work.operations / rates.operations, moved / rates.bytes)
 
 
 def copy_seconds(tensor: Tensor, sizes: Sizes, device: Device) -> float:

@@ -24,7 +24,7 @@ _PARTS = {
     "search": "the cost model against analysis, and with records of other shapes (7 min)",
     "gradients": "forward and backward through tuner.jit, against PyTorch (1 min)",
     "pytorch": "torch.compile, against eager mode and its default back end (15 min)",
-    "compiles": "four models, with an empty compile cache and with a warm one (2 min)",
+    "compiles": "five models, with an empty compile cache and with a warm one (2 min)",
     "threads": "scaling, the start of a parallel loop, and idling (1 min)",
     "overheads": "calls, imports, lowering and trials a second (3 min)",
 }

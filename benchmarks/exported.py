@@ -122,6 +122,14 @@ def _smollm2(path: Path) -> None:
     _export(path, _Decoder(model), inputs, sizes, ["logits", *present])
 
 
+def _smollm2_plain(path: Path) -> None:
+    """Without its one ScatterND, which replaces a whole mask, and which the first release lacks."""
+    model = onnx.load(path_of("smollm2"))
+    for node in (x for x in model.graph.node if x.op_type == "ScatterND"):
+        node.CopyFrom(onnx.helper.make_node("Identity", node.input[2:], node.output, node.name))
+    onnx.save(model, path)
+
+
 def _smollm2_q4(path: Path) -> None:
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # Read on import.
     from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
@@ -137,6 +145,7 @@ _EXPORTS: dict[str, Callable[[Path], None]] = {
     "lstm": _lstm,
     "whisper-encoder": _whisper_encoder,
     "smollm2": _smollm2,
+    "smollm2-plain": _smollm2_plain,
     "smollm2-q4": _smollm2_q4,
 }
 

@@ -51,7 +51,7 @@ class Asked(NamedTuple):
             workspace_limit=self.workspace_limit,
         )
 
-    def model(self, path: str) -> Model:
+    def model(self, path: str, borrows: bool) -> Model:
         others = {
             "NAME=VALUE": self.settings or None,
             "--direct-io": self.direct_io or None,
@@ -63,7 +63,7 @@ class Asked(NamedTuple):
         named = {name: values.names(listed.upper()) for name, _, listed in parts}
         for_all = named.pop("", None)
         shapes, state = _shapes(self.shapes or []), _state(self.state or [])
-        model = read_model(path, shapes, named, self._ranges, state=state)
+        model = read_model(path, shapes, named, self._ranges, state=state, borrows=borrows)
         return _in_formats(model, for_all, named)
 
     @property

@@ -32,7 +32,7 @@ from tuner.cli.options import (
     find_record,
     warnings_on_stderr,
 )
-from tuner.network.compiler import build_engine
+from tuner.network.compiler import engine_of
 from tuner.network.engine import Engine, load_engine
 from tuner.options import Options
 from tuner.records.database import Database, Location, database_files
@@ -91,7 +91,7 @@ def _built(source: str, asked: Asked, target: str | None, db: Location) -> targe
         # An engine is loaded as it is built, so another machine gets this one's schedules.
         here = target if target and parse_target(target).runs_here else "llvm"
         options = Options(here, db, algorithms=asked.allowed_algorithms)
-        return build_engine(asked.model(source), options)
+        return engine_of(source, asked, options, lambda borrows: asked.model(source, borrows))
     if source in BUILT_IN or script_of(source):
         return build_profiles(*asked.workload(source, Options(target or "llvm", db)))
     if asked.is_anything:

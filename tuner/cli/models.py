@@ -14,8 +14,9 @@ from targets.output import check
 from tuner.cli.asked import Asked
 from tuner.cli.options import JsonOption, UsageError, warnings_on_stderr, writing
 from tuner.cli.summary import summary
-from tuner.network.compiler import build_engine
+from tuner.network.compiler import engine_of
 from tuner.network.engine import Engine, load_engine
+from tuner.network.model import Model
 from tuner.options import Options
 from tuner.records.database import database_files
 from tuner.records.schema import one_line
@@ -33,11 +34,14 @@ def is_model(workload: str) -> bool:
 def run_model(
     path: str, asked: Asked, options: Options, output: Path | None, as_json: bool
 ) -> None:
-    with warnings_on_stderr():
-        model = asked.model(path)
+    def read(borrows: bool) -> Model:
+        model = asked.model(path, borrows)
         if output:  # before the search, and not only after it
             check(output, UsageError, {**model.sources, **database_files(options.db)})
-        engine = build_engine(model, options, _announcer())
+        return model
+
+    with warnings_on_stderr():
+        engine = engine_of(path, asked, options, read, _announcer())
     if output:
         engine.save(output)
     with writing(output):

@@ -14,7 +14,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -107,23 +107,44 @@ def compile_model(
     options = Options(
         target, db, algorithms=algorithms, seconds=seconds, seed=seed, cluster=cluster
     )
-    (device := parse_target(target)).check_runs_here()
-    # A search is meant to find something new, and a user's operator may have changed.
-    is_repeatable = not seconds and operators is None and cluster is None
-    reuse = Reuse(model if is_repeatable else None, [shapes, formats, profiles, state], options)
+    parse_target(target).check_runs_here()
+
+    def read(borrows: bool) -> Model:
+        borrows &= operators is None  # which might keep a constant's array
+        return read_model(model, shapes, formats, profiles, operators, state=state, borrows=borrows)
+
+    # A user's operator may have changed.
+    source = model if operators is None else None
+    with notebook.live_progress() as report:
+        return engine_of(source, [shapes, formats, profiles, state], options, read, report)
+
+
+def engine_of(
+    source: Any,
+    arguments: Sequence[Any],
+    options: Options,
+    read: Callable[[bool], Model],
+    report: Report = lambda progress: None,
+) -> Engine:
+    """From the compile cache, or else built. The model follows from `source` and `arguments`.
+
+    `read` gives it, and is told whether it `borrows` its weights; see `read_model`.
+    """
+    device, is_brief = parse_target(options.target), not options.seconds
+    # A search is meant to find something new.
+    reuse = Reuse(source if is_brief and options.cluster is None else None, arguments, options)
     if engine := reuse.engine():
         return engine
     host.Background(device.warm_up)
-    with notebook.live_progress() as report, host.collecting_seldom(is_brief=not seconds):
+    with host.collecting_seldom(is_brief):
         # A search is long enough for someone to write a new model over this one.
-        borrows = not seconds and device.precomputes_on_host
-        read = read_model(model, shapes, formats, profiles, operators, state=state, borrows=borrows)
-        engine = build_engine(read, options, report)
-        reuse.keep(read, engine)
+        model = read(is_brief and device.precomputes_on_host)
+        engine = build_engine(model, options, report)
+        reuse.keep(model, engine)
         # Tensors refer to each other in circles, so the original weights do not go by themselves.
-        del read
+        del model
         if engine.weight_bytes >= _WORTH_COLLECTING:
-            host.return_free_memory(only_recent=not seconds)
+            host.return_free_memory(only_recent=is_brief)
     return engine
 
 

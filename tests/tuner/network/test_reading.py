@@ -1,5 +1,6 @@
 """Reading a model's file, its tensors and the standard's schemas, against the onnx package."""
 
+import gc
 import json
 import subprocess
 import sys
@@ -97,6 +98,22 @@ def test_an_engine_lets_go_of_the_models_files(name, is_external, tmp_path):
         file.write_bytes(b"\xff" * file.stat().st_size)
     assert_agrees(engine, with_large_weights(), X)
     assert_same(prepared.run(X)[0], engine.run(X)[0])
+
+
+def test_nor_does_an_engine_with_a_loop_or_a_default_need_the_file(tmp_path):
+    text = """(float[32, 64] x, int64 n, float[64] b) => (float[32, 64] y, float[32, 64] z) {
+        y = Loop(n, , start) <body = body (int64 i, bool on, float[32, 64] a) => (bool o, c) {
+            o = Identity(on)  t = MatMul(a, w)  u = Add(t, x)  c = Add(u, b) }>
+        z = Identity(start) }"""
+    model = model_of(text, w=normal(64, 64) / 8, start=normal(32, 64), b=normal(64))
+    onnx.save(model, path := tmp_path / "model.onnx")
+    engine = tuner.compile_model(path)
+    path.write_bytes(b"")
+    given = {"x": -normal(32, 64), "n": np.array(2)}
+    for inputs in (given, given | {"b": -normal(64)}):
+        assert_agrees(engine, model, inputs, 1e-4)
+    gc.collect()
+    assert str(path) not in Path("/proc/self/maps").read_text()
 
 
 def test_a_file_for_each_tensor_takes_few_descriptors(tmp_path, monkeypatch):

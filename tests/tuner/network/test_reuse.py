@@ -8,6 +8,7 @@ import time
 import numpy as np
 import onnx
 import pytest
+from typer.testing import CliRunner
 
 import te
 import tuner
@@ -16,6 +17,7 @@ from targets.llvm import jit
 from tests.tuner.common import assert_multiplies, matmul
 from tests.tuner.network.common import assert_agrees, model_of, normal, small_network
 from tuner import variants
+from tuner.cli import app
 from tuner.network import ahead, compiler, storage
 
 X = {"x": normal(2, 8)}
@@ -65,6 +67,20 @@ def test_the_same_model_is_not_read_again(form, reads, tmp_path):
     if form == "path":
         with pytest.raises(tuner.ModelError, match="would overwrite the model"):
             second.save(path)
+
+
+def test_the_command_takes_the_engine_of_the_same_options_only(tmp_path, monkeypatch):
+    onnx.save(dense(), path := tmp_path / "model.onnx")
+    built, build = [], compiler.build_engine
+    monkeypatch.setattr(compiler, "build_engine", lambda *x: built.append(1) or build(*x))
+
+    def run(*words):
+        return CliRunner().invoke(app, ["run", str(path), "--seconds", "0", *map(str, words)])
+
+    for count, rows in [(1, 2), (1, 2), (2, 3)]:
+        assert run("--shape", f"n={rows}", "-o", tmp_path / "e").exit_code == 0
+        assert len(built) == count and tuner.load_engine(tmp_path / "e").inputs[0].shape[0] == rows
+    assert run("--shape", "n=3", "-o", path).exit_code != 0 and onnx.load(path) == dense()
 
 
 def test_whatever_else_is_asked_for_is_another_engine(reads, trials_for_each_layer):

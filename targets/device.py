@@ -107,8 +107,11 @@ class Device(ABC):
     def warm_up(self) -> None:  # noqa: B027
         """Do now what the first `link` would have to. It may run as `host.Background`."""
 
-    def precomputer(self, code: Compilation) -> Callable[[Sequence[Array]], list[Array]] | None:
-        """A function from constants to `KernelCall.precomputed`, where the host holds that."""
+    def precomputer(self, code: Compilation) -> Callable[..., list[Array]] | None:
+        """A function from constants to `KernelCall.precomputed`, where the host holds that.
+
+        It may also be given an array of zero bytes for each result.
+        """
         return None
 
     @abstractmethod

@@ -23,11 +23,16 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
+import weakref
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, Generic, TypeVar
+
+import numpy as np
+
+from te.lang.dtypes import Array
 
 if sys.platform != "linux":
     raise ImportError(
@@ -190,21 +195,47 @@ def return_free_memory(only_recent: bool = False) -> None:
         trim(0)
 
 
-class Background(threading.Thread, Generic[T]):
-    """Work that is begun at once on a thread of its own, and that the process's exit waits for.
+def in_huge_pages(sizes: Sequence[int]) -> list[Array]:
+    """Arrays of so many zero bytes, side by side. Each gives its memory back when it goes.
 
+    Linux hands out and looks up pages of 2 MiB far faster than small ones. But NumPy asks for them
+    only for an array of 4 MiB, and most of a network's weights are smaller.
+    """
+    lengths = [size + -size % mmap.PAGESIZE for size in sizes]
+    try:
+        block = mmap.mmap(-1, max(sum(lengths), 1), mmap.MAP_PRIVATE)
+    except OSError as error:
+        raise MemoryError(f"cannot allocate {sum(lengths):,} bytes: {error.strerror}") from None
+    with suppress(OSError):  # Linux may be built without them
+        block.madvise(mmap.MADV_HUGEPAGE)
+    arrays, start = [], 0
+    for size, length in zip(sizes, lengths, strict=True):
+        arrays.append(array := np.ndarray((size,), np.uint8, block, start))
+        if length:
+            weakref.finalize(array, block.madvise, mmap.MADV_DONTNEED, start, length).atexit = False
+        start += length
+    return arrays
+
+
+class Background(threading.Thread, Generic[T]):
+    """Work that is done on a thread of its own, and that the process's exit waits for.
+
+    Each waits for the earlier ones, so that together they take one core.
     It must be safe beside a `fork`: it calls no BLAS, and takes no lock but a `fork_lock`.
     """
 
     def __init__(self, function: Callable[[], T]) -> None:
         super().__init__(name="tilewright", daemon=False)
         self._function, self._outcome = function, Future[T]()
+        self._earlier = _background_threads()
         try:
             self.start()
         except RuntimeError:  # no more threads can be had
             self.run()
 
     def run(self) -> None:
+        while self._earlier:
+            self._earlier.pop().join()
         try:
             self._outcome.set_result(vars(self).pop("_function")())
         except Exception as error:
@@ -215,9 +246,12 @@ class Background(threading.Thread, Generic[T]):
 
 
 def wait_for_background() -> None:
-    for thread in threading.enumerate():
-        if isinstance(thread, Background) and thread is not threading.current_thread():
-            thread.join()
+    for thread in _background_threads():
+        thread.join()
+
+
+def _background_threads() -> list[threading.Thread]:
+    return [x for x in threading.enumerate() if isinstance(x, Background) and x.is_alive()]
 
 
 def has_busy_threads() -> bool:

@@ -40,7 +40,7 @@ class Cpu(CpuDescription):
     def warm_up(self) -> None:
         runtime.imports()
 
-    def precomputer(self, code: Compilation) -> Callable[[Sequence[Array]], list[Array]]:
+    def precomputer(self, code: Compilation) -> Callable[..., list[Array]]:
         executable = CpuExecutable(code.binary, graph_of(code.schedule))
         return functools.partial(executable.precompute, argument_count=len(code.args))
 
@@ -53,7 +53,7 @@ class Cpu(CpuDescription):
     ) -> LoadedKernel:
         graph = graph_of(schedule)
         executable, buffers = CpuExecutable(binary, graph), stored_constants(graph)
-        buffers += executable.precompute(buffers, len(arrays))
+        buffers += executable.precompute(buffers, argument_count=len(arrays))
         outputs = {id(y): n for n, (x, y) in enumerate(arrays.items()) if x.is_output}
         arguments = [
             runtime.Argument(x.dtype, y.shape, x.is_output, target=outputs.get(id(y)))

@@ -45,10 +45,15 @@ class CpuExecutable:
         self._library = jit.Library(binary.code, exports, imports)
         self.address = self._library.address(codegen.KERNEL)
 
-    def precompute(self, constants: Sequence[Array], argument_count: int) -> list[Array]:
-        """Do the work on the constants, which are in their layouts but need not be aligned."""
-        # Equal tensors then have equal padding.
-        precomputed = [aligned_empty((n,), "uint8", np.zeros) for n in self._binary.precomputed]
+    def precompute(
+        self, constants: Sequence[Array], into: Sequence[Array] = (), *, argument_count: int
+    ) -> list[Array]:
+        """Do the work on the constants, which are in their layouts but need not be aligned.
+
+        The results go `into` arrays of zeros, so that equal tensors have equal padding.
+        """
+        new = (aligned_empty((n,), "uint8", np.zeros) for n in self._binary.precomputed)
+        precomputed = list(into or new)
         if (workspace := self._binary.prepare) is not None:
             buffers = [*[np.empty(0)] * argument_count, *constants, *precomputed]  # it reads none
             prepare = runtime.entry_point(

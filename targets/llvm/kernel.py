@@ -263,7 +263,8 @@ def _load(cpu: CpuDescription, calls: Sequence[KernelCall]) -> dict[int, LoadedC
     loaded = {}
     for call in calls:
         if (precomputed := call.precomputed) is None:
-            precomputed = codes[call.code].dense.precompute(call.constants, len(call.places))
+            dense = codes[call.code].dense
+            precomputed = dense.precompute(call.constants, argument_count=len(call.places))
         loaded[id(call)] = LoadedCall(call, codes[call.code], [*call.constants, *precomputed])
     return loaded
 

@@ -165,3 +165,13 @@ def test_the_collector_is_put_back_after_compiles_that_overlap_or_fail():
     with pytest.raises(KeyError), host.collecting_seldom():
         raise KeyError
     assert gc.get_threshold() == before
+
+
+def test_an_array_in_huge_pages_goes_without_its_neighbours():
+    first, empty, second, third = host.in_huge_pages([5000, 0, 3 << 20, 1])
+    assert [x.size for x in (first, empty, second, third)] == [5000, 0, 3 << 20, 1]
+    assert not second.any()
+    first[:], second[:], third[:] = 1, 2, 3
+    block, view = second.base, third.reshape(1, 1)
+    del second, third
+    assert set(first) == {1} and view.item() == 3 and block.find(b"\2") == -1

@@ -9,7 +9,7 @@ allowed.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple, cast
 
 from schedules.schedule import Schedule, graph_of
@@ -94,6 +94,7 @@ class Planner:
         self._options, self._device = options, parse_target(options.target)
         self._prices: dict[Hashable, LayerPrices] = {}
         self._general: dict[Hashable, DeclaredLayer] = {}
+        self._compiled_ahead: set[LayerTask] = set()
         self._layers = list(map(self._declared, layers))
         self._callers = dict(arguments)
         self._caches = set(caches)
@@ -105,14 +106,27 @@ class Planner:
         while True:
             assigned = self._assigned(database)
             taken = ((x, y.formats) for x, y in assigned if isinstance(x, DeclaredLayer))
-            running = ((self._prices[x.key], y) for x, y in taken if y not in self._in_place(x))
-            presumed = [(x, y) for x, y in dict.fromkeys(running) if x.is_presumed(y)]
+            running = dict.fromkeys(
+                (self._prices[x.key], y) for x, y in taken if y not in self._in_place(x)
+            )
+            presumed = [(x, y) for x, y in running if x.is_presumed(y)]
             if not presumed:
                 return self._plan(assigned, database)
-            tasks = [task for x, y in presumed if (task := x.task(y, database))]
-            _ahead(tasks, lambda task: task.estimate)
+            # Estimates of a few layers would leave cores idle, and change little of the plan.
+            is_nearly_settled = len(presumed) <= len(running) / 2
+            wanted = running if is_nearly_settled else presumed
+            tasks = [task for x, y in wanted if (task := x.task(y, database))]
+            if is_nearly_settled:
+                self._compile_ahead(tasks)
+            else:
+                _ahead(tasks, lambda task: task.estimate)
             for prices, formats in presumed:
                 prices.estimate(formats, database)
+
+    def _compile_ahead(self, tasks: Iterable[LayerTask]) -> None:
+        new = [task for task in dict.fromkeys(tasks) if task not in self._compiled_ahead]
+        _ahead(new, lambda task: task.lookup.best_or_default())
+        self._compiled_ahead.update(new)
 
     def _declared(self, layer: fusion.FusedLayer) -> DeclaredLayer:
         if first := self._general.get(wires := wiring(layer)):
@@ -179,8 +193,8 @@ class Planner:
         return Plan(steps, [(tensor, chosen[tensor]) for tensor in self._callers], parts)
 
     def program(self, plan: Plan) -> EngineProgram:
-        tasks = dict.fromkeys(task for step in plan.steps for task in step.tasks)
-        _ahead(list(tasks), lambda task: task.lookup.best_or_default())
+        self._compile_ahead(task for step in plan.steps for task in step.tasks)
+        self._compiled_ahead.clear()  # a search may follow, and find other schedules
         numbers = {stored: n for n, stored in enumerate(plan.arguments)}
 
         def kernel(step: PlannedLayer, task: LayerTask) -> LayerKernel:

@@ -50,11 +50,12 @@ class Reuse:
                 records = database.fingerprint(device)
             asked = repr(arguments), options.algorithms, options.target
             self._key = [_size(model), asked, device, device.code_key, records, version("onnx")]
+            self._locations = cache.recalled("engines", self._key)
             self._digest = host.Background(partial(_digest, model))
 
     def engine(self) -> Engine | None:
         """The one that was kept, if there is one and it is sound."""
-        if not self._key or (locations := cache.recalled("engines", self._key)) is None:
+        if not self._key or (locations := self._locations) is None:
             return None
         if file := cache.find_file("engines", self._with_weights(locations)):
             with suppress(TilewrightError):

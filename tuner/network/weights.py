@@ -49,18 +49,29 @@ class Weights:
 
     def packed(self, program: EngineProgram) -> EngineProgram:
         """Most of the time goes to the system, for fresh pages. Threads share that out too."""
-        jobs = list(map(self._packing, program.kernels))
-        threads = min(host.usable_cores(), _MOST_THREADS)
+        kernels, threads = program.kernels, min(host.usable_cores(), _MOST_THREADS)
+        jobs = dict(enumerate(self._jobs(program)))
+        largest_first = sorted(jobs, key=lambda n: -sum(kernels[n].bytes_by_array.values()))
         with ThreadPoolExecutor(threads) as pool:
-            results = _in_order(pool, jobs, ahead=2 * threads)
-            kernels = map(self._packed, program.kernels, results)
-            calls = [_sharing(x, list(islice(kernels, len(x.kernels)))) for x in program.calls]
+            results = _in_order(pool, map(jobs.pop, largest_first), ahead=4 * threads)
+            for n, precomputed in zip(largest_first, results, strict=True):
+                kernels[n] = self._packed(kernels[n], precomputed)
+        left = iter(kernels)
+        calls = [_sharing(x, list(islice(left, len(x.kernels)))) for x in program.calls]
         return replace(program, calls=calls)
 
-    def _packing(self, kernel: LayerKernel) -> Packing:
-        if kernel.precomputed is not None or not (precompute := self._precomputer(kernel.code)):
-            return lambda: None
-        return functools.partial(precompute, kernel.constants)
+    def _jobs(self, program: EngineProgram) -> Iterator[Packing]:
+        """One for each kernel. What a layer's further ones make is seldom kept."""
+        firsts = (call.kernels[0].code for call in program.calls)
+        sizes = [n for code in firsts if self._precomputer(code) for n in code.binary.precomputed]
+        room = iter(host.in_huge_pages(sizes))
+        for call in program.calls:
+            for n, (code, constants, *_) in enumerate(call.kernels):
+                if precompute := self._precomputer(code):
+                    into = [next(room) for _ in code.binary.precomputed if n == 0]
+                    yield functools.partial(precompute, constants, into)
+                else:
+                    yield lambda: None
 
     def _packed(self, kernel: LayerKernel, precomputed: list[Array] | None) -> LayerKernel:
         if precomputed is None:

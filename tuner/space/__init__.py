@@ -106,4 +106,4 @@ class DerivedSpace(Alternatives):
 
     def default_seconds(self) -> float:
         """The estimate of the most promising point."""
-        return float(self.estimate(self.promising[:1]).seconds[0]) if self.knobs else 0
+        return min(x.promising_seconds for x in self._outlines) if self.knobs else 0

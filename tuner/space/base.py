@@ -101,6 +101,11 @@ class Space(Knobs, ABC):
     def promising(self) -> Array:
         """Points to try before anything has been measured, best first, and always the same."""
 
+    @property
+    def promising_seconds(self) -> float:
+        """The estimate of the first of those."""
+        return float(self.estimate(self.promising[:1]).seconds[0])
+
 
 class Alternatives(Space):
     """The points of several spaces. A knob that chooses one comes first, unless it is alone."""
@@ -130,7 +135,7 @@ class Alternatives(Space):
         own = [space.promising for space in self._columns]
         if len(own) == 1:
             return own[0]
-        order = np.argsort([x.estimate(x.promising[:1]).seconds[0] for x in self._columns])
+        order = np.argsort([x.promising_seconds for x in self._columns])
         ranks = np.repeat(np.arange(max(map(len, own))), len(own))
         return np.column_stack([np.resize(order, len(ranks)), *(x[ranks % len(x)] for x in own)])
 

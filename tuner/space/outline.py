@@ -224,9 +224,16 @@ class Outline(Space):
         return sum(float(seconds[0]) for _, seconds in found)
 
     @cached_property
+    def _climbs(self) -> list[tuple[Array, Array]]:
+        return [hill_climb(space, samples=1500, climbers=6, steps=8) for space in self.spaces]
+
+    @property
+    def promising_seconds(self) -> float:
+        return sum(float(seconds[0]) for _, seconds in self._climbs) if self.spaces else 1
+
+    @cached_property
     def promising(self) -> Array:
-        found = (hill_climb(space, samples=1500, climbers=6, steps=8) for space in self.spaces)
-        ranked = [points for points, _ in found] or [np.zeros((1, 0), np.int64)]
+        ranked = [points for points, _ in self._climbs] or [np.zeros((1, 0), np.int64)]
         count = max(map(len, ranked))
         return np.hstack([points[np.arange(count) % len(points)] for points in ranked])
 

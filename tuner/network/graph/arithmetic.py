@@ -65,7 +65,8 @@ def batch_norm_into_convolution(graph: ModelGraph, node: Node) -> Tensor | None:
     values = [x for x in map(value_of, parameters) if x is not None]
     if len(values) < len(parameters) or not (conv["weight_layout"] or "O").isupper():
         return None
-    scale, shift, mean, variance, weights, *bias = (x.astype(np.float64) for x in values)
+    weights = values.pop(4)
+    scale, shift, mean, variance, *bias = (x.astype(np.float64) for x in values)
     with np.errstate(all="ignore"):
         factor = scale / np.sqrt(variance + node["epsilon"])
     spelling = conv["weight_format"] or conv["weight_layout"] or "O".ljust(weights.ndim)
@@ -76,21 +77,23 @@ def batch_norm_into_convolution(graph: ModelGraph, node: Node) -> Tensor | None:
     x, old = conv.inputs[:2]
     bias_dtype = x.dtype if x.dtype == "float16" else dtypes.accumulator(x.dtype)
     with np.errstate(all="ignore"):
-        exact = weights * factor.reshape(filters)
         offsets = (((bias[0] if bias else 0) - mean) * factor + shift).astype(bias_dtype)
     # No filter may overflow, or sink into the denormals, which is soon done in float16.
     within, limits = (
         tuple(n for n, count in enumerate(filters) if count == 1),
         dtypes.float_limits(x.dtype),
     )
-    largest = np.abs(exact).max(axis=within, initial=0)
+    with np.errstate(all="ignore"):
+        largest = np.abs(weights).max(axis=within, initial=0).reshape(-1) * np.abs(factor)
     fits = (largest == 0) | ((largest >= float(limits.tiny)) & (largest <= float(limits.max)))
     if not (fits.all() and np.isfinite(offsets).all()):
         return None
     if graph.producer(old, widen):  # the weights keep their 16 bits, and are scaled when packed
         new = ops.multiply(old, factor.reshape(filters).astype(x.dtype))
     else:
-        new = holding(exact.astype(dtypes.to_numpy(x.dtype)), old.name)
+        scaled = np.empty(weights.shape, dtypes.to_numpy(x.dtype))  # with no whole float64 copy
+        np.multiply(weights, factor.reshape(filters), scaled, dtype=np.float64, casting="unsafe")
+        new = holding(scaled, old.name)
     inputs = x, new, holding(offsets, node.inputs[2].name)
     return changed(conv, inputs, roles=("x", "weights", "bias"))
 

@@ -26,7 +26,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
@@ -82,10 +82,16 @@ class Tiling(NamedTuple, Generic[_T]):
 
 def distinct(tilings: Tiling[Array]) -> tuple[Tiling[Array], Array]:
     """A population without its repeats, and the place in it of each original candidate."""
-    rows = np.ascontiguousarray(np.column_stack(tilings), np.int64)
-    as_bytes = rows.view(f"V{rows.shape[1] * rows.itemsize}").ravel()
-    _, firsts, places = np.unique(as_bytes, return_index=True, return_inverse=True)
+    columns = np.vstack([x.T for x in tilings], dtype=np.int64, casting="unsafe")
+    hashes = np.einsum("k,kn->n", _multipliers(len(columns)), columns)
+    _, firsts, places = np.unique(hashes, return_index=True, return_inverse=True)
     return Tiling(*(x.T.take(firsts, axis=-1).T for x in tilings)), places
+
+
+@cache
+def _multipliers(count: int) -> Array:
+    """Sums of products with these wrap around, and are hashes of 64 bits."""
+    return np.random.default_rng(0).integers(1 << 63, size=count) | 1
 
 
 class TilingSketch(Sketch[Cpu]):

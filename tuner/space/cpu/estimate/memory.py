@@ -189,7 +189,7 @@ def _lines(access: Access, box: Array, packed: Array | bool = False) -> tuple[Ar
     for extent, length in zip(region[::-1], access.shape[::-1].tolist(), strict=True):
         if length > 1:
             pitch += (is_broken & (extent > 1) & (pitch == 0)) * stride
-            run = np.where(is_broken, run, run * extent)
+            run *= np.maximum(extent * ~is_broken, 1)  # which is far faster than `where`
             is_broken |= extent != length
             stride *= int(length)
     if packed is not False:

@@ -18,7 +18,7 @@ from schedules.errors import ScheduleError
 from schedules.state import Fuse, Graph, Split, StageState, axis_offsets
 from te.arith import ZERO, product, row_major, unravel
 from te.lang import dtypes
-from te.lang.expr import TRUE, Axis, Call, Expr, Op, from_index, nodes, rewrite, select
+from te.lang.expr import TRUE, Axis, Call, Const, Expr, Op, from_index, nodes, rewrite, select
 from te.lang.reductions import Pick, Reduce, plain_reducer
 from te.lang.sharing import merged
 from te.lang.tensor import ComputeOp, Read, Safety, ScanOp, Tensor, axes_of, spatial_axes
@@ -86,9 +86,9 @@ def cache_by_axes(
     others = {axis for axis in own.difference(listed) if axis.extent.value != 1}
     reads = (x for x in nodes(body) if isinstance(x, Read) and x.tensor is tensor)
     chosen = [x for x in reads if others.isdisjoint(y for y in nodes([x]) if isinstance(y, Axis))]
-    if len(chosen) != 1 or chosen[0].needs_guard:
+    if len(chosen) != 1 or (chosen[0].needs_guard and not _has_plain_indices(chosen[0])):
         why = f"{len(chosen)} of its reads of that need only the axes {listed}, and one must"
-        why = why if len(chosen) != 1 else "the read is safe only under a condition or a check"
+        why = why if len(chosen) != 1 else "the read is at an index that has to be checked"
         raise ScheduleError(f"cannot {action}: {why}.")
 
     names = ("_".join(x.name for x in group) for group in axes)
@@ -102,11 +102,29 @@ def cache_by_axes(
         values |= {axis: from_index(axis.start + digit, variables) for axis, digit in digits}
         offset = row_major([x.var.index - x.start for x in group], extents)
         place.append(from_index(offset, variables))
-    cache = graph.add(ComputeOp(f"{tensor.name}.{scope}", dimensions, substitute(chosen, values)))
+    [element] = substitute(chosen, values)
+    cache = graph.add(ComputeOp(f"{tensor.name}.{scope}", dimensions, [_or_zero(element)]))
     cache.scope, copy = scope, Read(cache.outputs[0], place)
     body = rewrite(body, lambda node, _: copy if node is chosen[0] else None)
     graph.set_formula(reader, ComputeOp(op.name, op.axis, body))
     return cache
+
+
+def _has_plain_indices(read: Read) -> bool:
+    return (
+        not any(x.reads_data for x in read.operands)
+        and read.safety is Safety.GUARDED
+        and not read.deferred
+    )
+
+
+def _or_zero(read: Expr) -> Expr:
+    """A read that its reader's conditions had kept within bounds, with a guard of its own."""
+    if not (isinstance(read, Read) and read.needs_guard):
+        return read
+    pairs = zip(read.operands, read.tensor.extents, strict=True)
+    tests = (x for index, extent in pairs for x in (index >= 0, index < from_index(extent)))
+    return select(reduce(lambda a, b: a & b, tests, TRUE), read, Const(0, read.dtype))
 
 
 def _through_inlined(graph: Graph, body: Sequence[Expr], source: StageState) -> Sequence[Expr]:

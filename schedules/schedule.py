@@ -117,7 +117,7 @@ class Schedule:
         Raises:
             ScheduleError: If there are no readers, if one does not read the tensor, if
                 `reads` or `axes` do not pick reads of the tensor in one reader, if a read by `axes`
-                needs a guard, or if the scope is unknown.
+                has to be checked, or if the scope is unknown.
 
         Examples:
             >>> A = te.placeholder((10,), name="A")

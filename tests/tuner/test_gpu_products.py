@@ -32,6 +32,17 @@ def distances():
     return [a, b, te.compute((70, 45), lambda i, j: te.sum(te.abs(a[i, k] - b[j, k]), k))]
 
 
+def first_terms(dtype):
+    """The reads are safe only under the mask, as in the last part of a sum that is split."""
+    a, b = te.placeholder((20, 72), dtype), te.placeholder((72, 24), dtype)
+    k = te.reduce_axis((0, 48))
+
+    def part(p, i, j):
+        return te.sum(a[i, 48 * p + k] * b[48 * p + k, j], k, where=48 * p + k < 72)
+
+    return [a, b, te.compute((2, 20, 24), part)]
+
+
 def contraction():
     a, b = te.placeholder((5, 6, 3, 16), "bfloat16"), te.placeholder((16, 3, 4, 8), "bfloat16")
     return [a, b, te.ops.einsum("abcd,dcef->aebf", a, b)]
@@ -65,6 +76,7 @@ CASES = {
         lambda: conv("NCHW", "float16", 2, 16, 9, 24, is_constant=False, strides=2),
         CORES | {"packs": 1},
     ),
+    "the first terms only": (lambda: first_terms("float16"), CORES),
     "axes of each kind": (contraction, CORES),
     "gathered": (lambda: conv("NCHW", "float32", 2, 5, 6, 24), OUTER | {"double": 2}),
     "distances": (distances, OUTER | {"columns": 4, "depth": 8}),

@@ -32,13 +32,14 @@ import numpy as np
 
 from schedules import Stage
 from schedules.lower.gpu.bindings import WARP
-from schedules.lower.gpu.vectors import WIDEST_ACCESS
+from schedules.lower.gpu.vectors import WIDEST_ACCESS, common_factor
 from schedules.state import StageState
 from schedules.words.dots import WORD
+from te.arith import Index, Var, row_major
 from te.lang import dtypes
 from te.lang.dtypes import Array
-from te.lang.expr import TRUE, Axis, Call, Expr, Op
-from te.lang.tensor import ComputeOp, Read, Tensor
+from te.lang.expr import Axis, Call, Expr, Op, nodes
+from te.lang.tensor import ComputeOp, Read, Safety, Tensor
 from tuner.space.analysis import Access
 from tuner.space.emitter import Emitter, in_order, permute
 from tuner.space.gpu.sketch import BLOCK, GpuSketch
@@ -90,10 +91,14 @@ class MatrixSketch(GpuSketch):
 
     def applies(self) -> bool:
         stage, reduction = self.anchor.stage, self.anchor.stage.formula.reduction
-        if reduction is None or reduction.where is not TRUE or stage.layout or stage.relations:
+        if reduction is None or reduction.where.reads_data or stage.layout or stage.relations:
             return False
         is_whole = len(self.anchor.axes) == len(stage.loops) and self.anchor.commutes
         if not (is_whole and len(self.operands) == 2 and all(self.sides)):
+            return False
+        # A mask may only cut off the terms, as where a long sum has been split into parts.
+        tested = {x for x in nodes([reduction.where]) if isinstance(x, Axis)}
+        if any(self.anchor.axes[n] in tested for side in self.sides for n in side):
             return False
         is_fusable = not any(self.anchor.axes[n].extent.terms for n in self.terms[1:])
         return is_fusable and bool(self.pairs())
@@ -281,20 +286,25 @@ class MatrixSketch(GpuSketch):
 
     def _run(self, operand: Operand, axes: Sequence[int]) -> tuple[float, int]:
         """The neighbouring elements that these fused axes go through, and their alignment."""
-        access, run, aligned = operand.access, 1.0, 1
-        producer = self.group.producer_of(access)
-        tested = [x.summary.step.tested for x in self.group.producers if x.summary]
+        access, run, variables = operand.access, 1.0, set[Var]()
         for n in reversed([n for n in axes if self.extents[n] > 1]):
             if access.strides[n] != run:
                 break
-            is_whole = access.is_exact[n] and access.shape[access.exact.index(n)] == self.extents[n]
-            if is_whole and producer:  # padding shifts the rows of its source
-                dimension = access.exact.index(n)
-                is_whole = not any(x[dimension : dimension + 1].any() for x in tested)
-            if is_whole and aligned == run and not self.anchor.axes[n].extent.terms:
-                aligned *= int(self.extents[n])
             run *= self.extents[n]
-        return run, aligned
+            variables.add(self.anchor.variables[n])
+        # Padding shifts the rows of its source, and a symbolic size may be odd.
+        moved = np.array([bool(x.variables & variables) for x in access.indices])
+        producers = (x.summary for x in self.group.producers if x.summary and not x.reduces)
+        alike = (x for x in producers if np.array_equal(x.store.shape, access.shape))
+        is_shifted = any(x.step.tested[moved].any() for x in alike)
+        is_symbolic = any(
+            x.terms for x in operand.source.stored_extents(operand.source.outputs[0])[1:]
+        )
+        if is_shifted or is_symbolic or self.anchor.axes[axes[-1]].extent.terms:
+            return run, 1
+        offset = row_major(access.indices, [Index.of(int(n)) for n in access.shape])
+        _, start = offset.partition(lambda atom, _: atom in variables or not atom.high)
+        return run, math.gcd(int(run), common_factor(start))
 
     def _can_pack(self, operand: Operand) -> bool:
         n, deep = self.operands.index(operand), self.terms[-1]
@@ -356,7 +366,7 @@ class MatrixSketch(GpuSketch):
     def _operand(self, read: Expr) -> Operand | None:
         if (
             not isinstance(read, Read)
-            or read.needs_guard
+            or read.safety is Safety.CHECKED
             or any(x.reads_data for x in read.operands)
         ):
             return None

@@ -30,10 +30,10 @@ from schedules.lower.gpu.bindings import WARP
 from schedules.lower.gpu.fragments import COLUMNS, DEPTH_BYTES, ROWS, tensor_core
 from schedules.lower.gpu.vectors import WIDEST_ACCESS
 from schedules.lower.words import DOT_OPERATIONS
-from schedules.words import DOTS, product_of
+from schedules.words import DOTS
 from schedules.words.dots import WORD
 from te.lang import dtypes
-from te.lang.expr import Call, Expr
+from te.lang.expr import Call, Expr, Op
 from tuner.space.emitter import Emitter, in_order, split
 from tuner.space.gpu.estimate import Cost
 from tuner.space.gpu.matrices import MatrixSketch, spread_tile, swizzle, uncast
@@ -49,10 +49,11 @@ class TensorCores(MatrixSketch):
     def reads(self) -> Sequence[Expr]:
         if self._dot is not None:
             return self._dot.operands
-        product = product_of(self.group.graph, self.anchor.stage)
-        return (
-            [uncast(x.whole) for x in product.factors] if product and not product.is_integer else []
-        )
+        reduction = self.anchor.stage.formula.reduction
+        assert reduction is not None
+        term = uncast(reduction.sources[0])
+        is_product = isinstance(term, Call) and term.op is Op.MUL and reduction.dtype == "float32"
+        return list(map(uncast, term.operands)) if is_product and self._adds else []
 
     def applies(self) -> bool:
         if not super().applies():
@@ -138,6 +139,12 @@ class TensorCores(MatrixSketch):
             swizzle(copy, COLUMNS * (self._dot is not None and not staging.has_terms_last))
             spread_tile(copy, copy.leaf_iter_vars, threads, staging.vector)
             fetch_ahead(copy, choice["double"])
+
+    @property
+    def _adds(self) -> bool:
+        reduction = self.anchor.stage.formula.reduction
+        plain = reduction.reducer.plain if reduction is not None else None
+        return plain is not None and plain.op is Op.ADD
 
     @cached_property
     def _dot(self) -> Call | None:

@@ -49,7 +49,8 @@ def keep_in_registers(launch: ir.Launch) -> ir.Launch:
     moved: dict[Buffer, Buffer] = {}
     places: dict[Value, Value] = {}
     for buffer, loads in accesses.items():
-        own = None if has_virtual_threads else _own_indices(loads, threads)
+        can_stay = not has_virtual_threads and _shows_its_threads(launch, buffer)
+        own = _own_indices(loads, threads) if can_stay else None
         if own is None:
             moved[buffer], own = replace(buffer, scope="shared"), [x.indices for x in loads]
         else:
@@ -68,6 +69,21 @@ def keep_in_registers(launch: ir.Launch) -> ir.Launch:
         return rewrite(stmt, lambda leaf: places.get(leaf, leaf), visit)
 
     return replace(launch, body=visit(launch.body))
+
+
+def _shows_its_threads(launch: ir.Launch, buffer: Buffer) -> bool:
+    """Whether its indices have every loop that divides it. Along others, all threads have it."""
+    fills = (x for x in ir.statements(launch) if isinstance(x, ir.CooperativeFetch))
+    loops = (loop for x in fills if buffer in x.buffers for loop in ir.loops(x))
+    return all(
+        loop.var in ir.variables_of(target)
+        for loop in loops
+        if loop.kind in THREADS and not loop.reduces
+        for stmt in ir.statements(loop)
+        if isinstance(stmt, ir.Assign)
+        for target in stmt.targets
+        if target.buffer is buffer
+    )
 
 
 def _own_indices(

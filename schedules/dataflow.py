@@ -11,7 +11,7 @@ Each leaves ordinary formulas behind, so lowering has no case for any of them.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from functools import reduce
 
 from schedules.errors import ScheduleError
@@ -82,10 +82,11 @@ def cache_by_axes(
             f"cannot {action}: for each dimension, axes= takes a list of some of "
             f"{[*op.axis, *op.reduce_axis]}, with none twice, and not {axes!r}."
         )
-    body = _through_inlined(graph, op.body, graph.producer(tensor))
     others = {axis for axis in own.difference(listed) if axis.extent.value != 1}
+    body = _through_inlined(graph, op.body, graph.producer(tensor), others)
     reads = (x for x in nodes(body) if isinstance(x, Read) and x.tensor is tensor)
-    chosen = [x for x in reads if others.isdisjoint(y for y in nodes([x]) if isinstance(y, Axis))]
+    needs = {x: len(_axes_in(x)) for x in reads if others.isdisjoint(_axes_in(x))}
+    chosen = [x for x, count in needs.items() if count == max(needs.values())]
     if len(chosen) != 1 or (chosen[0].needs_guard and not _has_plain_indices(chosen[0])):
         why = f"{len(chosen)} of its reads of that need only the axes {listed}, and one must"
         why = why if len(chosen) != 1 else "the read is at an index that has to be checked"
@@ -127,15 +128,28 @@ def _or_zero(read: Expr) -> Expr:
     return select(reduce(lambda a, b: a & b, tests, TRUE), read, Const(0, read.dtype))
 
 
-def _through_inlined(graph: Graph, body: Sequence[Expr], source: StageState) -> Sequence[Expr]:
-    """A formula with those of the inlined stages in it that lead to `source`."""
+def _axes_in(value: Expr) -> set[Axis]:
+    return {x for x in nodes([value]) if isinstance(x, Axis)}
+
+
+def _through_inlined(
+    graph: Graph, body: Sequence[Expr], source: StageState, others: Set[Axis] = frozenset()
+) -> Sequence[Expr]:
+    """A formula with those of the inlined stages in it that lead to `source`.
+
+    Reads that move with any of the `others` stay as they are.
+    """
 
     def expanded(node: Expr, operands: list[Expr]) -> Expr | None:
-        if isinstance(node, Read) and node.safety is not Safety.CHECKED:
+        if (
+            isinstance(node, Read)
+            and node.safety is not Safety.CHECKED
+            and others.isdisjoint(_axes_in(node))
+        ):
             stage = graph.producer(node.tensor)
             if stage.inlined and graph.feeds(source, stage) and not stage.formula.needs_a_scan:
                 element = element_of(stage.formula, Read(node.tensor, operands, node.safety))
-                return _through_inlined(graph, [element], source)[0]
+                return _through_inlined(graph, [element], source, others)[0]
         return None
 
     return merged(rewrite(body, expanded))

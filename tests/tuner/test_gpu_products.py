@@ -43,6 +43,12 @@ def first_terms(dtype):
     return [a, b, te.compute((2, 20, 24), part)]
 
 
+def in_three_roles():
+    x, k = te.placeholder((24, 20)), te.reduce_axis((0, 20))
+    y = te.ops.relu(x)
+    return [x, te.compute((24, 24), lambda i, j: te.sum(x[i, k] * y[j, k], k) + x[i, 0])]
+
+
 def contraction():
     a, b = te.placeholder((5, 6, 3, 16), "bfloat16"), te.placeholder((16, 3, 4, 8), "bfloat16")
     return [a, b, te.ops.einsum("abcd,dcef->aebf", a, b)]
@@ -79,6 +85,7 @@ CASES = {
     "the first terms only": (lambda: first_terms("float16"), CORES),
     "axes of each kind": (contraction, CORES),
     "gathered": (lambda: conv("NCHW", "float32", 2, 5, 6, 24), OUTER | {"double": 2}),
+    "one tensor in three roles": (in_three_roles, OUTER),
     "distances": (distances, OUTER | {"columns": 4, "depth": 8}),
     "4 bits": (lambda: four_bits(19, 1184, rows=2), GEMV | {"terms": 32, "results": 2}),
     "4 bits in columns": (

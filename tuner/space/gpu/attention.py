@@ -349,7 +349,7 @@ class AttentionInThreads(Attention):
         outer, steps, terms = split(stage, stage.op.reduce_axis[-1], _UNROLLED_TERMS // run, run)
         _arrange(stage, parts, outer, steps, terms, vectorizes=not are_scores)
         mark(stage, [steps, terms])
-        if not are_scores:
+        if not are_scores or self.group.summary(self.group.scores).finish.accesses:
             return
         # Each score takes its terms in runs, which are one access of shared memory.
         in_order(stage, *(tile := [loop for loop, index in parts if index is None]), terms)

@@ -108,12 +108,11 @@ class Gemv(GpuSketch):
             cached += x.size_bytes if is_reused else warps * steps * runs * whole_lines
             shared += is_shared * x.size_bytes
         results, unrolled = tile[:, :-1].prod(axis=1), self._unrolled(choices)
-        work = tile.prod(axis=1) * (
-            1 + (self._term.instructions - 1) / self.extents[self._vectors].prod()
-        )
-        merging = results * (
-            2 * lanes if self._is_abreast else 2 * np.log2(lanes) + 4 * (lanes > WARP)
-        )
+        unpacking = (self._term.instructions - 1) / self.extents[self._vectors].prod()
+        work = tile.prod(axis=1) * (1 + unpacking)
+        shuffling = 2 * np.log2(lanes) + 4 * (lanes > WARP)
+        merging = results * (2 * lanes if self._is_abreast else shuffling)
+        batches = np.ceil(steps * np.maximum(self._runs(tile) / _LOADS_IN_FLIGHT, 1 / unrolled))
         return Cost(
             blocks=self.count(tile * self.box((self._results[-1], groups)), self.is_spatial),
             threads=threads,
@@ -121,9 +120,7 @@ class Gemv(GpuSketch):
             registers=SPARE_REGISTERS + results + held * np.minimum(unrolled, 2),
             lines=steps * lines + merging / 2 + 2 * shared / BANKS_BYTES / warps,
             cached_bytes=cached,
-            waits=np.ceil(steps * np.maximum(self._runs(tile) / _LOADS_IN_FLIGHT, 1 / unrolled))
-            + 1
-            + (shared > 0),
+            waits=batches + 1 + (shared > 0),
             shared_bytes=shared,
             barriers=2 * results * (self._is_abreast | (lanes > WARP)),
             results=results,
@@ -132,17 +129,14 @@ class Gemv(GpuSketch):
     def emit(self, e: Emitter, choice: Choice) -> None:
         epilogue, anchor, axis = e.epilogue, e.anchor, self._results[-1]
         one, lanes = population_of(choice), choice["lanes"]
-        threads = [lanes, choice["threads"] // lanes][:: -1 if self._is_abreast else 1]
+        count = choice["threads"] // lanes
+        threads = [count, lanes] if self._is_abreast else [lanes, count]
         self.inline_producers(e, self._all_inlined)
         copies = [(x, self._copies(e, x, self._tile(one))) for x in self._stored]
 
-        blocks, groups, own = split(
-            epilogue, e.epilogue_axes[axis], choice["threads"] // lanes, choice["results"]
-        )
-        outer, tile = (
-            e.others(axis, *self._vectors),
-            [*(e.epilogue_axes[n] for n in self._vectors), own],
-        )
+        blocks, groups, own = split(epilogue, e.epilogue_axes[axis], count, choice["results"])
+        outer = e.others(axis, *self._vectors)
+        tile = [*(e.epilogue_axes[n] for n in self._vectors), own]
         in_order(epilogue, *outer, blocks, groups, *tile)
         epilogue.bind(block := epilogue.fuse(*outer, blocks), BLOCK)
         epilogue.bind(groups, THREADS[not self._is_abreast])
@@ -150,10 +144,8 @@ class Gemv(GpuSketch):
             mark(epilogue, tile[:-1], tile[-1:])
             anchor.compute_at(epilogue, groups)
             tile = [e.anchor_axes[n] for n in (*self._vectors, axis)]
-        unrolled = int(self._unrolled(one)[0])
-        rounds, steps, lane, terms = split(
-            anchor, e.reduce_axes[-1], unrolled, lanes, choice["terms"]
-        )
+        factors = int(self._unrolled(one)[0]), lanes, choice["terms"]
+        rounds, steps, lane, terms = split(anchor, e.reduce_axes[-1], *factors)
         others = [x for x in anchor.leaf_iter_vars if x not in {lane, rounds, steps, terms, *tile}]
         in_order(anchor, *others, lane, rounds, steps, terms, *tile)
         anchor.bind(lane, THREADS[self._is_abreast])
@@ -183,12 +175,13 @@ class Gemv(GpuSketch):
     def _stored(self) -> list[_Stored]:
         """The matrix first. There is none that is read in several ways, or at indices from data."""
         found = []
-        for access in (x for x, times in self._term.reads if np.any(times) and x.depends[-1]):
+        for access in (x for x, times in self._term.reads if np.any(times)):
             narrow = narrower(access.source)
             found.append(
                 _Stored(access, narrow or access.tensor, access.source if narrow else None)
             )
         tensors = [x.tensor for x in found]
+        found = [x for x in found if x.access.depends[-1]]
         plain = (x for x in found if tensors.count(x.tensor) == 1 and not x.access.spread.any())
         return sorted((x for x in plain if not x.access.source.layout), key=lambda x: -x.size_bytes)
 

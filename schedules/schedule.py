@@ -108,8 +108,8 @@ class Schedule:
                 `[1]` is `A[j, k]`. A read inside an index comes before the one that it indexes.
             axes: In place of `reads`: for each dimension of the copy, the axes of one reader that
                 it counts through. The copy then has an element for each of their values, from the
-                read that needs most of them, and no other. For `X[i + r, c]`, `[[i], [r, c]]` gives the
-                matrix that makes a convolution a product.
+                read that needs most of them, and no other. For `X[i + r, c]`, `[[i], [r, c]]` gives
+                the matrix that makes a convolution a product.
 
         Returns:
             The copy.

@@ -7,6 +7,7 @@ from tests.fuzz.irregular import IrregularCase
 from tests.fuzz.products import ProductCase
 from tests.fuzz.runner import Case
 from tests.fuzz.scans import ScanCase
+from tests.fuzz.tensor_cores import TensorCoreCase
 
 
 def main():
@@ -21,6 +22,7 @@ def main():
         ("--chains", ChainCase, "chained reductions"),
         ("--irregular", IrregularCase, "a scatter or ragged rows"),
         ("--products", ProductCase, "a product of narrow numbers"),
+        ("--tensor-cores", TensorCoreCase, "a product on tensor cores"),
     ]:
         parser.add_argument(
             flag, dest="kind", action="store_const", const=kind, help=f"{words} in each case"

@@ -31,6 +31,8 @@ from te.lang.tensor import ExternOp
 from te.walk import postorder
 
 REGISTER = "register"
+# Private to a GPU's thread, and so seldom used that it is to stay out of registers.
+STACK = "stack"
 # In bytes. Memory is fetched in these units, and buffers are aligned to them.
 CACHE_LINE = 64
 

@@ -229,7 +229,9 @@ class _KernelWriter:
             )
         # A name is never used again, so a block of statements needs no braces.
         self.names.forget(buffer)
-        if buffer in self.copied:
+        if buffer.scope == ir.STACK:
+            self._line(f"volatile {self._array(buffer)};")
+        elif buffer in self.copied:
             self._line(f"{_ALIGNED}{self._array(buffer)};")
         else:  # a thread that has nothing to reduce still takes part in shuffles
             self._line(f"{self._array(buffer)}{' = {}' * (buffer.scope == ir.REGISTER)};")

@@ -83,6 +83,7 @@ CASES = {
         CORES | {"packs": 1},
     ),
     "the first terms only": (lambda: first_terms("float16"), CORES),
+    "two runs": (lambda: matmul(16, 9, 4200, "float16"), CORES),
     "axes of each kind": (contraction, CORES),
     "gathered": (lambda: conv("NCHW", "float32", 2, 5, 6, 24), OUTER | {"double": 2}),
     "one tensor in three roles": (in_three_roles, OUTER),

@@ -287,8 +287,8 @@ def _summed(
     body = block([reset, wrap(inner, inner_guards, update, r.hooks)])
     if not outer:
         return body, partial, [partial.buffer]
-    [total], buffers = r.scratch("total", elements, ir.REGISTER)
-    lost = r.carries(outer, elements, ir.REGISTER)
+    [total], buffers = r.scratch("total", elements, ir.STACK)
+    lost = r.carries(outer, elements, ir.STACK)
     body = block([body, wrap(own, [], r.merge([total], [partial], lost))])
     runs = wrap(outer, [x for x in guards if x not in inner_guards], body, r.hooks)
     body = block([wrap(elements, [], r.start([total], r.identity, lost)), runs])

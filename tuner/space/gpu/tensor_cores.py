@@ -89,8 +89,6 @@ class TensorCores(MatrixSketch):
         store = self.group.store
         stores = results * self.lines(store, store.strides[choices["axes"][:, 0]], 1)
         staged = self._stages_sums * tile.prod(axis=0) * self.anchor.store.item_bytes
-        # A long sum of floats is cut into runs, whose totals take registers too.
-        copies = 2 if self._dot is None and terms > self.device.pipeline.longest_run else 1
         spent = {
             "instructions": mmas + loads / 4 + results * (2 + self.group.finishing_instructions),
             "lines": loads + stores + 2 * staged / BANKS_BYTES / warps,
@@ -99,7 +97,7 @@ class TensorCores(MatrixSketch):
         }
         return Cost(
             threads=warps * WARP,
-            registers=SPARE_REGISTERS + copies * results + (rows + columns) / 4,
+            registers=SPARE_REGISTERS + results + (rows + columns) / 4,
             mmas=mmas,
             results=results,
             **fetching | {name: fetching[name] + x for name, x in spent.items()},

@@ -24,6 +24,7 @@ _PARTS = {
     "search": "the cost model against analysis, and with records of other shapes (7 min)",
     "gradients": "forward and backward through tuner.jit, against PyTorch (1 min)",
     "pytorch": "torch.compile, against eager mode and its default back end (15 min)",
+    "hub": "ten pretrained models under torch.compile, against eager mode (5 min)",
     "compiles": "five models, with an empty compile cache and with a warm one (2 min)",
     "threads": "scaling, the start of a parallel loop, and idling (1 min)",
     "overheads": "calls, imports, lowering and trials a second (3 min)",
@@ -115,7 +116,7 @@ def main() -> None:
         print(table(suite.DECODERS, output("decoding")), end="\n\n", flush=True)
     for part in (
         x
-        for x in ("search", "gradients", "pytorch", "compiles", "threads", "overheads")
+        for x in ("search", "gradients", "pytorch", "hub", "compiles", "threads", "overheads")
         if x in names
     ):
         print(importlib.import_module(f"benchmarks.{part}").table(), end="\n\n", flush=True)

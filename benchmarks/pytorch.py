@@ -1,6 +1,6 @@
 """Models under `torch.compile`, untuned, against eager PyTorch and its default back end.
 
-MiniLM and DINOv2 need `transformers`. The default back end needs a C++ compiler.
+The default back end needs a C++ compiler.
 """
 
 import os

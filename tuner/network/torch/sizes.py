@@ -128,7 +128,7 @@ class Sizes:
             self._sources[expression] = node
         elif is_known and node.op == "call_function" and any(_tensors(node.all_input_nodes)):
             formula = Formula(expression)
-            node.target, node.args = formula.at, tuple(self.sources(formula))
+            node.target, node.args, node.kwargs = formula.at, tuple(self.sources(formula)), {}
 
     def _meet_extents(self, graph: fx.Graph, node: fx.Node, value: torch.Tensor) -> None:
         for axis, extent in enumerate(value.shape):

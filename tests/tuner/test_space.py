@@ -273,6 +273,14 @@ def test_the_default_softmax_of_long_rows_computes_each_exponential_once(shape):
     assert default_loops([x, te.ops.softmax(x)], target).count("exp(") == 1
 
 
+def test_weighted_sums_of_rows_join_the_nest_that_reads_those_rows():
+    X, G = (te.placeholder((2048, 512), name=name) for name in "XG")
+    scale = te.placeholder((512,), name="scale")
+    [dX] = te.gradient(te.ops.layer_norm(X, scale), [X], G)
+    kernel = tuner.build([X, scale, G, dX], "llvm -threads=1")
+    assert kernel.workspace_bytes < 2048 * 4  # so no sum is stored for all rows
+
+
 def test_hill_climbing_moves_all_the_producers_at_once_if_none_can_move_alone():
     cpu = parse_target("llvm -mtriple=x86_64-linux-gnu -mcpu=znver5 -threads=2")
     cpu, x = replace(cpu, caches=(48 << 10, 1 << 20, 32 << 20)), te.placeholder((128, 32000))

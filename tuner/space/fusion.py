@@ -365,6 +365,7 @@ def _pairs(epilogue: Summary, reduction: Summary) -> dict[Axis, int | None] | No
 def _add_producer(group: Group, stage: Summary, readers: list[Summary]) -> None:
     """Add a stage that only this group reads, unless it deserves a nest of its own."""
     is_heavy = any(stage.reuses(x) and not _are_taps(x, stage) for x in stage.step.accesses)
+    is_heavy = is_heavy and not _weighs_rows_at_hand(group, stage)
     if is_heavy or _is_both_operands(group.anchor, stage) or len(group.producers) >= _MAX_PRODUCERS:
         return
     producer, uses = Producer(stage.store, stage), []
@@ -411,6 +412,17 @@ def _are_taps(access: Access, stage: Summary) -> bool:
     """Whether it is the few weights of a filter, which are the same for every element."""
     is_window = any((x.slopes > 0).sum(axis=1).max(initial=0) > 1 for x in stage.step.accesses)
     return is_window and stage.terms <= _MOST_TAPS and not access.depends[: stage.spatial].any()
+
+
+def _weighs_rows_at_hand(group: Group, stage: Summary) -> bool:
+    """Whether it is a product of a vector and of rows that the group reads anyway.
+
+    A normalization's gradient has such sums. Apart, each would be one more pass over memory.
+    """
+    at_hand = {x.source for member in group.members for x in member.accesses} - {*group.constants}
+    terms = (x for x in stage.step.accesses if x.depends[stage.spatial :].any())
+    rows = [x for x in terms if x.depends[: stage.spatial].any()]
+    return bool(rows) and all(x.source in at_hand and not stage.reuses(x) for x in rows)
 
 
 def through(user: Producer, access: Access) -> Access:

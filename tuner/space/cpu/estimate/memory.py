@@ -34,6 +34,7 @@ from tuner.space.cpu.tiling import INLINE, ROOT, STREAMS, TilingSketch
 from tuner.space.fusion import Producer
 
 _MICRO, _ROW, _TILE, _TASK = 0, 1, 3, 4  # among the nested boxes
+_PART_OF_L2 = 1 / 4  # that one input of a tile can count on, beside the others and the output
 
 
 class _Use(NamedTuple):
@@ -254,7 +255,7 @@ def _uses(g: Geometry) -> Iterator[_Use]:
         for source in producer.indirect_reads or [producer.use]:
             if not (producer.summary and group.producer_of(source)):
                 elements = source.extents(box := g.box_at(place)).prod(axis=1)
-                stays = elements * source.item_bytes <= g.cpu.caches[1]
+                stays = elements * source.item_bytes <= _PART_OF_L2 * g.cpu.caches[1]
                 others = (
                     x.extents(box).prod(axis=1) * y for x, y in earlier if x.tensor is source.tensor
                 )

@@ -122,16 +122,23 @@ class Producer:
         long = np.flatnonzero((self.use.shape > 1) & ~self.is_selector)
         return int(long.max(initial=NO_AXIS))
 
-    def transposed_run(self, lanes: int) -> int:
-        """The dimension of a copy to unroll, so that its vectors are transposed and not gathered.
+    def transposed_runs(self, lanes: int) -> list[int]:
+        """The dimensions of a copy to unroll, so that its vectors are transposed and not gathered.
 
-        Those lie along the anchor's axis `lanes`. There is none if they are nearly contiguous.
+        Those lie along the anchor's axis `lanes`. There are none if they are nearly contiguous.
+        It is one that quads divide, or else the few short ones of a window.
         """
         use = self.use
         if self.summary or self.is_constant or not QUAD < use.strides[lanes] < np.inf:
-            return NO_AXIS
-        runs = (d for d, n in enumerate(use.exact) if n is not None and use.strides[n] == 1)
-        return next((d for d in runs if use.shape[d] % QUAD == 0), NO_AXIS)
+            return []
+        by_stride = {
+            use.strides[n]: d for d, n in enumerate(use.exact) if n is not None and use.shape[d] > 1
+        }
+        runs, length = list[int](), 1
+        while length < QUAD and (d := by_stride.get(length)) is not None:
+            runs, length = [d, *runs], length * int(use.shape[d])
+        is_divided = len(runs) == 1 and length % QUAD == 0
+        return runs if is_divided or QUAD <= length <= QUAD**2 else []
 
     @property
     def is_selector(self) -> Array:

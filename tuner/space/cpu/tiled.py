@@ -305,8 +305,12 @@ class _TiledNest:
     def _unroll_quads(self, producer: Producer, stage: Stage, loops: _Levels) -> None:
         """Pack a few neighbours of each lane together, if it is to be transposed."""
         axis, axes = self.t.vector_axis, loops.tasks
-        if axis in producer.use.exact and (run := producer.transposed_run(axis)) != NO_AXIS:
-            axes[run], *loops.rows = stage.split(axes[run], QUAD)
+        runs = producer.transposed_runs(axis) if axis in producer.use.exact else []
+        if len(runs) == 1 and producer.use.shape[runs[0]] % QUAD == 0:
+            axes[runs[0]], *loops.rows = stage.split(axes[runs[0]], QUAD)
+        else:
+            loops.rows += [axes[d] for d in runs]
+            axes[:] = [x for d, x in enumerate(axes) if d not in runs]
 
     def _column_dimension(self, use: Access) -> int | None:
         """The last that a spatial axis indexes, as it does the filters of a convolution."""

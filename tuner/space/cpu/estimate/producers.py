@@ -88,7 +88,7 @@ def _as_a_stage(g: Geometry, producer: Producer, region: Array) -> tuple[Array, 
         axis = np.where(by_vector, g.tiling.vector_axis, g.tiling.row_axis)
         strides = (producer.indirect_reads[0] if producer.sources else use).strides
         run = np.where(blocked, g.tiling.register[np.arange(len(axis)), axis], run)
-        in_quads = np.array([producer.transposed_run(n) != NO_AXIS for n in range(len(strides))])
+        in_quads = np.array([bool(producer.transposed_runs(n)) for n in range(len(strides))])
         loads = np.where(blocked, g.strided_cost(strides[axis], in_quads[axis] & by_vector), loads)
 
     elements = region.prod(axis=1)

@@ -58,7 +58,7 @@ class LayerPrices:
 
     def seconds(self, allowed: Sequence[Sequence[str]], database: Database) -> dict[Formats, float]:
         """Of the choices that are worth comparing, given each argument's allowed formats."""
-        wanted = _choices(allowed, len(self.layer.inputs))
+        wanted = _choices(allowed, len(self.layer.inputs), self._guess[0])
         # Nothing can be presumed of an operator with rules of its own.
         is_opaque = self.layer.key is self.layer
         for formats in wanted if is_opaque or database.records(self._family) else ():
@@ -163,7 +163,7 @@ class LayerPrices:
         return self.layer.workload.family
 
 
-def _choices(allowed: Sequence[Sequence[str]], input_count: int) -> list[Formats]:
+def _choices(allowed: Sequence[Sequence[str]], input_count: int, guess: Guess) -> list[Formats]:
     """Row-major comes first, and wins a tie."""
     if math.prod(map(len, allowed)) <= _MOST_CHOICES:
         return list(itertools.product(*allowed))
@@ -175,4 +175,8 @@ def _choices(allowed: Sequence[Sequence[str]], input_count: int) -> list[Formats
         )
         for pair in itertools.product(names, repeat=2)
     )
-    return list(dict.fromkeys(alike))
+    choices = list(alike)
+    # Weights that are inputs need not follow the image.
+    plain = {n for n in range(input_count) if guess[n] == LINEAR and LINEAR in allowed[n]}
+    choices += [tuple(LINEAR if n in plain else x for n, x in enumerate(y)) for y in choices]
+    return list(dict.fromkeys(choices))

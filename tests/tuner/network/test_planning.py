@@ -133,3 +133,18 @@ def test_a_layer_that_disappoints_in_the_formats_that_it_prefers_gets_others(est
 def test_a_reformat_goes_into_a_layer_that_does_it_for_less(estimated):
     estimated(lambda formats: 2e-6 if set(formats) == {"LINEAR"} else 1e-6)
     assert not tuner.compile_model(list(three_convolutions())).reformats
+
+
+def test_weights_that_are_inputs_are_read_as_they_lie_beside_an_image_in_another_format():
+    x, weights = (
+        te.placeholder((1, 256, 7, 7), name="x"),
+        te.placeholder((256, 256, 3, 3), name="w"),
+    )
+    y = te.ops.conv(x, weights, padding=1)
+    engine = tuner.compile_model([x, weights, y], formats={x: "HWC", y: "HWC"}, algorithms="direct")
+    assert [layer.input_formats for layer in engine.layers] == [("HWC", "LINEAR")]
+    feeds = {
+        z: np.random.default_rng(0).integers(-3, 4, z.shape).astype("float32") for z in (x, weights)
+    }
+    [result] = engine.run([engine.inputs[0].pack(feeds[x]), feeds[weights]])
+    np.testing.assert_array_equal(engine.outputs[0].unpack(result), te.evaluate(y, feeds))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import json
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,14 +15,19 @@ import te
 from te.lang.formats import LINEAR
 from te.lang.profiles import OPEN
 from te.lang.shapes import concrete_shape, size_variables
-from te.lang.tensor import ComputeOp, input_placeholders, operations
-from tuner.network.compiler import build_engine
-from tuner.network.model import model_of
+from te.lang.tensor import ComputeOp, ConstantOp, ExternOp, input_placeholders, operations
+from te.operator.graph import applications
+from te.ops.base import BuiltIn
+from te.text import serialize
+from tuner.network.compiler import engine_of
+from tuner.network.model import Model, model_of
 from tuner.network.torch.arguments import Argument
 from tuner.network.torch.sizes import REMEMBERED_SIZES, Sizes
 from tuner.network.torch.tensors import Order
 from tuner.options import Options
 from tuner.tracing.threads import pytorch_threads
+
+_MOST_HASHED_BYTES = 1 << 20
 
 
 class Segment:
@@ -50,7 +56,8 @@ class Segment:
         formats = [x.formats for x in self._inputs] + [(LINEAR,)] * len(carriers)
         formats += [x.formats for x in self._outputs]
         model = model_of(inputs, [x.stored for x in self._outputs], formats, self._profile)
-        self.engine = engine = build_engine(model, options)
+        asked = [formats, *(profile.values() for profile in model.profiles)]
+        self.engine = engine = engine_of(_as_bytes(model), [repr(asked)], options, lambda _: model)
         self._device, self._threads = device, pytorch_threads()
         pairs = zip(self._inputs, engine.inputs, strict=False)
         steps = (_conversion(x, parameter.format or LINEAR, device) for x, parameter in pairs)
@@ -84,6 +91,18 @@ class Segment:
             for var, formula in self._formulas.items()
         }
         return [sizes[x] for x in self._hidden], [concrete_shape(x, sizes) for x in self._extents]
+
+
+def _as_bytes(model: Model) -> bytes | None:
+    """For the compile cache. None if it holds weights, or operators that the user may edit."""
+    ops = operations(x.op for x in (*model.inputs, *model.outputs))
+    constants = [op.value for op in ops if isinstance(op, ConstantOp)]
+    is_own = any(not isinstance(x.operator, BuiltIn) for x in applications(model.outputs))
+    is_own |= any(isinstance(op, ExternOp) for op in ops)
+    if is_own or sum(x.nbytes for x in constants) > _MOST_HASHED_BYTES:
+        return None
+    formulas = json.dumps([len(model.inputs), serialize.dump([*model.inputs, *model.outputs])])
+    return b"".join([formulas.encode(), *(x.tobytes() for x in constants)])
 
 
 def _conversion(x: Argument, format_name: str, device: torch.device) -> Callable[..., Any] | None:

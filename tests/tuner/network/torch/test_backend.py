@@ -4,6 +4,7 @@ import copy
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ import te
 import tuner
 from tests.tuner.network.torch.common import assert_alike, check, compiled, left, outcome, tracked
 from tuner import torch_backend
+from tuner.network import compiler
 
 
 def image_model():
@@ -203,6 +205,18 @@ def test_frozen_weights_are_built_in_until_they_change(name):
     CHANGES[name](model)
     assert_alike([function(x)], [model(x)])
     assert "batch norm into convolution" not in rules()
+
+
+def test_an_engine_comes_from_the_compile_cache_only_for_the_same_graph(monkeypatch):
+    def run(number, transposes=False):
+        torch.compiler.reset()
+        y = x.T if transposes else x
+        check(lambda x: x.sum(0) * number, y)
+        return built.call_count
+
+    monkeypatch.setattr(compiler, "build_engine", built := mock.Mock(wraps=compiler.build_engine))
+    x = torch.randn(3, 3)
+    assert [run(1), run(1), run(5), run(1, transposes=True), run(5)] == [1, 1, 2, 3, 3]
 
 
 def test_a_jitted_function_joins_the_graph():

@@ -284,6 +284,7 @@ def _before_fork() -> None:
     _forking.held = held = ExitStack()
     for lock in list(_fork_locks):
         held.enter_context(lock)
+    _forking.is_alone = len(sys._current_frames()) == 1
 
 
 def _after_fork() -> None:
@@ -292,6 +293,8 @@ def _after_fork() -> None:
 
 def _unlock_cached_properties() -> None:
     """Python 3.11 has a lock in each `cached_property`, which another thread may have held."""
+    if _forking.is_alone:  # the search below copies thousands of pages
+        return
     modules = [x for name, x in sys.modules.items() if name.partition(".")[0] in PACKAGES]
     for owner in {x for module in modules for x in vars(module).values() if isinstance(x, type)}:
         for member in vars(owner).values():

@@ -18,6 +18,7 @@ one, and the two suit each other. The kinds of node follow TVM's operator fusion
 from __future__ import annotations
 
 import enum
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -125,6 +126,7 @@ class _Fusion:
         self._graph = graph
         self._outputs = set(graph.outputs)
         self._kinds = {node: kind_of(node) for node in order}
+        self._elements = functools.cache(product)  # of extents, which repeat
         self._groups: dict[Node, _Group] = {}
         self._epilogues: set[Node] = set()  # which a heavy node's results alone lead to
         self._statistics: set[Node] = set()  # reductions of rows, and what is computed from them
@@ -153,7 +155,7 @@ class _Fusion:
         """From each product, follow the sole readers until its large result has shrunk again."""
 
         def size(tensor: Tensor) -> int:
-            return product(tensor.extents).at(sizes) * dtypes.size_of(tensor.dtype)
+            return self._elements(tensor.extents).at(sizes) * dtypes.size_of(tensor.dtype)
 
         for first in reversed(self.groups):
             if first.kind is not Kind.HEAVY or self._groups[first.members[0]] is not first:
@@ -240,4 +242,5 @@ class _Fusion:
 
     def _keeps_elements(self, node: Node, source: Tensor) -> bool:
         is_light = self._kinds[node] <= Kind.POINTWISE and len(node.outputs) == 1
-        return is_light and product(node.outputs[0].extents) == product(source.extents)
+        ends = node.outputs[0], source
+        return is_light and len({self._elements(x.extents) for x in ends}) == 1

@@ -233,7 +233,6 @@ void destroy(CUcontext context) {
     if (x->second.context == context) state.allocated -= x->second.size, x = state.memory.erase(x);
     else ++x;
   context->is_alive = false;
-  if (!stack.empty() && stack.back() == context) stack.pop_back();
 }
 
 // Memory. An address is the host's, and is never given out twice.
@@ -458,7 +457,11 @@ CUresult cuDevicePrimaryCtxRelease(CUdevice n) SERVE(require(state.primary[n], C
 CUresult cuCtxCreate(CUcontext* context, CUctxCreateParams*, unsigned, CUdevice n) SERVE(stack.push_back(*context = new_context(n)))
 // That of CUDA 12, for which conda-forge builds pycuda.
 CUresult cuCtxCreate_v2(CUcontext* context, unsigned flags, CUdevice n) { return cuCtxCreate(context, nullptr, flags, n); }
-CUresult cuCtxDetach(CUcontext context) SERVE(destroy(context))
+// pycuda lets go of a primary context in this way too, and the tests never let go of theirs.
+CUresult cuCtxDetach(CUcontext context) SERVE(
+  require(!stack.empty() && stack.back() == context, CUDA_ERROR_INVALID_CONTEXT, "the context is not current");
+  if (context != state.primary[context->device]) destroy(context);
+  stack.pop_back())
 CUresult cuCtxPushCurrent(CUcontext context) SERVE(
   require(context && context->is_alive, CUDA_ERROR_INVALID_CONTEXT, "the context is null or destroyed");
   stack.push_back(context))

@@ -57,7 +57,7 @@ class _Sized(NamedTuple):
     work: Work
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class _Plan:
     """For arrays of some forms, which have passed the checks."""
 
@@ -67,6 +67,8 @@ class _Plan:
     nbytes: Sequence[int]
     makers: Mapping[int, Maker]
     """By position, of the outputs that the call allocates, if it has an array on the GPU."""
+    apart: list[int] | None = None
+    """The latest addresses at which no output overlapped another array."""
 
 
 class GpuKernel(Kernel):
@@ -161,9 +163,10 @@ class GpuKernel(Kernel):
                     return None
                 results.append(array)
                 addresses.insert(n, address)
-        elif _overlap(addresses, plan.nbytes, self._is_output):
+        elif addresses != plan.apart and _overlap(addresses, plan.nbytes, self._is_output):
             return None
         else:
+            plan.apart = addresses
             results += itertools.compress(values, self._is_output)
         with context:
             if stream != LEGACY_STREAM and is_capturing(stream):
@@ -305,8 +308,8 @@ def _overlap(addresses: Sequence[int], nbytes: Sequence[int], is_output: Sequenc
 
 
 def _device_array(reading: Reading, nbytes: int, call: Home | None) -> Argument:
-    """An array with no elements may have no address, and so no context of its own."""
-    _, address, home = reading
-    assert home and call and call[0]
-    context = home[0] if nbytes and home[0] else call[0]
-    return DeviceArray(address, nbytes, Stream(context, home[1]))
+    """An array with no elements may have no context, and has nothing to wait for."""
+    _, address, own = reading
+    home = own if nbytes else call
+    assert home and home[0]
+    return DeviceArray(address, nbytes, Stream(home[0], home[1]))

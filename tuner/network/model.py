@@ -146,17 +146,6 @@ def read_model(
     return _with_state(model._replace(is_random=is_random), state or {})
 
 
-def model_of(
-    inputs: list[Tensor],
-    outputs: list[Tensor],
-    formats: list[tuple[str, ...]],
-    profile: Mapping[Any, Any],
-) -> Model:
-    """For a caller that has checked them, and passes its arrays by position."""
-    names, ranges = [x.name for x in outputs], [profile_of(inputs, profile)]
-    return Model(inputs, outputs, names, formats, ranges, set(), {})
-
-
 def sources_of(model: Path, weights: Iterable[Path]) -> dict[Path, str]:
     return {**dict.fromkeys(weights, "the model's weights"), model: "the model"}
 

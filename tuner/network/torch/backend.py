@@ -19,14 +19,15 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._guards import TracingContext
 
 from targets import host
-from targets.target import kind_of
+from targets.target import kind_of, parse_target
 from te.lang.dlpack import from_dlpack
 from tuner.network.engine import Engine
 from tuner.network.torch.decompositions import decompositions
 from tuner.network.torch.importer import Importer
 from tuner.network.torch.registry import name_of
+from tuner.network.torch.segment import Runner
 from tuner.network.torch.sizes import Sizes
-from tuner.network.torch.stitching import stitched
+from tuner.network.torch.stitching import calls_of, stitched
 from tuner.network.torch.tensors import DTYPES
 from tuner.options import Options
 
@@ -104,16 +105,18 @@ class Graph:
                 importer = Importer(graph, sizes, given, constants, device.type, eager_random)
                 if not sum(sizes.equate(x.given, x.wanted) for x in importer.mismatches):
                     break
-            function, segments = stitched(self._module, graph, importer, sizes, self._saved)
-            for segment in segments:
-                seconds = (options.seconds or 0) * segment.work / sum(x.work for x in segments)
-                segment.compile(replace(options, target=target, seconds=seconds), device)
-        self.engines = [x.engine for x in segments]
+            calls, linked = calls_of(importer, sizes, self._saved), {}
+        work = sum(call.segment.work for call in calls.values())
+        for turn, call in calls.items():
+            seconds = (options.seconds or 0) * call.segment.work / work
+            engine = call.segment.engine(replace(options, target=target, seconds=seconds))
+            linked[turn] = call, Runner(call.segment, engine, device)
+        self.engines = [runner.engine for _, runner in linked.values()]
         self.left = Counter((name_of(x.target), why) for x, why in importer.reasons.items())
         self._frozen = frozen if constants else None
         if self not in GRAPHS.values():
             GRAPHS[next(_numbers)] = self
-        return function
+        return stitched(self._module, importer, linked)
 
 
 class _Frozen:
@@ -145,6 +148,8 @@ def _target_for(target: str, arguments: Sequence[Any]) -> tuple[str, torch.devic
     if kind_of(target) == "llvm":
         is_open = "threads=" not in target and torch.get_num_threads() < host.usable_cores()
         return target + f" -threads={torch.get_num_threads()}" * is_open, torch.device("cpu")
+    if parse_target(target).is_emulated:
+        return target, torch.device("cpu")
     devices = (x.device for x in arguments if isinstance(x, torch.Tensor) and x.is_cuda)
     device = next(devices, torch.device("cuda", 0))
     return target + f" -device={device.index}" * ("device=" not in target), device

@@ -29,6 +29,7 @@ from te.lang.dtypes import Array
 from te.lang.indexing import as_extent
 from te.ops.checks import ExtentMismatch, same
 from te.ops.movement import window
+from te.walk import postorder
 from tuner.network.graph.constants import holding
 from tuner.network.torch import operators  # noqa: F401 (for the converters)
 from tuner.network.torch.arguments import Argument
@@ -63,7 +64,7 @@ class Importer:
         device: str,
         draws_eagerly: bool,
     ) -> None:
-        self._draws_eagerly = draws_eagerly
+        self.graph, self._draws_eagerly = graph, draws_eagerly
         self._sizes, self._given, self._device = sizes, given, device
         self._constants = {x: holding(array, x.name) for x, array in constants.items()}
         self.turns: dict[int, Turn] = defaultdict(Turn)
@@ -118,7 +119,7 @@ class Importer:
             self._views.add(node)
         elif whole in self.computed:
             self.computed[node] = turn
-            self.turns[turn].values[node] = self.turns[turn].values[whole][node.args[1]]
+            self.turns[turn].values[node] = _part(node, self.turns[turn].values)
         self._for_segment[node], self._for_pytorch[node] = turn, outside
 
     def _value(self, node: fx.Node, turn: int) -> Any:
@@ -129,13 +130,17 @@ class Importer:
             return self._constants[node]
         if isinstance(example, _NUMBERS) and (number := self._sizes.number(example)) is not None:
             return number
-        if node.target is operator.getitem and node in self._views:
-            values[node] = self._value(node.args[0], turn)[node.args[1]]
-        elif node in self._views:
-            values[node] = self._converted(node, turn)
-        else:
+        if node not in self._views:
             argument = self._argument(node)
             self.turns[turn].inputs[node], values[node] = argument, argument.value
+            return argument.value
+
+        def undeclared(view: fx.Node) -> list[fx.Node]:
+            return [x for x in view.all_input_nodes if x in self._views and x not in values]
+
+        for view in postorder([node], undeclared):
+            is_part = view.target is operator.getitem
+            values[view] = _part(view, values) if is_part else self._converted(view, turn)
         return values[node]
 
     def _argument(self, node: fx.Node) -> Argument:
@@ -194,6 +199,11 @@ class Importer:
             x.name = name
             self._named.add(x)
         return x
+
+
+def _part(node: fx.Node, values: Mapping[fx.Node, Any]) -> Any:
+    whole, position = node.args
+    return values[whole][position]
 
 
 def _is_operator(node: fx.Node) -> bool:

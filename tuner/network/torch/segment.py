@@ -12,15 +12,17 @@ from typing import Any
 import torch
 
 import te
+from te.lang.expr import from_index
 from te.lang.formats import LINEAR
-from te.lang.profiles import OPEN
+from te.lang.profiles import OPEN, Profile, Range
 from te.lang.shapes import concrete_shape, size_variables
 from te.lang.tensor import ComputeOp, ConstantOp, ExternOp, input_placeholders, operations
 from te.operator.graph import applications
 from te.ops.base import BuiltIn
 from te.text import serialize
 from tuner.network.compiler import engine_of
-from tuner.network.model import Model, model_of
+from tuner.network.engine import Engine
+from tuner.network.model import Model
 from tuner.network.torch.arguments import Argument
 from tuner.network.torch.sizes import REMEMBERED_SIZES, Sizes
 from tuner.network.torch.tensors import Order
@@ -31,7 +33,7 @@ _MOST_HASHED_BYTES = 1 << 20
 
 
 class Segment:
-    """It is called with the inputs at the positions `used`, and then the nodes `symbols`."""
+    """Its function takes the inputs at the positions `used`, and then the nodes `symbols`."""
 
     def __init__(
         self, inputs: Sequence[Argument], outputs: Sequence[Argument], sizes: Sizes
@@ -39,36 +41,45 @@ class Segment:
         ops = operations(x.stored.op for x in outputs)
         read, variables = set(input_placeholders(ops)), size_variables(ops)
         self.used = [n for n, x in enumerate(inputs) if x.stored in read]
-        self._inputs, self._outputs = [inputs[n] for n in self.used], outputs
-        self._formulas = {var: sizes.formulas[var] for var in variables}
-        self.symbols = [node for x in self._formulas.values() for node in sizes.sources(x)]
-        self._profile = {var.size: (0, sizes.typical[var], OPEN) for var in variables}  # type: ignore[attr-defined]
+        self.inputs, self.outputs = [inputs[n] for n in self.used], outputs
+        self.formulas = {var: sizes.formulas[var] for var in variables}
+        self.symbols = [node for x in self.formulas.values() for node in sizes.sources(x)]
+        self._typical = {var: sizes.typical[var] for var in variables}
         # An engine takes its sizes from shapes. For one that no input shows, an array is made up.
-        shown = {n.atom for x in self._inputs for n in x.stored.extents}
-        self._hidden = [var for var in variables if var not in shown]
+        shown = {n.atom for x in self.inputs for n in x.stored.extents}
+        self.hidden = [var for var in variables if var not in shown]
         loops = ((*op.axis, *op.reduce_axis) for op in ops if isinstance(op, ComputeOp))
         self.work = 1 + sum(math.prod(x.extent.at(sizes.typical) for x in own) for own in loops)
-        self._shapes_at = functools.lru_cache(REMEMBERED_SIZES)(self._shapes)
 
-    def compile(self, options: Options, device: torch.device) -> None:
-        carriers = [te.placeholder((x.size,), "uint8", f"{x.name}.length") for x in self._hidden]  # type: ignore[attr-defined]
-        inputs = [*(x.stored for x in self._inputs), *carriers]
-        formats = [x.formats for x in self._inputs] + [(LINEAR,)] * len(carriers)
-        formats += [x.formats for x in self._outputs]
-        model = model_of(inputs, [x.stored for x in self._outputs], formats, self._profile)
-        asked = [formats, *(profile.values() for profile in model.profiles)]
-        self.engine = engine = engine_of(_as_bytes(model), [repr(asked)], options, lambda _: model)
-        self._device, self._threads = device, pytorch_threads()
-        pairs = zip(self._inputs, engine.inputs, strict=False)
+    def engine(self, options: Options) -> Engine:
+        carriers = [te.placeholder([from_index(x.index)], "uint8", x.name) for x in self.hidden]
+        inputs = [*(x.stored for x in self.inputs), *carriers]
+        formats = [x.formats for x in self.inputs] + [(LINEAR,)] * len(carriers)
+        formats += [x.formats for x in self.outputs]
+        ranges = {var: Range(0, n, OPEN) for var, n in self._typical.items()}
+        outputs = [x.stored for x in self.outputs]
+        model = Model(
+            inputs, outputs, [x.name for x in outputs], formats, [Profile(ranges)], set(), {}
+        )
+        return engine_of(_as_bytes(model), [formats, [*ranges.values()]], options, lambda _: model)
+
+
+class Runner:
+    """A segment's function. It does not keep the formulas, which may hold copies of weights."""
+
+    def __init__(self, segment: Segment, engine: Engine, device: torch.device) -> None:
+        self.engine, self._device, self._threads = engine, device, pytorch_threads()
+        self._count = len(segment.inputs)
+        self._formulas, self._hidden = segment.formulas, segment.hidden
+        pairs = zip(segment.inputs, engine.inputs, strict=False)
         steps = (_conversion(x, parameter.format or LINEAR, device) for x, parameter in pairs)
         self._conversions = [(n, step) for n, step in enumerate(steps) if step]
+        self._extents = [x.value.extents for x in segment.outputs]
         self._allocations = [
             (x.order_in(parameter.format or LINEAR), getattr(torch, parameter.dtype))
-            for x, parameter in zip(self._outputs, engine.outputs, strict=True)
+            for x, parameter in zip(segment.outputs, engine.outputs, strict=True)
         ]
-        self._extents = [x.value.extents for x in self._outputs]
-        self._count = len(self._inputs)
-        del self._inputs, self._outputs  # whose formulas hold copies of weights
+        self._shapes_at = functools.lru_cache(REMEMBERED_SIZES)(self._shapes)
 
     def run(self, *values: Any) -> list[torch.Tensor]:
         arrays, device = list(values[: self._count]), self._device

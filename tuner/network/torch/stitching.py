@@ -6,7 +6,7 @@ It is an FX graph again, from which PyTorch writes Python that frees each value 
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -15,34 +15,23 @@ from torch import fx
 from te.walk import postorder
 from tuner.network.torch.arguments import Argument
 from tuner.network.torch.importer import Importer
-from tuner.network.torch.segment import Segment
+from tuner.network.torch.segment import Runner, Segment
 from tuner.network.torch.sizes import Sizes
 from tuner.network.torch.tensors import Order, memory_order
 
 
-class Stitched(NamedTuple):
-    """The function works once the segments have been compiled."""
-
-    function: Callable[..., Any]
-    segments: list[Segment]
-
-
-class _Call(NamedTuple):
+class Call(NamedTuple):
     segment: Segment
     arguments: list[fx.Node]
     results: list[fx.Node]
 
 
 def stitched(
-    module: fx.GraphModule,
-    old: fx.Graph,
-    importer: Importer,
-    sizes: Sizes,
-    saved: Collection[fx.Node],
-) -> Stitched:
-    """`module` has the graph's attributes. `saved` are results that only its backward reads."""
+    module: fx.GraphModule, importer: Importer, calls: Mapping[int, tuple[Call, Runner]]
+) -> Callable[..., Any]:
+    """`module` has the graph's attributes. The calls are by their turns."""
+    old, graph = importer.graph, fx.Graph()
     [output] = old.find_nodes(op="output")
-    calls, graph = _calls(output, importer, sizes, saved), fx.Graph()
     new = {x: graph.placeholder(x.name) for x in old.find_nodes(op="placeholder")}
 
     def provide(nodes: Sequence[fx.Node]) -> None:
@@ -60,22 +49,24 @@ def stitched(
 
     for turn in sorted(importer.turns):
         provide(importer.turns[turn].left)
-        if call := calls.get(turn):
+        if turn in calls:
+            call, runner = calls[turn]
             provide(call.arguments)
-            run = graph.call_function(call.segment.run, tuple(new[x] for x in call.arguments))
+            run = graph.call_function(runner.run, tuple(new[x] for x in call.arguments))
             for n, node in enumerate(call.results):
                 new[node] = graph.call_function(operator.getitem, (run, n))
     provide(output.all_input_nodes)
     graph.node_copy(output, new.__getitem__)
-    return Stitched(
-        fx.GraphModule(module, graph).forward, [calls[x].segment for x in sorted(calls)]
-    )
+    function: Callable[..., Any] = fx.GraphModule(module, graph).forward
+    return function
 
 
-def _calls(
-    output: fx.Node, importer: Importer, sizes: Sizes, saved: Collection[fx.Node]
-) -> dict[int, _Call]:
-    """From the last turn back, since a segment gives only what something after it needs."""
+def calls_of(importer: Importer, sizes: Sizes, saved: Collection[fx.Node]) -> dict[int, Call]:
+    """For each turn that computes anything. `saved` are results that only the backward graph reads.
+
+    It goes from the last turn back, since a segment gives only what something after it needs.
+    """
+    [output] = importer.graph.find_nodes(op="output")
     needed: dict[fx.Node, None] = {}
     viewed: set[fx.Node] = set()  # or otherwise read in this graph, with the traced strides
 
@@ -97,10 +88,10 @@ def _calls(
             ]
             segment, inputs = Segment(list(turn.inputs.values()), outputs, sizes), list(turn.inputs)
             arguments = [*(inputs[position] for position in segment.used), *segment.symbols]
-            calls[n] = _Call(segment, arguments, results)
+            calls[n] = Call(segment, arguments, results)
             viewed.update(arguments)
             need(arguments)
-    return calls
+    return dict(sorted(calls.items()))
 
 
 def _in_order(x: torch.Tensor, order: Order) -> Any:

@@ -29,7 +29,7 @@ def outcome(function, *inputs):
         return results
     parameters = function.parameters() if isinstance(function, torch.nn.Module) else ()
     wanted = [x for x in (*inputs, *parameters) if getattr(x, "requires_grad", False)]
-    heads = [torch.randn(x.shape, dtype=x.dtype) for x in tracked]
+    heads = [torch.randn(x.shape, dtype=x.dtype).to(x.device) for x in tracked]
     return [*results, *torch.autograd.grad(tracked, wanted, heads, materialize_grads=True)]
 
 

@@ -124,6 +124,16 @@ def test_what_has_no_converter_runs_in_pytorch_and_is_reported():
     assert torch_backend.summary() == "no graph has run"
 
 
+def test_a_view_is_declared_again_in_a_later_segment_however_deep_it_is():
+    def function(x):
+        y = (x * 2).split(2)[1]
+        for _ in range(301):
+            y = y.T
+        return y + y.median()
+
+    check(function, torch.randn(4, 3), leaves=["median.default"])
+
+
 ARRANGED = {
     "channels last": lambda x: x.contiguous(memory_format=torch.channels_last),
     "permuted": lambda x: x.permute(3, 1, 0, 2),
@@ -227,6 +237,12 @@ def test_a_jitted_function_joins_the_graph():
 
     check(lambda x: squares(x + 1).sqrt(), tracked(4, 6))
     assert len(torch_backend.graphs()[0].engines) == 1
+
+
+def test_a_model_trains_on_a_gpu(gpu):
+    device = "cpu" if "-emulate" in gpu else "cuda"
+    model = nn.Sequential(nn.Linear(8, 16), nn.LayerNorm(16), nn.GELU()).to(device)
+    check(model, torch.randn(4, 8, device=device, requires_grad=True), target=gpu)
 
 
 def test_autocast_is_followed():

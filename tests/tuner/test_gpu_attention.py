@@ -74,6 +74,7 @@ CASES = {
         {"warps": 1, "splits": 1},
     ),
     "a float32 result": (lambda: by_where(1, 32, 32, 16, "float16"), F16, {}),
+    "wide values": (lambda: operator(1, 16, 32, 16, "float16", 1, 136), F16, {}),
     "of itself": (of_itself, F16, {}),
     "float32": (lambda: operator(2, 37, 75, 12, "float32", causal=True), F32, {"splits": 1}),
     "one query": (lambda: operator(8, 1, 200, 32, "float16", 2, mask="bool"), F32, {"splits": 4}),

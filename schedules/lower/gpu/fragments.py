@@ -155,7 +155,7 @@ class _Tiles:
 
         loads = [x.load(edges, counts) for x in operands]
         is_whole = self._throughout(counts)
-        cuts = [x.mask(x.words, counts, edges) for x in operands] if is_whole is not ir.TRUE else []
+        cuts = [x.mask(counts, edges) for x in operands] if is_whole is not ir.TRUE else []
         multiply = self._multiply(self.left.words, self.right.words, self.sum, self.side_by_side)
         if masks:
             multiply = self._masked(multiply, masks, edges)
@@ -172,9 +172,7 @@ class _Tiles:
             return when(is_whole, multiply, slowly)
         found = ir.Load(ir.Buffer.dense("not_finite", WORD, [], ir.REGISTER), [])
         zero = ir.Literal(0, WORD)
-        cut = block(
-            [self.left.mask(self.left.words, masks, edges), self.right.find_not_finite(found)]
-        )
+        cut = block([self.left.mask(masks, edges), self.right.find_not_finite(found)])
         step = [
             ir.Assign((found,), (zero,)),
             when(is_whole, ir.NOTHING, cut),
@@ -185,10 +183,9 @@ class _Tiles:
     def _term_by_term(self, masks: Sequence[Value], edges: Sequence[Index]) -> Stmt:
         turn = new_loop(self.term, "term", int(self.term.extent), LoopKind.SERIAL)
         is_its_turn = [is_zero(self.term.index - turn.index)]
-        operands = self.left, self.right
-        left, right = alone = [replace(x.words.buffer) for x in operands]
-        words = [ir.Load(x, y.words.indices) for x, y in zip(alone, operands, strict=True)]
-        picks = [x.mask(to, is_its_turn, []) for x, to in zip(operands, words, strict=True)]
+        (left, pick_left), (right, pick_right) = (
+            x.only(is_its_turn) for x in (self.left, self.right)
+        )
         product = self._sums("product", [])
         [added] = self.r.merge([self.sum], [product]).values
         for mask in reversed(masks):
@@ -197,11 +194,13 @@ class _Tiles:
         add = substitute(ir.Assign((self.sum,), (added,)), at_turn)
         each = [
             wrap(self.held, [], self.r.start([product], self.r.identity)),
-            self._multiply(words[0], words[1], product, []),
+            pick_left,
+            pick_right,
+            self._multiply(left, right, product, []),
             self.in_lanes([], [x.substitute(at_turn) for x in edges], add),
         ]
-        tiles = wrap(self.side_by_side, [], block(each, [product.buffer]))
-        return wrap([turn], [], block([*picks, tiles], [left, right]))
+        buffers = [x.buffer for x in (left, right, product)]
+        return wrap([turn, *self.side_by_side], [], block(each, buffers))
 
     def _multiply(self, a: ir.Load, b: ir.Load, sums: ir.Load, tiles: Sequence[Loop]) -> Stmt:
         first = ir.Load(sums.buffer, [*sums.indices[:-2], ZERO, ZERO])

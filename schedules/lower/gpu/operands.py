@@ -85,19 +85,28 @@ class Operand:
             [value] = rewrite_values([self.value], _if_inside)
         fields = self._fields(value)
         word = ir.Apply(Op.WORD, WORD, *fields) if fields[1:] else fields[0]
-        return self._each_word(self.words, word)
+        return self._each_word(self.words, word, self._own_tiles)
 
-    def mask(self, to: ir.Load, counts: Sequence[Value], edges: Sequence[Index]) -> Stmt:
-        """Copy the words, with 0 for each term that fails one of `counts`."""
+    def mask(self, counts: Sequence[Value], edges: Sequence[Index]) -> Stmt:
+        """Put 0 for each term that fails one of `counts`."""
         if not all(x.speculatable for x in counts):
             counts = [*self._within(edges), *counts]
+        return self._each_word(self.words, self._masked(counts), self._own_tiles)
+
+    def only(self, counts: Sequence[Value]) -> tuple[ir.Load, Stmt]:
+        """A copy of one tile's words that is masked likewise, and what makes it."""
+        buffer = ir.Buffer.dense(f"{self.name}.term", WORD, [self._word.extent], ir.REGISTER)
+        words = ir.Load(buffer, [ZERO])
+        return words, self._each_word(words, self._masked(counts), [])
+
+    def _masked(self, counts: Sequence[Value]) -> Value:
         bits, zero = 8 * size_of(self.value.dtype), ir.Literal(0, WORD)
         masks = [
             choose(test, ir.Literal((1 << bits) - 1 << n * bits, WORD), zero)
             for n, test in enumerate(self._fields(_if_all(counts, ir.TRUE, ir.FALSE)))
         ]
         mask = functools.reduce(lambda a, b: apply(Op.OR, WORD, a, b), masks)
-        return self._each_word(to, apply(Op.AND, WORD, self._at_word(self.words), mask))
+        return apply(Op.AND, WORD, self._at_word(self.words), mask)
 
     def decides(self, test: Value) -> bool:
         """Whether a test is the same for all the sums that take one of its elements."""
@@ -155,9 +164,9 @@ class Operand:
     def _at_word(self, words: ir.Load) -> ir.Load:
         return ir.Load(words.buffer, [*words.indices[:-1], self._word.index])
 
-    def _each_word(self, words: ir.Load, value: Value) -> Stmt:
+    def _each_word(self, words: ir.Load, value: Value, tiles: Sequence[Loop]) -> Stmt:
         assignment = ir.Assign((self._at_word(words),), (value,))
-        return wrap([*self.warp.loops, *self._own_tiles, self._word], [], assignment)
+        return wrap([*self.warp.loops, *tiles, self._word], [], assignment)
 
     def _as_matrices(self) -> Stmt | None:
         source, tiles, count = self.value, self._own_tiles, int(self._word.extent)

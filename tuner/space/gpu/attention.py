@@ -46,6 +46,7 @@ from tuner.space.sketch import Choice, Choices, Options
 Parts = list[tuple[Axis, int | None]]
 
 _SCORE_INSTRUCTIONS, _MERGE_INSTRUCTIONS, _ROW_INSTRUCTIONS = 14, 4, 50
+_MOST_COLUMNS = 128
 _MERGING_THREADS, _UNROLLED_TERMS, _RUN = 64, 16, 4
 
 
@@ -93,7 +94,9 @@ class Attention(GpuSketch):
 
     @property
     def width(self) -> int:
-        return int(self.extents[self.group.columns[0]])
+        """The columns of a block. More would not fit the registers, so two blocks share them."""
+        columns = int(self.extents[self.group.columns[0]])
+        return columns if columns <= _MOST_COLUMNS else -(-columns // (2 * COLUMNS)) * COLUMNS
 
     @property
     def stages_result(self) -> bool:
@@ -108,7 +111,7 @@ class Attention(GpuSketch):
         """The `step` is what a thread, or a warp, spends on arithmetic in one block of terms."""
         group, splits = self.group, choices["splits"]
         rows = np.minimum(self.block_rows(choices), self.extents[group.rows])
-        tile = self.box((group.rows, rows), (group.columns[0], np.inf))
+        tile = self.box((group.rows, rows), (group.columns[0], self.width))
         sizes = [(x.extents(tile).prod(axis=1) * x.item_bytes, x) for *_, x in group.operands]
         once, each = (sum(n for n, x in sizes if x.depends[-1] == moves) for moves in (False, True))
         steps, warps = np.ceil(group.blocks / splits), np.ceil(threads / WARP)
@@ -142,19 +145,18 @@ class Attention(GpuSketch):
         rows, columns = (n - self.anchor.spatial for n in (group.rows, group.columns[0]))
         own, [over_terms] = root.op.axis, merged.leaf_iter_vars[len(merged.op.axis) :]
         tiles, within = root.split(own[rows], int(self.block_rows(choice)))
+        halves, across = root.split(own[columns], self.width)
         outer = [x for x in own if x is not own[rows] and x is not own[columns]]
-        in_order(root, *outer, tiles, within, own[columns])
-        root.bind(block := root.fuse(*outer, tiles), BLOCK)
+        in_order(root, *outer, tiles, halves, within, across)
+        root.bind(block := root.fuse(*outer, tiles, halves), BLOCK)
         if merged is not root:
             vector = math.gcd(WIDEST_ACCESS // self.anchor.store.item_bytes, self.width)
-            spread_tile(root, [within, own[columns]], threads, vector)
+            spread_tile(root, [within, across], threads, vector)
             merged.compute_at(root, block)
             swizzle(merged)
-            within, own = merged.op.axis[rows], merged.op.axis
+            within, across = merged.op.axis[rows], merged.op.axis[columns]
         parts = self.divide_rows(merged, within, choice)
-        _arrange(
-            merged, parts + self.divide_columns(merged, own[columns], choice, False), over_terms
-        )
+        _arrange(merged, parts + self.divide_columns(merged, across, choice, False), over_terms)
         for state in group.stages:
             stage = e.s[e.twin(state).op]
             stage.compute_at(merged, over_terms)
@@ -245,11 +247,12 @@ class AttentionOnTensorCores(Attention):
         mmas = tiles * self.terms * (self.depth + pieces * width) / (COLUMNS * ROWS)
         elements = (tiles * ROWS + self.terms) * self.depth + self.terms * width
         lines, scores = 2 * elements / BANKS_BYTES, tiles * ROWS * self.terms / WARP
+        is_masked = self.group.summary(self.group.products[0]).step.tested.any()
         rest = scores * (3 * pieces - 2.5) + 2 * tiles * _ROW_INSTRUCTIONS
         return self.priced(
             choices,
             threads=choices["warps"] * WARP,
-            registers=2 * SPARE_REGISTERS + scores + 2 * tiles * ROWS * width / WARP,
+            registers=(2 + is_masked) * SPARE_REGISTERS + scores + 2 * tiles * ROWS * width / WARP,
             instructions=mmas + lines / 4 + rest,
             lines=lines,
             mmas=mmas,

@@ -137,19 +137,18 @@ def _through_inlined(
 ) -> Sequence[Expr]:
     """A formula with those of the inlined stages in it that lead to `source`.
 
-    Reads that move with any of the `others` stay as they are.
+    One stays as it is if all that it reads of the source moves with some of the `others`.
     """
 
     def expanded(node: Expr, operands: list[Expr]) -> Expr | None:
-        if (
-            isinstance(node, Read)
-            and node.safety is not Safety.CHECKED
-            and others.isdisjoint(_axes_in(node))
-        ):
+        if isinstance(node, Read) and node.safety is not Safety.CHECKED:
             stage = graph.producer(node.tensor)
             if stage.inlined and graph.feeds(source, stage) and not stage.formula.needs_a_scan:
                 element = element_of(stage.formula, Read(node.tensor, operands, node.safety))
-                return _through_inlined(graph, [element], source, others)[0]
+                [element] = _through_inlined(graph, [element], source, others)
+                reads = (x for x in nodes([element]) if isinstance(x, Read))
+                own = (x for x in reads if x.tensor in source.outputs)
+                return element if any(others.isdisjoint(_axes_in(x)) for x in own) else None
         return None
 
     return merged(rewrite(body, expanded))

@@ -175,6 +175,8 @@ class _KernelWriter:
                 name, first, end = self._name(var), values.index(start), values.index(stop)
                 if kind is LoopKind.UNROLLED:
                     self._line("#pragma unroll")
+                elif _only_multiplies(body):
+                    self._line("#pragma unroll 1")
                 steps = f"{name} = {first.text}; {name} < {end.text}; {name}++"
                 with self._braces(f"for ({variable_type(var)} {steps})"):
                     self._write(body)
@@ -272,6 +274,13 @@ class _KernelWriter:
             case _:
                 for target, text in zip(stmt.targets, self.values.stored(stmt.values), strict=True):
                     self._line(f"{self.values.element(target)} = {text};")
+
+
+def _only_multiplies(body: ir.Stmt) -> bool:
+    """On tensor cores. With no loads to start early, unrolling it would only cost registers."""
+    return ir.contains(body, ir.Invoke) and all(
+        x.buffer.scope == ir.REGISTER for x in ir.loads(body)
+    )
 
 
 def _parameter_type(x: ir.Buffer | Var, written: Set[ir.Buffer]) -> str:

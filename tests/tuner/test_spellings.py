@@ -138,12 +138,11 @@ def test_copies_for_single_accesses_are_right_on_a_gpu(term, dtype, gpu):
     workload = Workload.of(pairs(term, (40, 32), is_one=True, dtype=dtype))
     space, inputs = space_of(workload, target=gpu), random_inputs(workload)
     sketches = space.knobs[0].options
-    assert sketches[-1] in ("staged", "tensorcores")
-    point = space.promising[0].copy()
-    point[0] = len(sketches) - 1
-    point[1:] = 0
-    kernel = targets.build(space.schedule(point), workload.args, gpu)
-    assert_kernel_is_right(kernel, workload, inputs)
+    for sketch in ("staged", "outerproducts" if dtype == "float32" else "tensorcores"):
+        point = np.zeros_like(space.promising[0])
+        point[0] = sketches.index(sketch)
+        kernel = targets.build(space.schedule(point), workload.args, gpu)
+        assert_kernel_is_right(kernel, workload, inputs)
 
 
 @pytest.mark.parametrize("name", ["first", "payload"])

@@ -87,7 +87,7 @@ class MatrixSketch(GpuSketch):
 
     @abstractmethod
     def reads(self) -> Sequence[Expr]:
-        """The two operands in the anchor's formula, if it has a form that suits."""
+        """The two operands, in the anchor's formula or in those inlined into it, if it suits."""
 
     def applies(self) -> bool:
         stage, reduction = self.anchor.stage, self.anchor.stage.formula.reduction
@@ -115,8 +115,7 @@ class MatrixSketch(GpuSketch):
 
     @cached_property
     def operands(self) -> list[Operand]:
-        own = self.anchor.stage.formula.reads
-        found = [x for read in self.reads() if read in set(own) and (x := self._operand(read))]
+        found = [x for read in self.reads() if (x := self._operand(read))]
         return found if len({x.access for x in found}) == 2 else []
 
     @cached_property
@@ -373,6 +372,8 @@ class MatrixSketch(GpuSketch):
         source, cast = self.group.graph.producer(read.tensor), None
         accesses = [x for x in self.anchor.step.accesses if read in x.reads]
         if len(accesses) != 1 or len(accesses[0].reads) != 1 or accesses[0].joined is not None:
+            return None
+        if accesses[0].spread.any():
             return None
         if (narrow := narrower(source)) is not None:
             source, cast = self.group.graph.producer(narrow), source

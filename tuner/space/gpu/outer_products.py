@@ -24,8 +24,7 @@ import numpy as np
 
 import te
 from schedules.lower.gpu.bindings import WARP
-from te.lang.expr import Expr, nodes
-from te.lang.tensor import Read
+from te.lang.expr import Expr
 from tuner.space.emitter import Emitter, in_order, mark, split
 from tuner.space.gpu.estimate import Cost
 from tuner.space.gpu.matrices import MatrixSketch, spread_tile, swizzle
@@ -42,9 +41,7 @@ class OuterProducts(MatrixSketch):
     prefers_terms_last = False
 
     def reads(self) -> Sequence[Expr]:
-        reduction = self.anchor.stage.formula.reduction
-        assert reduction is not None
-        reads = [x for x in nodes(reduction.sources) if isinstance(x, Read)]
+        reads = [read for access in self.anchor.step.accesses for read in access.reads]
         return reads if len(reads) == 2 and self.anchor.partials == 1 else []
 
     def knobs(self) -> Options:

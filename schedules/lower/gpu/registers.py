@@ -55,7 +55,7 @@ def keep_in_registers(launch: ir.Launch) -> ir.Launch:
             moved[buffer], own = replace(buffer, scope="shared"), [x.indices for x in loads]
         else:
             shape = [Index.of(int(max(x.high for x in xs)) + 1) for xs in zip(*own, strict=True)]
-            moved[buffer] = Buffer.dense(buffer.name, buffer.dtype, shape, "local")
+            moved[buffer] = Buffer.dense(buffer.name, buffer.dtype, shape, ir.REGISTER)
         places |= {load: Load(moved[buffer], at) for load, at in zip(loads, own, strict=True)}
 
     def visit(stmt: Stmt) -> Stmt:

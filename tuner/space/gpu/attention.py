@@ -46,7 +46,7 @@ from tuner.space.sketch import Choice, Choices, Options
 Parts = list[tuple[Axis, int | None]]
 
 _SCORE_INSTRUCTIONS, _MERGE_INSTRUCTIONS, _ROW_INSTRUCTIONS = 14, 4, 50
-_MOST_COLUMNS = 128
+_MOST_COLUMNS, _MASKED_TILES = 128, 8
 _MERGING_THREADS, _UNROLLED_TERMS, _RUN = 64, 16, 4
 
 
@@ -247,12 +247,13 @@ class AttentionOnTensorCores(Attention):
         mmas = tiles * self.terms * (self.depth + pieces * width) / (COLUMNS * ROWS)
         elements = (tiles * ROWS + self.terms) * self.depth + self.terms * width
         lines, scores = 2 * elements / BANKS_BYTES, tiles * ROWS * self.terms / WARP
-        is_masked = self.group.summary(self.group.products[0]).step.tested.any()
         rest = scores * (3 * pieces - 2.5) + 2 * tiles * _ROW_INSTRUCTIONS
         return self.priced(
             choices,
             threads=choices["warps"] * WARP,
-            registers=(2 + is_masked) * SPARE_REGISTERS + scores + 2 * tiles * ROWS * width / WARP,
+            registers=(2 + self._has_mask) * SPARE_REGISTERS
+            + scores
+            + 2 * tiles * ROWS * width / WARP,
             instructions=mmas + lines / 4 + rest,
             lines=lines,
             mmas=mmas,
@@ -274,16 +275,25 @@ class AttentionOnTensorCores(Attention):
         return [(tiles, None), (member, 0), (pair, None)]
 
     def multiply(self, e: Emitter, product: _Product, choice: Choice) -> None:
-        stage, rows, columns, _ = product
+        stage, rows, columns, are_scores = product
         assert rows is not None
         *pieces, terms = stage.op.reduce_axis
         others = [x for x in stage.op.axis if x is not rows and x is not columns]
         warp, tiles_y, i = split(stage, rows, choice["rows"], ROWS)
         (tiles_x, j), (steps, k) = stage.split(columns, COLUMNS), stage.split(terms, ROWS)
-        in_order(stage, *others, warp, steps, tiles_y, *pieces, tiles_x, i, j, k)
+        # Under a mask, the words of all the tiles that are side by side are live at once.
+        *parts, tiles_x = split(
+            stage, tiles_x, *[_MASKED_TILES] * (self._has_mask and not are_scores)
+        )
+        in_order(stage, *others, warp, *parts, steps, tiles_y, *pieces, tiles_x, i, j, k)
         stage.bind(warp, THREADS[2])
-        mark(stage, [steps, *pieces])
+        mark(stage, [*parts, steps, *pieces])
         stage.tensorize(i, tensor_core((self.group.style.weights,) * 2))
+
+    @property
+    def _has_mask(self) -> bool:
+        """Whether a sum with the values tests its terms, as for `where=` or a ragged end."""
+        return bool(self.group.summary(self.group.products[0]).step.tested.any())
 
 
 class AttentionInThreads(Attention):

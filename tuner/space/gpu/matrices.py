@@ -285,25 +285,26 @@ class MatrixSketch(GpuSketch):
 
     def _run(self, operand: Operand, axes: Sequence[int]) -> tuple[float, int]:
         """The neighbouring elements that these fused axes go through, and their alignment."""
-        access, run, variables = operand.access, 1.0, set[Var]()
+        access, run, aligned, within = operand.access, 1.0, 1, set[Var]()
+        offset = row_major(access.indices, [Index.of(int(n)) for n in access.shape])
+        is_regular = not any(x.terms for x in operand.source.outputs[0].extents[-1:])
         for n in reversed([n for n in axes if self.extents[n] > 1]):
             if access.strides[n] != run:
                 break
             run *= self.extents[n]
-            variables.add(self.anchor.variables[n])
-        # Padding shifts the rows of its source, and a symbolic size may be odd.
-        moved = np.array([bool(x.variables & variables) for x in access.indices])
+            within.add(self.anchor.variables[n])
+            # Padding shifts the rows of its source, and a symbolic size may be odd.
+            is_regular &= not (self._is_padded(access, n) or self.anchor.axes[n].extent.terms)
+            if is_regular:
+                _, start = offset.partition(lambda atom, _: atom in within or not atom.high)
+                aligned = max(aligned, math.gcd(int(run), common_factor(start)))
+        return run, aligned
+
+    def _is_padded(self, access: Access, axis: int) -> bool:
+        """Whether a stage that leads to an operand tests a dimension that this axis moves."""
         producers = (x.summary for x in self.group.producers if x.summary and not x.reduces)
         alike = (x for x in producers if np.array_equal(x.store.shape, access.shape))
-        is_shifted = any(x.step.tested[moved].any() for x in alike)
-        is_symbolic = any(
-            x.terms for x in operand.source.stored_extents(operand.source.outputs[0])[1:]
-        )
-        if is_shifted or is_symbolic or self.anchor.axes[axes[-1]].extent.terms:
-            return run, 1
-        offset = row_major(access.indices, [Index.of(int(n)) for n in access.shape])
-        _, start = offset.partition(lambda atom, _: atom in variables or not atom.high)
-        return run, math.gcd(int(run), common_factor(start))
+        return any(x.step.tested[access.slopes[:, axis] > 0].any() for x in alike)
 
     def _can_pack(self, operand: Operand) -> bool:
         n, deep = self.operands.index(operand), self.terms[-1]

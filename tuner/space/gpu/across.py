@@ -32,7 +32,14 @@ from tuner.space.analysis import NO_AXIS, Access, Summary
 from tuner.space.emitter import Emitter, in_order, split
 from tuner.space.fusion import Group, Producer, through
 from tuner.space.gpu.estimate import Cost, Count
-from tuner.space.gpu.requests import SAMPLE_WARPS, Requests, Warps, arrangements, unravelled
+from tuner.space.gpu.requests import (
+    SAMPLE_WARPS,
+    Requests,
+    Warps,
+    arrangements,
+    footprint,
+    unravelled,
+)
 from tuner.space.gpu.sketch import BLOCK, SPARE_REGISTERS, THREADS, GpuSketch
 from tuner.space.sketch import Choice, Choices, Options
 
@@ -107,7 +114,7 @@ class Across(GpuSketch):
                 parts.append(self._requests(sweep, own, access, stays).times(count))
                 by_row = rows if access.depends[list(sweep.rows)].any() else 1
                 touched = by_row * (sweep.length if moves else 1) * access.item_bytes * is_new
-                whole_sectors = np.maximum(touched, parts[-1].sector_bytes / np.maximum(count, 1))
+                whole_sectors = self._footprint(sweep, access, rows) * is_new
                 cached += np.minimum(parts[-1].sector_bytes * warps, whole_sectors)
                 if self.anchor.has_reuse and access.depends[list(sweep.rows)].any():
                     # As in `gemv`: memory is slow to give a matrix in less than whole lines.
@@ -226,6 +233,15 @@ class Across(GpuSketch):
                 waiting += [
                     through(Producer(access, producer.summary), x) for x in producer.sources
                 ]
+
+    def _footprint(self, sweep: _Sweep, access: Access, rows: Array) -> Array:
+        """Of a block with so many rows."""
+        extents, left = sweep.summary.extents, rows
+        box = np.tile(extents, (len(rows), 1))
+        for n in reversed(sweep.rows):
+            box[:, n] = np.minimum(np.ceil(left), extents[n])
+            left = left / box[:, n]
+        return footprint(access, box, self.device.figures.sector_bytes)
 
     def _requests(
         self, sweep: _Sweep, warps: Warps, access: Access, is_unrolled: Array

@@ -45,7 +45,7 @@ class Cost(NamedTuple):
     barriers: Count = 0
     mmas: Count = 0
     results: Count = 1  # elements of the output that a thread computes
-    producer_bytes: Count = 0  # moved by the kernels of producers that run first
+    producer_bytes: Count = 0  # that memory could move in the time of the group's other kernels
     producer_kernels: Count = 0
     unused_bytes: Count = 0  # of the sectors that a block's requests touch
     reread_bytes: Count = 0  # that a block goes through again, and hopes to find in L2

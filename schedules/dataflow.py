@@ -186,7 +186,9 @@ def _cache_scan(graph: Graph, stage: StageState, op: ScanOp, scope: str) -> Stag
     return cache
 
 
-def rfactor(graph: Graph, stage: StageState, axis: Axis, factor_axis: int) -> StageState:
+def rfactor(
+    graph: Graph, stage: StageState, axis: Axis, factor_axis: int, pad: bool = False
+) -> StageState:
     op = _formula(stage, "rfactor")
     loops, whole = _reduction_loops(stage), op.reduction
     if whole is None or not isinstance(axis, Axis) or axis not in set(loops):
@@ -217,7 +219,10 @@ def rfactor(graph: Graph, stage: StageState, axis: Axis, factor_axis: int) -> St
     variables = {x.var: x for x in (*loops, kept)}
     values: dict[Axis, Expr] = dict(zip(op.axis, spatial, strict=True))
     values |= {x: from_index(x.start + offsets[x], variables) for x in whole.axes}
-    *sources, where = substitute(whole.operands, values, guarded=bool(guards))
+    operands = whole.operands
+    if pad and len(guards) == 1 and (term := _padded_product(graph, stage, whole)) is not None:
+        operands, guards = (term, TRUE), []
+    *sources, where = substitute(operands, values, guarded=bool(guards))
     if guards:
         inside = reduce(lambda a, b: a & b, (from_index(x, variables) >= 0 for x in guards))
         where = inside if where is TRUE else select(inside, where, False)
@@ -232,6 +237,45 @@ def rfactor(graph: Graph, stage: StageState, axis: Axis, factor_axis: int) -> St
     graph.set_formula(stage, ComputeOp(op.name, op.axis, body))
     replace_reduction_loops(stage, [across])
     return partial
+
+
+def _padded_product(graph: Graph, stage: StageState, whole: Reduce) -> Expr | None:
+    """The term, from copies of its two factors that are zero where the one split overshoots."""
+    splits = [x for x in stage.relations if isinstance(x, Split) and _is_reduction(x)]
+    is_sum = whole.reducer.plain is plain_reducer(Op.ADD, whole.dtype) and whole.where is TRUE
+    if not (is_sum and len(splits) == 1 and splits[0].parent in set(whole.axes)):
+        return None
+    [(k, outer, inner, *_)], term = splits, _uncast(whole.sources[0])
+    factors = term.operands if isinstance(term, Call) and term.op is Op.MUL else ()
+    reads = [x for x in map(_uncast, factors) if isinstance(x, Read) and not x.needs_guard]
+    places = [[n for n, x in enumerate(read.operands) if k in set(nodes([x]))] for read in reads]
+    if len(reads) != 2 or k.start != ZERO:
+        return None
+    if not all(len(n) == 1 and x.operands[n[0]] is k for x, n in zip(reads, places, strict=True)):
+        return None
+    padded: dict[Expr, Expr] = {}
+    for read, [n] in zip(reads, places, strict=True):
+        source = _before_widening(graph, read.tensor)
+        axes = list(axes_of(source))
+        [axes[n]] = spatial_axes([axes[n].name], [outer.extent * inner.extent])
+        element = Read(source, axes, Safety.GUARDED)
+        body = select(axes[n] < from_index(k.extent), element, Const(0, source.dtype))
+        [copy] = graph.add(ComputeOp(f"{source.name}.padded", axes, [body])).outputs
+        padded[read] = Read(copy, read.operands).astype(read.dtype)
+    return rewrite(whole.sources, lambda node, _: padded.get(node))[0]
+
+
+def _uncast(value: Expr) -> Expr:
+    return value.operands[0] if isinstance(value, Call) and value.op is Op.CAST else value
+
+
+def _before_widening(graph: Graph, tensor: Tensor) -> Tensor:
+    """What a tensor is only a cast of, or else itself."""
+    op = graph.producer(tensor).op
+    inner = _uncast(op.body[0]) if isinstance(op, ComputeOp) and len(op.body) == 1 else None
+    if isinstance(inner, Read) and list(map(id, inner.operands)) == list(map(id, op.axis)):
+        return inner.tensor if inner.tensor.extents == tensor.extents else tensor
+    return tensor
 
 
 def unroll_reduction(graph: Graph, stage: StageState) -> None:

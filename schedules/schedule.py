@@ -189,7 +189,7 @@ class Schedule:
         cache = dataflow.cache_write(self._graph, state, checked_scope(scope))
         return self._record("cache_write", [state.outputs[0], scope], cache)
 
-    def rfactor(self, tensor: Tensor, axis: Axis, factor_axis: int = 0) -> Any:
+    def rfactor(self, tensor: Tensor, axis: Axis, factor_axis: int = 0, pad: bool = False) -> Any:
         """Turn a reduction loop into a dimension of a new tensor of partial results.
 
         ```text
@@ -208,6 +208,8 @@ class Schedule:
             tensor: The result of a reduction.
             axis: One of its stage's reduction loops.
             factor_axis: Where the new dimension goes. A negative place counts from the end.
+            pad: Whether a sum of products of two reads, whose split does not divide, reads copies
+                of them that are padded with zeros. Its terms then need no condition.
 
         Returns:
             The partial results, or a tuple of them if the reduction has several.
@@ -226,8 +228,8 @@ class Schedule:
         """
         state = self._find(tensor)
         arguments = [state.outputs[0], AxisRef.of(state, axis), factor_axis]
-        partial = dataflow.rfactor(self._graph, state, axis, factor_axis)
-        return self._record("rfactor", arguments, partial)
+        partial = dataflow.rfactor(self._graph, state, axis, factor_axis, bool(pad))
+        return self._record("rfactor", arguments + [True] * bool(pad), partial)
 
     def factor_scan(self, tensor: Tensor, length: int) -> Tensor:
         """Take a running total in blocks, so that only the blocks' totals are scanned.

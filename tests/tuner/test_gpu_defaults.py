@@ -10,6 +10,7 @@ from benchmarks.gpu_defaults import formulas
 from benchmarks.gpu_defaults.formulas import CASES, Case, Input, half, permuted, total
 from benchmarks.gpu_defaults.verdict import judge
 from te import ops
+from tests.helpers import whole_numbers
 from tests.tuner.test_space import assert_kernel_is_right, space_of
 from tuner.measure.inputs import random_inputs
 from tuner.workload import Workload
@@ -44,7 +45,7 @@ SPLIT = {
     "variance": Case(formulas.variance((0, 2, 3)), (6, 3, 40, 52)),
     "softmax": Case(ops.softmax, (2, 50001)),
     "product": Case(lambda a, b: ops.relu(ops.matmul(a, b)), (20, 1000), (1000, 24)),
-    "tensor cores": Case(ops.matmul, half(32, 2048), half(2048, 32)),
+    "tensor cores": Case(ops.matmul, half(32, 2039), half(2039, 32)),
     "bytes": Case(
         lambda a, b: ops.matmul(a, b, dtype="int32"),
         Input((32, 4096), "int8"),
@@ -163,3 +164,11 @@ def test_the_estimate_expects_what_the_emulator_counts(case, request):
         unused = cost["unused_bytes"] * cost["blocks"] / 32 / (loads.sectors + stores.sectors)
         assert lines == pytest.approx(loads.lines + stores.lines, rel=0.2)
         assert unused == pytest.approx(1 - launch.counts.sector_use, abs=0.15)
+
+
+def test_a_product_of_symbolic_depth_is_padded_and_right_at_any_depth(gpu):
+    A, B = te.placeholder((24, k := te.var("k"))), te.placeholder((k, 40))
+    kernel = tuner.build([A, B, ops.matmul(A, B)], gpu, profiles={"k": (0, 1 << 14, 1 << 20)})
+    assert "padded" in kernel.schedule
+    for a, b in ((whole_numbers(24, n), whole_numbers(n, 40)) for n in (0, 1, 777)):
+        assert np.array_equal(kernel(a, b), a @ b)

@@ -21,6 +21,7 @@ class ReductionParts(NamedTuple):
     whole: int
     length: int
     fuses: bool
+    pads: bool
 
     def apply(self, schedule: Schedule) -> None:
         op = graph_of(schedule).stages[self.position].op
@@ -28,7 +29,7 @@ class ReductionParts(NamedTuple):
         in_order(stage, *axes)
         cut = stage.fuse(*axes[self.whole :]) if self.fuses else axes[self.whole]
         parts, _ = stage.split(cut, self.length)
-        schedule.rfactor(op.output(0), stage.fuse(*axes[: self.whole], parts))
+        schedule.rfactor(op.output(0), stage.fuse(*axes[: self.whole], parts), pad=self.pads)
 
 
 class ScanBlocks(NamedTuple):

@@ -42,8 +42,7 @@ _FULL_THREADS = 1024  # of a multiprocessor
 _TILE_SIDE, _LEAST_DEPTH = 90, 64
 _LEAST_TERMS = 4096  # of a block, in all its rows
 _ALIGNED_TERMS = [32, 8]  # a part of so many is whole chunks of a product, or at least vectors
-# In the number of parts. The best sketches for products take no guard, so those get more.
-_LEEWAY, _WIDE_LEEWAY = 1.5, 4
+_LEEWAY = 1.5  # in the number of parts
 _SHORT = 4  # how many times fewer terms a producer has than a row, if it is short
 
 
@@ -149,19 +148,19 @@ def _into(summary: Summary, axes: Sequence[int], parts: float) -> Factoring | No
     fuses = runs_on(whole)
     extent = extents[whole:].prod() if fuses else extents[whole]
     is_innermost = fuses or extents[whole + 1 :].prod() == 1
-    length = _part_length(int(extent), parts, is_innermost, must_divide=is_product(summary))
+    length = _part_length(int(extent), parts, is_innermost)
+    is_fixed = not summary.axes[axes[whole]].extent.terms
+    pads = is_product(summary) and not (is_fixed and extent % length == 0)
     order = tuple(n - summary.spatial for n in axes)
-    return ReductionParts(summary.stage.position, order, whole, length, fuses)
+    return ReductionParts(summary.stage.position, order, whole, length, fuses, pads)
 
 
-def _part_length(extent: int, parts: float, is_innermost: bool, must_divide: bool) -> int:
+def _part_length(extent: int, parts: float, is_innermost: bool) -> int:
     """One that divides the extent, if any is near: its terms then need no guard."""
     wanted = max(extent / parts, 1)
     units = _ALIGNED_TERMS if is_innermost or wanted >= _ALIGNED_TERMS[0] else [1]
-    tries = [(unit, _LEEWAY) for unit in units]
-    tries += [(unit, _WIDE_LEEWAY) for unit in (*units, 1) if must_divide]
-    for unit, leeway in tries:
-        counts = range(max(math.ceil(parts / leeway), 2), math.floor(parts * leeway) + 1)
+    counts = range(max(math.ceil(parts / _LEEWAY), 2), math.floor(parts * _LEEWAY) + 1)
+    for unit in units:
         if even := [extent // n for n in counts if extent % (n * unit) == 0]:
             return min(even, key=lambda n: abs(math.log(n / wanted)))
     # With two significant bits, the lanes of a block divide it.

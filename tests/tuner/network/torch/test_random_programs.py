@@ -3,7 +3,6 @@
 import random
 
 import torch
-import torch.nn.functional as F
 
 from tests.tuner.network.torch.common import assert_alike, compiled, outcome
 

@@ -125,7 +125,10 @@ def _or_zero(read: Expr) -> Expr:
         return read
     pairs = zip(read.operands, read.tensor.extents, strict=True)
     tests = (x for index, extent in pairs for x in (index >= 0, index < from_index(extent)))
-    return select(reduce(lambda a, b: a & b, tests, TRUE), read, Const(0, read.dtype))
+    inside: Expr = TRUE
+    for test in tests:
+        inside &= test
+    return select(inside, read, Const(0, read.dtype))
 
 
 def _axes_in(value: Expr) -> set[Axis]:

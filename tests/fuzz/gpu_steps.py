@@ -122,7 +122,7 @@ GPU_STEPS = {
     bind: (2, 6),
     spread: (16, 6),
     virtual_threads: (4, 1),
-    share_reduction: (8, 4),
+    share_reduction: (14, 6),
     stage_in_shared: (3, 14),
     double_buffer: (2, 30),
     swizzle: (1, 8),

@@ -22,15 +22,21 @@ from te.lang.indexing import int_or_expr
 from te.lang.shapes import Sizes
 
 
-class LaunchInfo(NamedTuple):
-    """One `__global__` function. What ptxas reports is None if NVRTC is not installed."""
-
+class _Fields(NamedTuple):
     name: str
     grid: tuple[Any, ...]
     threads: tuple[int, ...]
     shared_bytes: int
     registers: int | None
     spill_bytes: int | None
+
+
+class LaunchInfo(_Fields):
+    """One `__global__` function. What ptxas reports is None if NVRTC is not installed.
+
+    Programs unpack it into six, so whatever else is known is only an attribute.
+    """
+
     occupancy: float | None = None
     """The share of a multiprocessor's warps that its blocks can fill at once."""
     counts: Counts | None = None
@@ -39,7 +45,11 @@ class LaunchInfo(NamedTuple):
 
     def as_data(self) -> dict[str, Any]:
         """For JSON."""
-        return _as_data(self._replace(grid=tuple(map(str, self.grid))))
+        return _as_data({**self._asdict(), **vars(self), "grid": tuple(map(str, self.grid))})
+
+    def __repr__(self) -> str:
+        facts = {**self._asdict(), **vars(self)}
+        return f"LaunchInfo({', '.join(f'{name}={value!r}' for name, value in facts.items())})"
 
 
 def described(routine: Routine, gpu: GpuDescription) -> tuple[LaunchInfo, ...]:
@@ -83,9 +93,9 @@ def _infos(
         name, threads, shared = function.name, function.threads, function.shared_bytes
         grid = tuple(int_or_expr(launch.extent(kind)) for kind in BLOCKS)
         registers, spills = usage.get(name, (None, None))
-        occupancy = registers and gpu.occupancy(math.prod(threads), registers, shared)
-        facts = registers, spills, occupancy, counts.get(name), launch in preparing
-        found.append(LaunchInfo(name, grid, threads, shared, *facts))
+        found.append(info := LaunchInfo(name, grid, threads, shared, registers, spills))
+        info.occupancy = registers and gpu.occupancy(math.prod(threads), registers, shared)
+        info.counts, info.runs_at_build = counts.get(name), launch in preparing
     return found
 
 
@@ -96,5 +106,5 @@ def _addresses_depend_on_data(code: GpuCompilation) -> bool:
     )
 
 
-def _as_data(record: Any) -> dict[str, Any]:
-    return {k: _as_data(x) if hasattr(x, "_asdict") else x for k, x in record._asdict().items()}
+def _as_data(facts: Mapping[str, Any]) -> dict[str, Any]:
+    return {k: _as_data(x._asdict()) if hasattr(x, "_asdict") else x for k, x in facts.items()}

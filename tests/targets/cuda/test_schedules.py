@@ -142,7 +142,8 @@ def test_registers_and_spills_are_reported():
     s[C].vectorize(j)
     bind(s[C], ty=ty, tx=tx)
     [launch] = targets.build(s, [A, B, C], "cuda -arch=sm_90").launches
-    assert launch.registers * math.prod(launch.threads) <= 65536 and launch.spill_bytes > 0
+    _, _, threads, _, registers, spill_bytes = launch  # as programs of the first release do
+    assert registers * math.prod(threads) <= 65536 and spill_bytes == launch.spill_bytes > 0
 
 
 def test_each_launch_has_its_own_registers_though_some_call_functions():

@@ -128,7 +128,7 @@ def test_an_emulated_kernels_launches_have_its_counts_and_what_ptxas_says():
     X = te.placeholder((40, 300))
     args = [X, te.ops.softmax(X)]
     [emulated], [compiled] = (tuner.build(args, x).launches for x in (EMULATED, "cuda -arch=sm_80"))
-    assert emulated._replace(counts=None) == compiled and 0 < compiled.occupancy <= 1
+    assert emulated == compiled and 0 < emulated.occupancy == compiled.occupancy <= 1
     assert emulated.as_data()["counts"]["stores"]["used_bytes"] == 40 * 300 * 4
 
 

@@ -20,7 +20,7 @@ def test_random_schedules_give_the_evaluators_answer():
 
 
 def test_random_schedules_for_a_gpu_do_too(gpu):
-    check(range(30), gpu)
+    check(range(50), gpu)
 
 
 def test_a_state_that_is_always_overwritten_in_place_is_found(monkeypatch):

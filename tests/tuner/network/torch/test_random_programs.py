@@ -48,7 +48,7 @@ def draw(seed):
         a, b = chance.sample(range(3), 2)
         lines.append(f"    v{n} = {chance.choice(STEPS).format(x=x, y=y, a=a, b=b)}")
     lines.append(f"    return v9, v8, v{chance.randrange(8)}, v{chance.randrange(8)}")
-    exec(source := "\n".join(lines), names := dict(globals()))
+    exec(source := "\n".join(lines), names := dict(globals(), F=torch.nn.functional))
     return source, names["program"]
 
 

@@ -61,14 +61,19 @@ class Weights:
         return replace(program, calls=calls)
 
     def _jobs(self, program: EngineProgram) -> Iterator[Packing]:
-        """One for each kernel. What a layer's further ones make is seldom kept."""
+        """One for each kernel.
+
+        What a layer's further ones make is seldom kept, so it has pages of its own. It does not
+        come from `malloc`, which would keep them in the arena of the thread that asked.
+        """
         firsts = (call.kernels[0].code for call in program.calls)
         sizes = [n for code in firsts if self._precomputer(code) for n in code.binary.precomputed]
         room = iter(host.in_huge_pages(sizes))
         for call in program.calls:
             for n, (code, constants, *_) in enumerate(call.kernels):
                 if precompute := self._precomputer(code):
-                    into = [next(room) for _ in code.binary.precomputed if n == 0]
+                    needed = code.binary.precomputed
+                    into = host.in_huge_pages(needed) if n else [next(room) for _ in needed]
                     yield functools.partial(precompute, constants, into)
                 else:
                     yield lambda: None
